@@ -1,0 +1,55 @@
+/* The dialect that every kernel is written in: plain C plus these names.
+ * This file defines them for CUDA and HIP; the emulator has its own definitions for the host.
+ * Kernels work with any number of blocks and threads, and no block waits for another. */
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
+
+/* A kernel takes one struct by value, named `args`. */
+#define KERNEL(name, Args) extern "C" __global__ void __launch_bounds__(1024) name(const Args args)
+#define DEVICE_FN static __device__ inline __attribute__((always_inline))
+#define THREAD ((u32)threadIdx.x)
+#define THREADS ((u32)blockDim.x)
+#define BLOCK ((u32)blockIdx.x)
+#define BLOCKS ((u32)gridDim.x)
+
+/* Declares `Type *name`, common to the threads of a block. At most one in a kernel. */
+#define BLOCK_SHARED(Type, name) __shared__ Type name##_storage; Type *const name = &name##_storage
+#define BARRIER() __syncthreads()
+/* Belongs in every loop that waits for the host. */
+#define YIELD() ((void)0)
+#define FENCE_DEVICE() __threadfence()
+#define FENCE_SYSTEM() __threadfence_system()
+/* Returns the old value of a u32. */
+#define ATOMIC_ADD(pointer, value) atomicAdd(pointer, value)
+
+/* Addresses travel as u64. These make a pointer to `bytes` bytes, or to one `Type`, at an address. */
+#define SPAN(address, bytes) ((u8 *)(address))
+#define AT(Type, address) ((Type *)SPAN(address, sizeof(Type)))
+
+#ifdef __HIP__
+/* The constant clock of AMD's data-centre GPUs ticks at 100 MHz. */
+#define NOW_NS() ((u64)wall_clock64() * 10)
+
+DEVICE_FN u128 load_fresh_u128(const u128 *from) {
+    u128 value = {((const volatile u64 *)from)[0], ((const volatile u64 *)from)[1]};
+    return value;
+}
+#else
+DEVICE_FN u64 global_timer(void) {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+#define NOW_NS() global_timer()
+
+/* Reads past the multiprocessor's cache, which may hold what an earlier message left there. */
+DEVICE_FN u128 load_fresh_u128(const u128 *from) {
+    u128 value;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(from));
+    return value;
+}
+#endif

@@ -1,0 +1,1 @@
+//! MCA components that make a stock Open MPI GPU-aware.
