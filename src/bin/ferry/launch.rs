@@ -1,0 +1,94 @@
+//! `ferry run` and `ferry env`: the environment that loads ferry into Open MPI.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::install;
+use crate::mca::{ENVIRONMENT_PREFIX, Settings};
+use crate::open_mpi::OpenMpi;
+
+/// The long name of `mca_base_component_path`. mpirun hands the short one on to PMIx, which then complains about every
+/// file in the folders and loses its own plug-ins. Open MPI looks for the long name first.
+const COMPONENT_PATH: &str = "opal_mca_base_component_path";
+const STOCK_COMPONENT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
+
+pub type Environment = Vec<(String, String)>;
+
+/// Becomes mpirun, so that signals and the exit status are mpirun's own.
+pub fn run(emulate: bool, arguments: &[OsString]) -> Result<()> {
+    let mpi = OpenMpi::find()?;
+    // An absolute argv[0] would act as --prefix.
+    let error =
+        Command::new(&mpi.mpirun).arg0("mpirun").args(arguments).envs(environment(&mpi, emulate, arguments)?).exec();
+    Err(error).with_context(|| format!("cannot run {}", mpi.mpirun.display()))
+}
+
+pub fn print_exports(emulate: bool) -> Result<()> {
+    for (name, value) in environment(&OpenMpi::find()?, emulate, &[])? {
+        println!("export {name}={}", shlex::try_quote(&value)?);
+    }
+    Ok(())
+}
+
+/// The variables to add for a job with these mpirun arguments.
+pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Result<Environment> {
+    let given = Settings::of_arguments(arguments);
+    let user = Settings::of_user(arguments);
+    let site = mpi.site_file().map(|file| Settings::of_file(&file)).unwrap_or_default();
+
+    let mut defaults =
+        vec![("accelerator", "ferry".into()), ("pml", "ob1".into()), ("btl", without_smcuda(site.get("btl")))];
+    if emulate {
+        defaults.push(("accelerator_ferry_backend", "hip".into()));
+    }
+    // mpirun itself lets its arguments override the environment.
+    defaults.retain(|(name, default)| user.get(name).is_none_or(|chosen| chosen == default));
+
+    let chosen_path = [&given, &user, &site]
+        .into_iter()
+        .find_map(|settings| settings.get("mca_base_component_path").or(settings.get(COMPONENT_PATH)));
+    let path = prepend(&install::component_folder()?, chosen_path.unwrap_or(STOCK_COMPONENT_PATH))?;
+
+    let settings = [(COMPONENT_PATH, path)].into_iter().chain(defaults);
+    let mut variables: Environment =
+        settings.map(|(name, value)| (format!("{ENVIRONMENT_PREFIX}{name}"), value)).collect();
+    if emulate {
+        let libraries = prepend(&install::emulator_folder()?, &env::var("LD_LIBRARY_PATH").unwrap_or_default())?;
+        variables.push(("LD_LIBRARY_PATH".into(), libraries));
+    }
+    Ok(variables)
+}
+
+/// Ours goes first, as Open MPI stops its search at a folder that does not exist.
+fn prepend(folder: &Path, path: &str) -> Result<String> {
+    let folder =
+        folder.to_str().with_context(|| format!("{folder:?} is not UTF-8. Set XDG_CACHE_HOME to a folder that is"))?;
+    let others = path.split(':').filter(|other| !other.is_empty() && *other != folder);
+    Ok([folder].into_iter().chain(others).collect::<Vec<_>>().join(":"))
+}
+
+/// The site's choice of BTLs, changed so that `sm`, which ferry builds on, serves the node.
+fn without_smcuda(site: Option<&str>) -> String {
+    let site = site.filter(|list| !list.is_empty()).unwrap_or("^");
+    let (sign, added) = if site.starts_with('^') { ("^", "smcuda") } else { ("", "sm") };
+    let names = site.trim_start_matches('^').split(',').map(str::trim);
+    let kept = names.filter(|name| !matches!(*name, "" | "sm" | "vader" | "smcuda"));
+    format!("{sign}{}", kept.chain([added]).collect::<Vec<_>>().join(","))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::without_smcuda;
+
+    #[test]
+    fn the_sites_other_btl_choices_are_kept() {
+        assert_eq!(without_smcuda(None), "^smcuda");
+        assert_eq!(without_smcuda(Some("^uct, ofi,vader")), "^uct,ofi,smcuda");
+        assert_eq!(without_smcuda(Some("self,smcuda,tcp")), "self,tcp,sm");
+    }
+}

@@ -1,0 +1,62 @@
+//! The Open MPI on PATH.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+const CURE: &str =
+    "Put the bin folder of Open MPI 5 first on PATH (`conda install -c conda-forge openmpi=5` installs one)";
+
+pub struct OpenMpi {
+    pub mpirun: PathBuf,
+    /// Where the real mpirun and its fellow tools are, whatever links lead there.
+    bin: PathBuf,
+}
+
+impl OpenMpi {
+    pub fn find() -> Result<Self> {
+        let Ok(mpirun) = which::which("mpirun") else { bail!("there is no mpirun on PATH. {CURE}") };
+        let output = Command::new(&mpirun).arg("--version").stdin(Stdio::null()).output();
+        let output = output.with_context(|| format!("cannot run {}", mpirun.display()))?;
+        let banner = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        if let Err(found) = supported_version(&banner) {
+            bail!("{} is {found}, and ferry needs Open MPI 5. {CURE}", mpirun.display());
+        }
+        let bin = mpirun.canonicalize()?.with_file_name("");
+        Ok(Self { mpirun, bin })
+    }
+
+    /// The `ompi_info` of this installation, with parsable output.
+    pub fn info_command(&self) -> Command {
+        let mut command = Command::new(self.bin.join("ompi_info"));
+        command.arg("--parsable").stdin(Stdio::null());
+        command
+    }
+
+    /// The site's parameter file.
+    pub fn site_file(&self) -> Option<PathBuf> {
+        const NAME: &str = "openmpi-mca-params.conf";
+        // ompi_info takes about as long as a small job, so it is asked only about distributions that move the file.
+        let usual = self.bin.join("../etc").join(NAME);
+        if usual.is_file() {
+            return Some(usual);
+        }
+        let output = self.info_command().args(["--path", "sysconfdir"]).output().ok()?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        text.lines().find_map(|line| line.strip_prefix("path:sysconfdir:")).map(|etc| PathBuf::from(etc).join(NAME))
+    }
+}
+
+/// The version in the output of `mpirun --version`, or what that mpirun is instead.
+fn supported_version(banner: &str) -> Result<&str, String> {
+    let version_after = |marker| banner.split_once(marker)?.1.split_whitespace().next();
+    if let Some(version) = version_after("(Open MPI)").or_else(|| version_after("(OpenRTE)")) {
+        let major = version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+        return if major >= Some(5) { Ok(version) } else { Err(format!("Open MPI {version}")) };
+    }
+    if banner.contains("HYDRA") {
+        return Err(format!("MPICH {}", version_after("Version:").unwrap_or("or a relative")));
+    }
+    Err(format!("not a working Open MPI (its --version says {:?})", banner.trim().lines().next().unwrap_or_default()))
+}
