@@ -1,0 +1,82 @@
+//! What the jobs run: built on first use, unless the environment names something already built.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::{env, fs, process};
+
+use parking_lot::Mutex;
+
+pub const C_FLAGS: [&str; 6] = ["-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// `target/debug` or `target/release`.
+pub fn profile_folder() -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
+/// A path for something that a test makes.
+pub fn scratch(name: &str) -> PathBuf {
+    let folder = profile_folder().join("jobs");
+    fs::create_dir_all(&folder).unwrap();
+    folder.join(name)
+}
+
+/// Runs a tool that must succeed, and returns its standard output.
+#[track_caller]
+pub fn run_tool(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
+    stdout.into_owned()
+}
+
+/// The command, with current libraries beside it. `cargo test` alone neither builds the emulator nor puts them there.
+pub fn ferry() -> &'static Path {
+    static FERRY: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(given) = env::var_os("FERRY_TEST_BINARY") {
+            return given.into();
+        }
+        let folder = profile_folder();
+        let profile = folder.file_name().unwrap();
+        run_tool(
+            Command::new(env!("CARGO"))
+                .current_dir(repository())
+                .args(["build", "--workspace", "--profile"])
+                .arg(if profile == "debug" { "dev".as_ref() } else { profile })
+                .arg("--target-dir")
+                .arg(folder.parent().unwrap()),
+        );
+        folder.join("ferry")
+    });
+    &FERRY
+}
+
+/// The executable of tests/mpi/`name`.c.
+pub fn program(name: &str) -> PathBuf {
+    static COMPILED: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    match env::var_os("FERRY_TEST_PROGRAMS") {
+        Some(folder) => Path::new(&folder).join(name),
+        None => COMPILED.lock().entry(name.into()).or_insert_with(|| compile(name)).clone(),
+    }
+}
+
+fn compile(name: &str) -> PathBuf {
+    // Renamed into place, as another run of the tests may be executing the old file.
+    let (unfinished, executable) = (scratch(&format!("{name}.{}", process::id())), scratch(name));
+    run_tool(
+        Command::new("mpicc")
+            // conda's wrapper asks for conda's compiler, which is a separate package.
+            .env("OMPI_CC", env::var_os("OMPI_CC").unwrap_or("cc".into()))
+            .current_dir(repository())
+            .args(C_FLAGS)
+            .args(["-Iopal_headers", &format!("tests/mpi/{name}.c"), "-ldl", "-pthread", "-o"])
+            .arg(&unfinished),
+    );
+    fs::rename(unfinished, &executable).unwrap();
+    executable
+}

@@ -1,0 +1,119 @@
+//! One MPI job.
+
+use std::env;
+use std::fmt::Display;
+use std::process::{Command, Stdio};
+
+use super::outcome::Outcome;
+use super::{build, real_runtime};
+
+/// Some cases of one program of tests/mpi, which run in turn on two ranks unless told otherwise.
+#[derive(Clone)]
+#[must_use]
+pub struct Job {
+    program: &'static str,
+    cases: Vec<&'static str>,
+    /// For each rank, the `NAME=value` settings that it alone has.
+    ranks: Vec<Vec<String>>,
+    arguments: Vec<String>,
+    environment: Vec<(String, String)>,
+    emulate: bool,
+    seconds: u32,
+}
+
+impl Job {
+    pub fn new(program: &'static str, cases: &[&'static str]) -> Self {
+        let job = Self {
+            program,
+            cases: cases.to_vec(),
+            ranks: vec![Vec::new(); 2],
+            arguments: Vec::new(),
+            environment: Vec::new(),
+            emulate: real_runtime().is_none(),
+            seconds: 120,
+        };
+        job.env("FERRY_TEST_RUNTIME", real_runtime().unwrap_or("hip".into()))
+            .env("OMPI_MCA_accelerator_ferry_stats", 1)
+            .env("OMPI_MCA_mpi_yield_when_idle", 1)
+            .env("OMPI_MCA_btl_tcp_if_include", "lo")
+            .env("OMPI_ALLOW_RUN_AS_ROOT", 1)
+            .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1)
+    }
+
+    pub fn ranks(mut self, count: usize) -> Self {
+        self.ranks.resize(count, Vec::new());
+        self
+    }
+
+    pub fn mca(mut self, name: &str, value: impl Display) -> Self {
+        self.arguments.extend(["--mca".into(), name.into(), value.to_string()]);
+        self
+    }
+
+    /// Sets `accelerator_ferry_<name>`.
+    pub fn param(self, name: &str, value: impl Display) -> Self {
+        self.mca(&format!("accelerator_ferry_{name}"), value)
+    }
+
+    pub fn env(mut self, name: &str, value: impl Display) -> Self {
+        self.environment.push((name.into(), value.to_string()));
+        self
+    }
+
+    pub fn rank_env(mut self, rank: usize, name: &str, value: impl Display) -> Self {
+        self.ranks[rank].push(format!("{name}={value}"));
+        self
+    }
+
+    /// Sets `FERRY_EMULATOR_<name>`.
+    pub fn emulator(self, name: &str, value: impl Display) -> Self {
+        assert!(self.emulate, "start this test with emulator_only!()");
+        self.env(&format!("FERRY_EMULATOR_{name}"), value)
+    }
+
+    /// No emulator is offered, and the program takes malloc's memory for the device's.
+    pub fn without_gpu(mut self) -> Self {
+        self.emulate = false;
+        self.env("FERRY_TEST_RUNTIME", "host")
+    }
+
+    pub fn timeout(mut self, seconds: u32) -> Self {
+        self.seconds = seconds;
+        self
+    }
+
+    /// Runs the job, in which every case must pass.
+    #[track_caller]
+    pub fn run(self) -> Outcome {
+        let outcome = self.try_run();
+        let passed = outcome.stdout.lines().filter_map(|line| line.strip_prefix("ok "));
+        assert!(outcome.status.success() && passed.eq(self.cases), "the job failed\n{outcome}");
+        outcome
+    }
+
+    /// Runs a job that may fail, though not hang.
+    #[track_caller]
+    pub fn try_run(&self) -> Outcome {
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=5", &self.seconds.to_string()]).arg(build::ferry()).arg("run");
+        command.args(self.emulate.then_some("--emulate"));
+        command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
+        for (rank, settings) in self.ranks.iter().enumerate() {
+            command.args((rank > 0).then_some(":")).args(["-n", "1", "env"]).args(settings);
+            command.arg(build::program(self.program)).args(&self.cases);
+        }
+        hide_build_folder(&mut command);
+        command.envs(self.environment.iter().cloned()).stdin(Stdio::null());
+        let outcome = Outcome::of(&mut command, self.ranks.len());
+        assert!(!matches!(outcome.status.code(), Some(124) | None), "the job hung\n{outcome}");
+        outcome
+    }
+}
+
+/// cargo puts the build folder on the loader's path, where a job would find the emulator without asking for it.
+fn hide_build_folder(command: &mut Command) {
+    if let (Some(path), None) = (env::var_os("LD_LIBRARY_PATH"), real_runtime()) {
+        let kept = env::split_paths(&path).filter(|folder| !folder.starts_with(build::profile_folder()));
+        command.env("LD_LIBRARY_PATH", env::join_paths(kept).unwrap());
+    }
+}

@@ -1,0 +1,34 @@
+//! Builds ferry and the programs of tests/mpi, runs them as jobs, and reads what they print.
+#![allow(dead_code, reason = "each helper serves only some topics")]
+
+mod build;
+mod job;
+mod outcome;
+
+use std::io::Write;
+use std::{env, io, thread};
+
+pub use job::Job;
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// `hip` or `cuda` when the jobs run on a real GPU.
+pub fn real_runtime() -> Option<String> {
+    env::var("FERRY_TEST_RUNTIME").ok().filter(|name| name != "emulator")
+}
+
+/// Goes past the test runner's capture, so that a skip shows in every run.
+pub fn announce_skip(reason: &str) {
+    writeln!(io::stderr(), "skipped {}: {reason}", thread::current().name().unwrap()).unwrap();
+}
+
+/// Starts a test that needs the emulator, or the source tree and its tools.
+macro_rules! emulator_only {
+    () => {
+        if $crate::harness::real_runtime().is_some() {
+            return $crate::harness::announce_skip("runs only with the emulator");
+        }
+    };
+}

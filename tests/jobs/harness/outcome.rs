@@ -1,0 +1,76 @@
+//! What a job printed, and assertions about the path that its messages took.
+
+use std::fmt::{self, Debug, Display};
+use std::ops::RangeBounds;
+use std::process::{Command, ExitStatus};
+
+const STATS_PREFIX: &str = "ferry: rank=";
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+    ranks: usize,
+    command: String,
+}
+
+impl Outcome {
+    pub(super) fn of(command: &mut Command, ranks: usize) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
+        Self { status: output.status, stdout, stderr, ranks, command: format!("{command:?}") }
+    }
+
+    /// A value on one rank's stats line.
+    #[track_caller]
+    pub fn stat(&self, rank: usize, key: &str) -> u64 {
+        let start = format!("{STATS_PREFIX}{rank} ");
+        let lines: Vec<_> = self.stderr.lines().filter_map(|line| line.strip_prefix(&start)).collect();
+        let [line] = lines[..] else { panic!("rank {rank} printed {} stats lines\n{self}", lines.len()) };
+        let value = line.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok());
+        let Some(value) = value else { panic!("rank {rank} has no number for {key}\n{self}") };
+        value
+    }
+
+    /// Asserts the range of a value on one rank.
+    #[track_caller]
+    pub fn rank_has(&self, rank: usize, key: &str, range: impl RangeBounds<u64> + Debug) -> &Self {
+        let value = self.stat(rank, key);
+        assert!(range.contains(&value), "rank {rank} has {key}={value}, outside {range:?}\n{self}");
+        self
+    }
+
+    /// Asserts the range of a value on every rank.
+    #[track_caller]
+    pub fn each_has(&self, key: &str, range: impl RangeBounds<u64> + Debug + Clone) -> &Self {
+        for rank in 0..self.ranks {
+            self.rank_has(rank, key, range.clone());
+        }
+        self
+    }
+
+    /// Asserts the range of a value summed over the ranks.
+    #[track_caller]
+    pub fn total_is(&self, key: &str, range: impl RangeBounds<u64> + Debug) -> &Self {
+        let total = (0..self.ranks).map(|rank| self.stat(rank, key)).sum();
+        assert!(range.contains(&total), "the ranks have {key}={total} in all, outside {range:?}\n{self}");
+        self
+    }
+
+    /// What ferry said, apart from its stats.
+    pub fn messages(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|line| line.starts_with("ferry:") && !line.starts_with(STATS_PREFIX)).collect()
+    }
+
+    #[track_caller]
+    pub fn said_nothing(&self) -> &Self {
+        assert!(self.messages().is_empty(), "ferry had something to say\n{self}");
+        self
+    }
+}
+
+impl Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}\n{}\n--- stdout\n{}--- stderr\n{}", self.command, self.status, self.stdout, self.stderr)
+    }
+}

@@ -1,0 +1,7 @@
+//! Real MPI jobs, run through `ferry run`. One binary with a module per topic, as linking is slow.
+//! See docs/testing.md.
+
+#[macro_use]
+mod harness;
+
+mod reported;
