@@ -1,5 +1,6 @@
 //! The `ferry` command.
 
+mod contender;
 mod install;
 mod launch;
 mod mca;
@@ -29,12 +30,26 @@ enum Cli {
         #[arg(long)]
         emulate: bool,
     },
+    /// Print as JSON how to start ferry and each stock transport
+    #[command(hide = true)]
+    Contenders {
+        #[arg(long)]
+        memory: contender::Memory,
+        #[command(flatten)]
+        choice: contender::Choice,
+    },
+}
+
+/// A name as it is typed, in the form in which it is compared.
+fn tidy_name(typed: &str) -> Result<String, std::convert::Infallible> {
+    Ok(typed.trim().to_lowercase())
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Run { emulate, mpirun_arguments } => launch::run(emulate, &mpirun_arguments),
         Cli::Env { emulate } => launch::print_exports(emulate),
+        Cli::Contenders { memory, choice } => contender::print_json(&choice, memory),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::launch;
 
 const CURE: &str =
     "Put the bin folder of Open MPI 5 first on PATH (`conda install -c conda-forge openmpi=5` installs one)";
 
 pub struct OpenMpi {
     pub mpirun: PathBuf,
+    pub version: String,
     /// Where the real mpirun and its fellow tools are, whatever links lead there.
     bin: PathBuf,
 }
@@ -20,18 +23,29 @@ impl OpenMpi {
         let output = Command::new(&mpirun).arg("--version").stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run {}", mpirun.display()))?;
         let banner = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if let Err(found) = supported_version(&banner) {
-            bail!("{} is {found}, and ferry needs Open MPI 5. {CURE}", mpirun.display());
-        }
+        let version = match supported_version(&banner) {
+            Ok(version) => version.to_owned(),
+            Err(found) => bail!("{} is {found}, and ferry needs Open MPI 5. {CURE}", mpirun.display()),
+        };
         let bin = mpirun.canonicalize()?.with_file_name("");
-        Ok(Self { mpirun, bin })
+        Ok(Self { mpirun, version, bin })
     }
 
     /// The `ompi_info` of this installation, with parsable output.
-    pub fn info_command(&self) -> Command {
+    fn info_command(&self) -> Command {
         let mut command = Command::new(self.bin.join("ompi_info"));
         command.arg("--parsable").stdin(Stdio::null());
         command
+    }
+
+    /// What this installation holds once ferry is on its component path.
+    pub fn inventory(&self) -> Result<Inventory> {
+        let output = self.info_command().arg("--all").envs(launch::environment(self, false, &[])?).output();
+        let output =
+            output.with_context(|| format!("cannot run ompi_info, which belongs in {}", self.bin.display()))?;
+        let complaints = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        ensure!(output.status.success(), "ompi_info failed ({}): {complaints}", output.status);
+        Ok(Inventory { listing: String::from_utf8_lossy(&output.stdout).into_owned(), complaints })
     }
 
     /// The site's parameter file.
@@ -45,6 +59,30 @@ impl OpenMpi {
         let output = self.info_command().args(["--path", "sysconfdir"]).output().ok()?;
         let text = String::from_utf8_lossy(&output.stdout);
         text.lines().find_map(|line| line.strip_prefix("path:sysconfdir:")).map(|etc| PathBuf::from(etc).join(NAME))
+    }
+}
+
+/// The output of `ompi_info --all --parsable`.
+pub struct Inventory {
+    listing: String,
+    pub complaints: String,
+}
+
+impl Inventory {
+    /// What follows `key:` on the first line that starts so.
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.listing.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
+    }
+
+    /// `name` is as in `btl/sm`.
+    pub fn has_component(&self, name: &str) -> bool {
+        self.value(&format!("mca:{}:version", name.replace('/', ":"))).is_some()
+    }
+
+    /// The value in force.
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        let key = format!(":param:{name}:value:");
+        self.listing.lines().find_map(|line| Some(line.split_once(&key)?.1.trim_matches('"')))
     }
 }
 
