@@ -1,1 +1,17 @@
-//! A strict stand-in for the HIP runtime.
+//! A strict stand-in for the HIP runtime. docs/emulator.md says what it checks.
+//!
+//! `api` holds the exported functions; the other modules are the machine behind them.
+
+mod api;
+mod call;
+mod device;
+mod error;
+mod event;
+mod grid;
+mod handles;
+mod job;
+mod kernel;
+mod ledger;
+mod memory;
+mod settings;
+mod stream;

@@ -1,0 +1,12 @@
+//! The exported HIP functions. Addresses and handles travel as `usize`, which C passes like a pointer.
+
+mod allocation;
+mod copy;
+mod device;
+mod event;
+mod ipc;
+mod module;
+mod pointer;
+mod properties;
+mod rtc;
+mod stream;

@@ -1,0 +1,82 @@
+//! The visible devices and this process's state on each.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use crate::error::{Error, Result, require};
+use crate::settings::{MAX_DEVICES, SETTINGS};
+
+/// A valid ordinal.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Device(usize);
+
+thread_local! {
+    static CURRENT: Cell<Device> = const { Cell::new(Device(0)) };
+}
+
+static ACTIVE: [AtomicBool; MAX_DEVICES] = [const { AtomicBool::new(false) }; MAX_DEVICES];
+/// For each device, a bit for every peer that it has enabled.
+static ENABLED_PEERS: [AtomicU32; MAX_DEVICES] = [const { AtomicU32::new(0) }; MAX_DEVICES];
+
+impl Device {
+    pub fn new(ordinal: i32) -> Result<Self> {
+        Self::all().find(|device| device.ordinal() == ordinal).ok_or(Error::INVALID_DEVICE)
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..SETTINGS.visible.len()).map(Self)
+    }
+
+    pub fn current() -> Self {
+        CURRENT.get()
+    }
+
+    pub fn make_current(self) {
+        CURRENT.set(self);
+    }
+
+    pub fn ordinal(self) -> i32 {
+        self.0 as i32
+    }
+
+    /// The device's number before any was hidden, on which all processes agree.
+    pub fn physical(self) -> usize {
+        SETTINGS.visible[self.0]
+    }
+
+    /// Notes that something was created on the device, which on hardware costs memory and queues there.
+    pub fn activate(self) {
+        ACTIVE[self.0].store(true, Relaxed);
+    }
+
+    pub fn is_active(self) -> bool {
+        ACTIVE[self.0].load(Relaxed)
+    }
+
+    /// Whether the hardware connects this device to the other's memory.
+    pub fn reaches(self, owner: Self) -> bool {
+        self == owner || SETTINGS.peers[self.physical()][owner.physical()]
+    }
+
+    pub fn has_enabled(self, peer: Self) -> bool {
+        ENABLED_PEERS[self.0].load(Relaxed) & peer.bit() != 0
+    }
+
+    pub fn enable_peer(self, peer: Self) -> Result {
+        require(self != peer && self.reaches(peer), Error::INVALID_DEVICE)?;
+        require(ENABLED_PEERS[self.0].fetch_or(peer.bit(), Relaxed) & peer.bit() == 0, Error::PEER_ALREADY_ENABLED)
+    }
+
+    pub fn disable_peer(self, peer: Self) -> Result {
+        require(ENABLED_PEERS[self.0].fetch_and(!peer.bit(), Relaxed) & peer.bit() != 0, Error::PEER_NOT_ENABLED)
+    }
+
+    pub fn deactivate(self) {
+        ENABLED_PEERS[self.0].store(0, Relaxed);
+        ACTIVE[self.0].store(false, Relaxed);
+    }
+
+    fn bit(self) -> u32 {
+        1 << self.0
+    }
+}

@@ -1,0 +1,223 @@
+//! Streams: queues of work, each served by a thread that sleeps while its queue is empty.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::thread;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::device::Device;
+use crate::error::{Error, Result, fault};
+use crate::handles::{Handle, Handles};
+use crate::settings::SETTINGS;
+
+pub const NULL_STREAM: Handle = 0;
+const LEGACY_STREAM: Handle = 1;
+const PER_THREAD_STREAM: Handle = 2;
+pub const NON_BLOCKING: u32 = 1;
+
+pub static STREAMS: Handles<Stream> = Handles::new(Error::CONTEXT_DESTROYED);
+static NULL_STREAMS: Mutex<BTreeMap<Device, Arc<Stream>>> = Mutex::new(BTreeMap::new());
+/// Includes the queues of destroyed streams that still have work.
+static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static THREAD_STREAMS: RefCell<BTreeMap<Device, Arc<Stream>>> = const { RefCell::new(BTreeMap::new()) };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Null,
+    /// Takes turns with the null stream.
+    Blocking,
+    NonBlocking,
+}
+
+struct Work {
+    after: Vec<Marker>,
+    run: Box<dyn FnOnce() + Send>,
+}
+
+#[derive(Default)]
+struct Progress {
+    waiting: VecDeque<Work>,
+    submitted: u64,
+    completed: u64,
+    has_worker: bool,
+    closed: bool,
+}
+
+struct Queue {
+    device: Device,
+    role: Role,
+    progress: Mutex<Progress>,
+    submission: Condvar,
+    completion: Condvar,
+}
+
+/// A point in a stream.
+#[derive(Clone)]
+pub struct Marker {
+    queue: Arc<Queue>,
+    position: u64,
+}
+
+impl Marker {
+    pub fn is_reached(&self) -> bool {
+        self.queue.progress.lock().completed >= self.position
+    }
+
+    pub fn wait(&self) {
+        self.queue
+            .completion
+            .wait_while(&mut self.queue.progress.lock(), |progress| progress.completed < self.position);
+    }
+}
+
+impl Queue {
+    fn serve(&self) {
+        let mut progress = self.progress.lock();
+        loop {
+            self.submission.wait_while(&mut progress, |progress| progress.waiting.is_empty() && !progress.closed);
+            let Some(work) = progress.waiting.pop_front() else { return };
+            MutexGuard::unlocked(&mut progress, || {
+                work.after.iter().for_each(Marker::wait);
+                thread::sleep(SETTINGS.delay);
+                if catch_unwind(AssertUnwindSafe(work.run)).is_err() {
+                    fault("a stream's worker panicked");
+                }
+            });
+            progress.completed += 1;
+            self.completion.notify_all();
+        }
+    }
+}
+
+/// The ends of the chosen queues that have work left.
+fn unfinished(chosen: impl Fn(&Queue) -> bool) -> Vec<Marker> {
+    let end = |queue: Arc<Queue>| {
+        let progress = queue.progress.lock();
+        (progress.completed < progress.submitted).then(|| Marker { queue: queue.clone(), position: progress.submitted })
+    };
+    QUEUES.lock().iter().filter_map(Weak::upgrade).filter(|queue| chosen(queue)).filter_map(end).collect()
+}
+
+/// Waits for the work that all streams of the device have now.
+pub fn synchronize_device(device: Device) {
+    unfinished(|queue| queue.device == device).iter().for_each(Marker::wait);
+}
+
+pub struct Stream {
+    queue: Arc<Queue>,
+    pub priority: i32,
+}
+
+impl Stream {
+    /// Creates a stream on the current device.
+    pub fn new(flags: u32, priority: i32) -> Arc<Self> {
+        Self::with_role(if flags & NON_BLOCKING == 0 { Role::Blocking } else { Role::NonBlocking }, priority)
+    }
+
+    fn with_role(role: Role, priority: i32) -> Arc<Self> {
+        let queue = Arc::new(Queue {
+            device: Device::current(),
+            role,
+            progress: Mutex::default(),
+            submission: Condvar::new(),
+            completion: Condvar::new(),
+        });
+        let mut queues = QUEUES.lock();
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(Arc::downgrade(&queue));
+        Arc::new(Self { queue, priority })
+    }
+
+    pub fn get(handle: Handle) -> Result<Arc<Self>> {
+        let implicit = |streams: &mut BTreeMap<Device, Arc<Self>>, role| {
+            Device::current().activate();
+            Ok(streams.entry(Device::current()).or_insert_with(|| Self::with_role(role, 0)).clone())
+        };
+        match handle {
+            NULL_STREAM | LEGACY_STREAM => implicit(&mut NULL_STREAMS.lock(), Role::Null),
+            PER_THREAD_STREAM => THREAD_STREAMS.with_borrow_mut(|streams| implicit(streams, Role::Blocking)),
+            _ => STREAMS.get(handle),
+        }
+    }
+
+    pub fn device(&self) -> Device {
+        self.queue.device
+    }
+
+    pub fn flags(&self) -> u32 {
+        if self.queue.role == Role::NonBlocking { NON_BLOCKING } else { 0 }
+    }
+
+    /// The work of other streams that new work on this one must follow.
+    fn predecessors(&self) -> Vec<Marker> {
+        let other = match self.queue.role {
+            Role::Null => Role::Blocking,
+            Role::Blocking => Role::Null,
+            Role::NonBlocking => return Vec::new(),
+        };
+        unfinished(|queue| queue.device == self.device() && queue.role == other)
+    }
+
+    pub fn enqueue(&self, run: impl FnOnce() + Send + 'static) -> Result<Marker> {
+        let after = self.predecessors();
+        let mut progress = self.queue.progress.lock();
+        if !progress.has_worker {
+            let queue = self.queue.clone();
+            let worker = thread::Builder::new().name("hip-stream".into());
+            worker.spawn(move || queue.serve()).map_err(|_| Error::OUT_OF_MEMORY)?;
+            progress.has_worker = true;
+        }
+        progress.waiting.push_back(Work { after, run: Box::new(run) });
+        progress.submitted += 1;
+        let position = progress.submitted;
+        drop(progress);
+        self.queue.submission.notify_one();
+        Ok(Marker { queue: self.queue.clone(), position })
+    }
+
+    /// Does work that the caller has to wait for on the caller's thread, which saves two context switches.
+    pub fn run_in_order(&self, run: impl FnOnce()) {
+        self.predecessors().iter().for_each(Marker::wait);
+        self.end().wait();
+        run();
+    }
+
+    fn end(&self) -> Marker {
+        Marker { queue: self.queue.clone(), position: self.queue.progress.lock().submitted }
+    }
+
+    /// What has to finish before the stream counts as idle.
+    pub fn outstanding(&self) -> impl Iterator<Item = Marker> {
+        let others = if self.queue.role == Role::Null { self.predecessors() } else { Vec::new() };
+        others.into_iter().chain([self.end()])
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.queue.progress.lock().closed = true;
+        self.queue.submission.notify_one();
+    }
+}
+
+/// Answers a query. A caller that polls gives up its core, which the worker that it waits for may need.
+pub fn ready_if(done: bool) -> Result {
+    if done {
+        return Ok(());
+    }
+    thread::yield_now();
+    Err(Error::NOT_READY)
+}
+
+/// Waits for something that another process, or plain host code, does without telling us.
+pub fn poll_until(done: impl Fn() -> bool) {
+    while !done() {
+        thread::sleep(std::time::Duration::from_micros(50));
+    }
+}
