@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Moves to the repository's root, and installs tools into .deps/ the first time
+# that they are needed. Nothing outside .deps/ is changed.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+DEPS=$PWD/.deps
+
+fail() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+# conda_environment NAME PACKAGE...: makes .deps/NAME hold these packages of conda-forge.
+conda_environment() {
+    local prefix=$DEPS/$1 installer
+    shift
+    [[ -f $prefix/.packages && $(<"$prefix/.packages") == "$prefix $*" ]] && return
+    echo "Installing $* into $prefix" >&2
+    rm -rf "$prefix"
+    if installer=$(type -P micromamba || type -P mamba || type -P conda); then
+        "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2
+    else
+        python3 -m pip install --quiet --upgrade --target "$DEPS/rattler" 'py-rattler>=0.20,<1' >&2 &&
+            PYTHONPATH=$DEPS/rattler python3 scripts/conda_create.py "$prefix" "$@"
+    fi || fail "cannot install $* from conda-forge. Put micromamba or conda on PATH, or install Python's pip."
+    echo "$prefix $*" >"$prefix/.packages"
+}
+
+need_compilers() {
+    command -v cargo >/dev/null || fail "cargo is not on PATH. Install Rust with rustup."
+    command -v cc >/dev/null || fail "there is no C compiler. On Debian, \`apt install build-essential\` installs one."
+}
+
+# Keeps the Open MPI on PATH if it is a 5.0 that loads components, else puts conda-forge's first.
+need_open_mpi() {
+    local found packages=('openmpi=5.0')
+    found=$(ompi_info --parsable 2>/dev/null) || true
+    if [[ $found != *ompi:version:full:5.0.* || $found != *option:dlopen:yes* ]] || ! command -v mpicc >/dev/null; then
+        # UCX needs it to take part in comparisons on an NVIDIA GPU.
+        [[ -e /dev/nvidiactl ]] && packages+=('cuda-cudart=12')
+        conda_environment openmpi "${packages[@]}"
+        PATH=$DEPS/openmpi/bin:$PATH
+    fi
+    # conda's mpicc would call conda's own compiler.
+    export OMPI_CC=${OMPI_CC:-cc} OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}
+
+need_linters() {
+    conda_environment lint shellcheck 'python=3.12' ruff mypy matplotlib-base py-rattler
+    PATH=$DEPS/lint/bin:$PATH
+}
