@@ -5,3 +5,6 @@
 mod harness;
 
 mod reported;
+mod routes;
+mod semantics;
+mod vtable;

@@ -12,6 +12,7 @@
 typedef int gpu_DeviceReset(void), gpu_DeviceSynchronize(void), gpu_GetLastError(void);
 typedef int gpu_GetDevice(int *), gpu_GetDeviceCount(int *), gpu_SetDevice(int);
 typedef int gpu_DeviceCanAccessPeer(int *, int, int), gpu_DeviceGetPCIBusId(char *, int, int);
+typedef int gpu_DevicePrimaryCtxGetState(int, unsigned *, int *);
 typedef int gpu_Malloc(void **, size_t), gpu_MallocAsync(void **, size_t, void *);
 typedef int gpu_MallocManaged(void **, size_t, unsigned), gpu_HostMalloc(void **, size_t, unsigned);
 typedef int gpu_Free(void *), gpu_HostFree(void *), gpu_MemGetInfo(size_t *, size_t *);

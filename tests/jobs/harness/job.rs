@@ -7,6 +7,9 @@ use std::process::{Command, Stdio};
 use super::outcome::Outcome;
 use super::{build, real_runtime};
 
+/// Only there to end a hang: a job takes a few seconds.
+const TIME_LIMIT: &str = "120s";
+
 /// Some cases of one program of tests/mpi, which run in turn on two ranks unless told otherwise.
 #[derive(Clone)]
 #[must_use]
@@ -18,7 +21,6 @@ pub struct Job {
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     emulate: bool,
-    seconds: u32,
 }
 
 impl Job {
@@ -30,7 +32,6 @@ impl Job {
             arguments: Vec::new(),
             environment: Vec::new(),
             emulate: real_runtime().is_none(),
-            seconds: 120,
         };
         job.env("FERRY_TEST_RUNTIME", real_runtime().unwrap_or("hip".into()))
             .env("OMPI_MCA_accelerator_ferry_stats", 1)
@@ -77,11 +78,6 @@ impl Job {
         self.env("FERRY_TEST_RUNTIME", "host")
     }
 
-    pub fn timeout(mut self, seconds: u32) -> Self {
-        self.seconds = seconds;
-        self
-    }
-
     /// Runs the job, in which every case must pass.
     #[track_caller]
     pub fn run(self) -> Outcome {
@@ -95,7 +91,7 @@ impl Job {
     #[track_caller]
     pub fn try_run(&self) -> Outcome {
         let mut command = Command::new("timeout");
-        command.args(["--kill-after=5", &self.seconds.to_string()]).arg(build::ferry()).arg("run");
+        command.args(["--kill-after=5", TIME_LIMIT]).arg(build::ferry()).arg("run");
         command.args(self.emulate.then_some("--emulate"));
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         for (rank, settings) in self.ranks.iter().enumerate() {

@@ -1,7 +1,6 @@
 //! Builds ferry and the programs of tests/mpi, runs them as jobs, and reads what they print.
-#![allow(dead_code, reason = "each helper serves only some topics")]
 
-mod build;
+pub mod build;
 mod job;
 mod outcome;
 
@@ -9,6 +8,7 @@ use std::io::Write;
 use std::{env, io, thread};
 
 pub use job::Job;
+pub use outcome::Outcome;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -21,7 +21,8 @@ pub fn real_runtime() -> Option<String> {
 
 /// Goes past the test runner's capture, so that a skip shows in every run.
 pub fn announce_skip(reason: &str) {
-    writeln!(io::stderr(), "skipped {}: {reason}", thread::current().name().unwrap()).unwrap();
+    let line = format!("skipped {}: {reason}\n", thread::current().name().unwrap());
+    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Starts a test that needs the emulator, or the source tree and its tools.

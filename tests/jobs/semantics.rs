@@ -1,0 +1,142 @@
+//! MPI's point-to-point semantics on device buffers, under each way that ferry has to issue a copy.
+
+use crate::harness::{GIB, Job, MIB, Outcome};
+
+const MEMORY_BOUND: u64 = 64 * MIB;
+
+/// Parameters of the accelerator component.
+type Engine = &'static [(&'static str, u8)];
+
+fn job(engine: Engine, program: &'static str, cases: &[&'static str]) -> Job {
+    engine.iter().fold(Job::new(program, cases), |job, (name, value)| job.param(name, value))
+}
+
+#[track_caller]
+fn run_within_bounds(job: Job) -> Outcome {
+    let outcome = job.run();
+    outcome.each_has("pinned_bytes", ..=MEMORY_BOUND).each_has("device_bytes", ..=MEMORY_BOUND).said_nothing();
+    outcome
+}
+
+fn matching(engine: Engine) {
+    let cases = [
+        "order_across_sizes_and_kinds",
+        "tags_in_reverse",
+        "wildcards",
+        "probes",
+        "matched_probes",
+        "status_counts",
+        "displaced_datatypes",
+        "other_communicators",
+        "collectives_that_only_move_data",
+    ];
+    run_within_bounds(job(engine, "matching", &cases).ranks(3)).each_has("ipc_bytes", 10 * MIB..);
+}
+
+fn send_modes(engine: Engine) {
+    let cases = [
+        "small_sends_need_no_receive",
+        "ssend_waits_for_its_match",
+        "blocking_sends",
+        "bsend_needs_no_receive",
+        "sendrecv_replace",
+        "persistent_requests",
+        "partitioned_requests",
+        "cancelled_receives",
+        "cancelled_sends",
+        "freed_requests",
+    ];
+    // Of the 2 MiB messages that are neither buffered nor replaced, a rank sends 40 and receives 40.
+    run_within_bounds(job(engine, "modes", &cases)).each_has("ipc_bytes", 160 * MIB..).each_has("parked", 15..);
+}
+
+fn alignment_and_truncation(engine: Engine) {
+    run_within_bounds(job(engine, "extremes", &["any_alignment", "truncation"])).each_has("ipc_bytes", 18 * MIB..);
+}
+
+fn progress(engine: Engine) {
+    let cases = ["small_isend_needs_no_further_call", "sender_is_away", "receiver_is_away", "idle_job"];
+    run_within_bounds(job(engine, "progress", &cases)).each_has("ipc_bytes", 32 * MIB..);
+}
+
+fn random_traffic(engine: Engine, seed: u32) {
+    let job = job(engine, "random", &["one_thread", "several_threads"]).ranks(3).env("FERRY_TEST_SEED", seed);
+    run_within_bounds(job).each_has("ipc_bytes", MIB..).each_has("staged_bytes", MIB..);
+}
+
+macro_rules! engines {
+    ($($name:ident, seed $seed:literal: $engine:expr;)*) => {$(
+        mod $name {
+            #[test]
+            fn matching() {
+                super::matching($engine);
+            }
+            #[test]
+            fn send_modes() {
+                super::send_modes($engine);
+            }
+            #[test]
+            fn alignment_and_truncation() {
+                super::alignment_and_truncation($engine);
+            }
+            #[test]
+            fn progress() {
+                super::progress($engine);
+            }
+            #[test]
+            fn random_traffic() {
+                super::random_traffic($engine, $seed);
+            }
+        }
+    )*};
+}
+
+engines! {
+    defaults, seed 1: &[];
+    resident, seed 2: &[("resident", 1), ("hand_over", 0)];
+    hand_over, seed 3: &[("resident", 0), ("hand_over", 1)];
+    resident_hand_over, seed 4: &[("resident", 1), ("hand_over", 1)];
+    no_kernels, seed 5: &[("kernels", 0)];
+}
+
+#[test]
+fn random_traffic_is_right_when_all_is_staged() {
+    let job = Job::new("random", &["one_thread", "several_threads"]).ranks(3).env("FERRY_TEST_SEED", 6);
+    run_within_bounds(job.param("ipc", 0)).each_has("ipc_bytes", ..=0).each_has("staged_bytes", MIB..);
+}
+
+#[test]
+fn random_traffic_is_right_on_a_slow_device() {
+    emulator_only!();
+    let job = Job::new("random", &["one_thread"]).env("FERRY_TEST_SEED", 7).env("FERRY_TEST_ROUNDS", 30);
+    run_within_bounds(job.emulator("DELAY_US", 500).param("hand_over", 1)).each_has("ipc_bytes", MIB..);
+}
+
+#[test]
+fn thousands_of_unmatched_sends_are_parked() {
+    run_within_bounds(Job::new("modes", &["thousands_of_small_sends"])).each_has("parked", 5000..=5000);
+}
+
+#[test]
+fn memory_is_bounded_however_many_messages_wait() {
+    run_within_bounds(Job::new("extremes", &["many_pending_messages"]).ranks(4)).each_has("pinned_bytes", 1..);
+}
+
+#[test]
+fn a_message_past_four_gib_goes_by_ipc() {
+    let bytes = 4 * GIB + MIB;
+    run_within_bounds(Job::new("extremes", &["past_four_gib"])).each_has("ipc_bytes", bytes..=bytes);
+}
+
+#[test]
+fn an_idle_job_launches_nothing() {
+    // Ten messages, and then 500 polls.
+    Job::new("progress", &["idle_job"]).param("resident", 1).run().total_is("launches", 1..=30);
+}
+
+#[test]
+fn one_rank_copies_for_the_other_only_when_handing_over() {
+    let job = Job::new("routes", &["one_buffer_many_times"]);
+    job.clone().param("hand_over", 1).run().total_is("served_for_peer", 1..);
+    job.param("hand_over", 0).run().total_is("served_for_peer", ..=0);
+}
