@@ -1,12 +1,15 @@
-//! Compiles ferry's kernels for the host.
+//! Compiles ferry's kernels for the host, and sets how the library is linked.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs, io};
 
 const KERNELS: &str = "../src/device/kernels";
 
 fn main() -> io::Result<()> {
-    compile_kernels(Path::new(&env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")))?;
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    compile_kernels(&out)?;
+    define_symbol_versions(&out)?;
     // Stream workers run the library's code for as long as the process lives.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     Ok(())
@@ -36,6 +39,28 @@ fn compile_kernels(out: &Path) -> io::Result<()> {
             // Nothing refers to a kernel: each one registers itself from a constructor.
             .link_lib_modifier("+whole-archive")
             .compile("kernels");
+    }
+    Ok(())
+}
+
+/// A program linked against ROCm asks for versions such as `hip_4.2`. Unversioned symbols satisfy it, but the
+/// loader prints a warning for each version that the library does not define.
+fn define_symbol_versions(out: &Path) -> io::Result<()> {
+    let versions = (4..=7).flat_map(|major| (0..=7).map(move |minor| format!("hip_{major}.{minor} {{}};\n")));
+    fs::write(out.join("versions.map"), versions.collect::<String>())?;
+    let argument = format!("--version-script={}", out.join("versions.map").display());
+
+    // LLD takes this script beside rustc's own; GNU ld does not.
+    fs::write(out.join("probe.rs"), "")?;
+    let mut probe = Command::new(env::var_os("RUSTC").expect("cargo sets RUSTC"));
+    probe.current_dir(out).args(["probe.rs", "--crate-type=cdylib", "-Clink-arg=-Xlinker"]);
+    probe.arg(format!("-Clink-arg={argument}")).args(env::var("TARGET").map(|target| format!("--target={target}")));
+    probe.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    probe.args(env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default().split_terminator('\x1f'));
+    println!("cargo::rustc-check-cfg=cfg(symbol_versions)");
+    if probe.output()?.status.success() {
+        println!("cargo::rustc-cdylib-link-arg=-Xlinker\ncargo::rustc-cdylib-link-arg={argument}");
+        println!("cargo::rustc-cfg=symbol_versions");
     }
     Ok(())
 }
