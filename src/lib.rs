@@ -1,1 +1,15 @@
-//! MCA components that make a stock Open MPI GPU-aware.
+//! MCA components that make a stock Open MPI GPU-aware. docs/architecture.md is the map.
+
+pub mod api;
+pub mod device;
+mod loaded;
+pub mod report;
+pub mod settings;
+pub mod stats;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,108 @@
+//! Finds the runtime that the application uses. Inside an MPI job ferry loads none itself: allocations are known
+//! only to the copy of the library that made them.
+
+use super::cuda::Cuda;
+use super::driver::{Driver, Lookup};
+use super::hip::Hip;
+use super::runtime::{Allocation, Backend, Error, Result, Runtime};
+use crate::{explain, loaded, settings, warn};
+use libloading::os::unix::Library;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// The runtime that first owned a buffer.
+static IN_USE: OnceLock<&'static dyn Runtime> = OnceLock::new();
+/// For each back end whose library is loaded: its runtime, if usable.
+static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; Backend::ALL.len()] = [const { OnceLock::new() }; _];
+static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(u64::MAX);
+
+fn library_names(backend: Backend) -> (&'static str, &'static [&'static str]) {
+    match backend {
+        Backend::Hip => {
+            let versioned = &["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
+            ("libamdhip64", versioned)
+        }
+        Backend::Cuda => ("libcuda.so", &["libcuda.so.1"]),
+    }
+}
+
+fn bind(backend: Backend, lookup: Lookup, path: PathBuf) -> Result<&'static dyn Runtime> {
+    Ok(match backend {
+        Backend::Hip => Box::leak(Box::new(Driver::<Hip>::load(lookup, path)?)),
+        Backend::Cuda => Box::leak(Box::new(Driver::<Cuda>::load(lookup, path)?)),
+    })
+}
+
+fn bind_loaded(backend: Backend) -> Option<Result<&'static dyn Runtime>> {
+    let (library, path) = loaded::library(library_names(backend).0)?;
+    let library = std::mem::ManuallyDrop::new(library);
+    Some(bind(backend, &|name| loaded::symbol(&library, name), path))
+}
+
+/// Loads a runtime from the library path, for tools that are their own application.
+pub fn load(backend: Backend) -> Result<&'static dyn Runtime> {
+    let names = library_names(backend).1;
+    // SAFETY: a GPU runtime's initialisers have no preconditions.
+    let _keep_loaded = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
+    bind_loaded(backend).unwrap_or_else(|| Err(Error::Unavailable(format!("{} is not on the library path", names[0]))))
+}
+
+#[cold]
+fn search(generation: u64) {
+    let wanted = settings::BACKEND.text();
+    for (backend, candidate) in Backend::ALL.into_iter().zip(&CANDIDATES) {
+        if candidate.get().is_some() || (wanted != "auto" && wanted != backend.name()) {
+            continue;
+        }
+        if let Some(runtime) = bind_loaded(backend) {
+            let runtime = runtime.inspect_err(|error| warn!("{error}. Device buffers will not work.")).ok();
+            // Counting devices would start CUDA in a process that only has it loaded; HIP starts on any query anyway.
+            let has_devices = |runtime: &&dyn Runtime| {
+                backend == Backend::Cuda || runtime.device_count().is_ok_and(|count| count > 0)
+            };
+            let _ = candidate.set(runtime.filter(has_devices));
+        }
+    }
+    SEARCHED_GENERATION.store(generation, Ordering::Release);
+}
+
+#[inline]
+fn candidates() -> impl Iterator<Item = &'static dyn Runtime> {
+    let generation = loaded::generation();
+    if generation != SEARCHED_GENERATION.load(Ordering::Acquire) {
+        search(generation);
+    }
+    CANDIDATES.iter().filter_map(|candidate| *candidate.get()?)
+}
+
+#[cold]
+fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
+    *IN_USE.get_or_init(|| {
+        let ((major, minor), path) = (runtime.version(), runtime.library_path().display());
+        explain!("back end {} {major}.{minor}, from {path}", runtime.backend().name());
+        runtime
+    })
+}
+
+/// The device allocation around an address, or `None` for host memory.
+#[inline]
+pub fn locate(address: usize) -> Option<Allocation> {
+    if address == 0 {
+        return None;
+    }
+    match IN_USE.get() {
+        Some(runtime) => runtime.locate(address),
+        None => candidates().find_map(|runtime| runtime.locate(address).inspect(|_| _ = settle_on(runtime))),
+    }
+}
+
+/// The runtime of the application: the one that has owned a buffer, else one that has a device selected.
+pub fn runtime() -> Option<&'static dyn Runtime> {
+    IN_USE.get().copied().or_else(|| candidates().find(|runtime| runtime.current_device().is_some()).map(settle_on))
+}
+
+/// As `runtime`, for questions about devices, which a loaded runtime can answer before the application uses it.
+pub fn any_runtime() -> Option<&'static dyn Runtime> {
+    runtime().or_else(|| candidates().find(|runtime| runtime.device_count().is_ok_and(|count| count > 0)))
+}

@@ -1,0 +1,347 @@
+//! HIP and CUDA's driver API as one `Runtime`: the calls that differ only in name, over a `Vendor` for the rest.
+
+use super::kernels::Source;
+use super::runtime::*;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::hash::BuildHasher;
+use std::path::{Path, PathBuf};
+use std::ptr;
+
+/// Finds a function of the runtime by name.
+pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<*mut c_void>;
+
+/// A function of the runtime, with its name for messages.
+pub struct Entry<Signature> {
+    pub name: &'static str,
+    pub function: Signature,
+}
+
+/// Declares a table of functions that return a status. A row has one name for each vendor that the table serves.
+macro_rules! functions {
+    ($table:ident { $($field:ident: [$($name:literal),*] ($($argument:ty),*);)* }) => {
+        pub struct $table {
+            $(pub $field: $crate::device::driver::Entry<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>,)*
+        }
+
+        impl $table {
+            pub fn load(lookup: $crate::device::driver::Lookup, column: usize) -> $crate::device::Result<Self> {
+                Ok(Self { $($field: {
+                    type Signature = unsafe extern "C" fn($($argument),*) -> std::ffi::c_int;
+                    let name = [$($name),*][column];
+                    let address = lookup(name).ok_or_else(|| $crate::device::Error::Unavailable(format!(
+                        "the GPU runtime has no {name}; ferry needs ROCm 5.7 or later, or a CUDA 12 driver or later"
+                    )))?;
+                    // SAFETY: the row gives the function's documented signature.
+                    let function = unsafe { std::mem::transmute::<*mut std::ffi::c_void, Signature>(address) };
+                    $crate::device::driver::Entry { name, function }
+                },)* })
+            }
+        }
+    };
+}
+pub(super) use functions;
+
+/// Calls an `Entry` and has the vendor turn its status into a `Result`.
+macro_rules! call {
+    ($vendor:expr, $entry:expr $(, $argument:expr)*) => {{
+        let entry = &$entry;
+        // SAFETY: the signature is the runtime's own. Callers pass references for outputs, and plain numbers that the
+        // runtime checks; the `unsafe fn`s among them have the promise of their own callers for host addresses.
+        let status = unsafe { (entry.function)($($argument),*) };
+        if status == 0 { Ok(()) } else { Err($vendor.failure(entry.name, status)) }
+    }};
+}
+pub(super) use call;
+
+functions!(Common {
+    init: ["hipInit", "cuInit"](c_uint);
+    version: ["hipRuntimeGetVersion", "cuDriverGetVersion"](&mut c_int);
+    device_count: ["hipGetDeviceCount", "cuDeviceGetCount"](&mut c_int);
+    device_name: ["hipDeviceGetName", "cuDeviceGetName"](*mut c_char, c_int, c_int);
+    pci_address: ["hipDeviceGetPCIBusId", "cuDeviceGetPCIBusId"](*mut c_char, c_int, c_int);
+    uuid: ["hipDeviceGetUuid", "cuDeviceGetUuid_v2"](&mut [u8; 16], c_int);
+    attribute: ["hipDeviceGetAttribute", "cuDeviceGetAttribute"](&mut usize, c_int, c_int);
+    can_access_peer: ["hipDeviceCanAccessPeer", "cuDeviceCanAccessPeer"](&mut c_int, c_int, c_int);
+    synchronize_device: ["hipDeviceSynchronize", "cuCtxSynchronize"]();
+    allocate: ["hipMalloc", "cuMemAlloc_v2"](&mut usize, usize);
+    free: ["hipFree", "cuMemFree_v2"](usize);
+    memory_info: ["hipMemGetInfo", "cuMemGetInfo_v2"](&mut usize, &mut usize);
+    pin: ["hipHostRegister", "cuMemHostRegister_v2"](usize, usize, c_uint);
+    unpin: ["hipHostUnregister", "cuMemHostUnregister"](usize);
+    pinned_address: ["hipHostGetDevicePointer", "cuMemHostGetDevicePointer_v2"](&mut usize, usize, c_uint);
+    write_value: ["hipStreamWriteValue64", "cuStreamWriteValue64_v2"](Stream, usize, u64, c_uint);
+    priorities: ["hipDeviceGetStreamPriorityRange", "cuCtxGetStreamPriorityRange"](&mut c_int, &mut c_int);
+    create_stream: ["hipStreamCreateWithPriority", "cuStreamCreateWithPriority"](&mut Stream, c_uint, c_int);
+    destroy_stream: ["hipStreamDestroy", "cuStreamDestroy_v2"](Stream);
+    query_stream: ["hipStreamQuery", "cuStreamQuery"](Stream);
+    synchronize: ["hipStreamSynchronize", "cuStreamSynchronize"](Stream);
+    create_event: ["hipEventCreateWithFlags", "cuEventCreate"](&mut Event, c_uint);
+    destroy_event: ["hipEventDestroy", "cuEventDestroy_v2"](Event);
+    record_event: ["hipEventRecord", "cuEventRecord"](Event, Stream);
+    query_event: ["hipEventQuery", "cuEventQuery"](Event);
+    export: ["hipIpcGetMemHandle", "cuIpcGetMemHandle"](&mut IpcHandle, usize);
+    open_mapping: ["hipIpcOpenMemHandle", "cuIpcOpenMemHandle_v2"](&mut usize, IpcHandle, c_uint);
+    close_mapping: ["hipIpcCloseMemHandle", "cuIpcCloseMemHandle"](usize);
+    load_module: ["hipModuleLoadData", "cuModuleLoadData"](&mut Module, *const u8);
+    find_kernel: ["hipModuleGetFunction", "cuModuleGetFunction"](&mut Function, Module, *const c_char);
+    launch: ["hipModuleLaunchKernel", "cuLaunchKernel"](
+        Function, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Stream, &mut *const u8, *mut c_void
+    );
+});
+
+// These values are the same for both vendors.
+pub const NOT_READY: c_int = 600;
+pub const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_WITHOUT_TIMING: c_uint = 2;
+
+/// What HIP and CUDA do differently. Methods that `Runtime` also has mean the same here.
+pub trait Vendor: Sized + Sync + Send {
+    const BACKEND: Backend;
+    const MULTIPROCESSORS_ATTRIBUTE: c_int;
+
+    fn load(lookup: Lookup, library: &Path, version: c_int) -> Result<Self>;
+    fn version(&self) -> (u32, u32);
+    /// The error for a status, after hiding it from the application.
+    fn failure(&self, call: &'static str, code: c_int) -> Error;
+    /// Hides an expected failure from the application.
+    fn clear_error(&self) {}
+    fn ipc_open_flags(&self) -> c_uint;
+    /// Fills in what only this vendor reports.
+    fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
+    fn kernel_image(&self, source: &Source) -> Result<Vec<u8>>;
+
+    fn open_device(&self, ordinal: i32) -> Result<Device>;
+    fn current_device(&self) -> Option<Device>;
+    fn select(&self, device: Device) -> Result<Option<Device>>;
+    fn restore(&self, previous: Device);
+    fn locate(&self, address: usize) -> Option<Allocation>;
+    fn make_copies_synchronous(&self, _allocation: &Allocation) {}
+    /// Blocking when there is no stream.
+    ///
+    /// # Safety
+    /// As for `Runtime::copy_async`.
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()>;
+}
+
+pub struct Driver<V> {
+    api: Common,
+    vendor: V,
+    library: PathBuf,
+}
+
+impl<V: Vendor> Driver<V> {
+    pub fn load(lookup: Lookup, library: PathBuf) -> Result<Self> {
+        let api = Common::load(lookup, V::BACKEND as usize)?;
+        let mut version = 0;
+        // SAFETY: it writes one int, and works without a device.
+        unsafe { (api.version.function)(&mut version) };
+        Ok(Driver { vendor: V::load(lookup, &library, version)?, api, library })
+    }
+
+    fn text(
+        &self,
+        entry: &Entry<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>,
+        ordinal: i32,
+    ) -> Result<String> {
+        let mut text = [0u8; 256];
+        call!(self.vendor, entry, text.as_mut_ptr().cast(), 255, ordinal)?;
+        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into())
+    }
+
+    /// The output is a whole word, since HIP stores a pointer through the `int *` for some attributes.
+    fn attribute(&self, attribute: c_int, ordinal: i32) -> Result<usize> {
+        let mut value = 0;
+        call!(self.vendor, self.api.attribute, &mut value, attribute, ordinal).map(|()| value)
+    }
+
+    fn is_ready(&self, call: &'static str, status: c_int) -> Result<bool> {
+        match status {
+            0 => Ok(true),
+            NOT_READY => {
+                self.vendor.clear_error();
+                Ok(false)
+            }
+            _ => Err(self.vendor.failure(call, status)),
+        }
+    }
+}
+
+/// Calls a function whose first argument is its output.
+macro_rules! output {
+    ($self:ident.$entry:ident($($argument:expr),*)) => {{
+        let mut output = Default::default();
+        call!($self.vendor, $self.api.$entry, &mut output $(, $argument)*).map(|()| output)
+    }};
+}
+
+impl<V: Vendor> Runtime for Driver<V> {
+    fn backend(&self) -> Backend {
+        V::BACKEND
+    }
+
+    fn version(&self) -> (u32, u32) {
+        self.vendor.version()
+    }
+
+    fn library_path(&self) -> &Path {
+        &self.library
+    }
+
+    fn device_count(&self) -> Result<i32> {
+        call!(self.vendor, self.api.init, 0)?;
+        output!(self.device_count())
+    }
+
+    fn describe(&self, ordinal: i32) -> Result<DeviceInfo> {
+        let pci = self.text(&self.api.pci_address, ordinal)?;
+        // Partitions of one card share a PCI address, and some cards have no UUID.
+        let uuid: [u8; 16] = output!(self.uuid(ordinal)).unwrap_or_default();
+        let mut info = DeviceInfo {
+            name: self.text(&self.api.device_name, ordinal)?,
+            pci: PciAddress::parse(&pci).ok_or_else(|| Error::Unavailable(format!("\"{pci}\" is no PCI address")))?,
+            identity: rustc_hash::FxBuildHasher.hash_one((&pci, uuid)),
+            multiprocessors: self.attribute(V::MULTIPROCESSORS_ATTRIBUTE, ordinal)? as u32,
+            large_bar: false,
+            flush_register: None,
+            time_sliced: false,
+        };
+        self.vendor.describe(&mut info, &|attribute| self.attribute(attribute, ordinal).ok());
+        Ok(info)
+    }
+
+    fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool> {
+        output!(self.can_access_peer(ordinal, peer)).map(|can: c_int| can != 0)
+    }
+
+    fn open_device(&self, ordinal: i32) -> Result<Device> {
+        self.vendor.open_device(ordinal)
+    }
+
+    fn current_device(&self) -> Option<Device> {
+        self.vendor.current_device()
+    }
+
+    fn select(&self, device: Device) -> Result<Option<Device>> {
+        self.vendor.select(device)
+    }
+
+    fn restore(&self, previous: Device) {
+        self.vendor.restore(previous);
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        call!(self.vendor, self.api.synchronize_device)
+    }
+
+    fn locate(&self, address: usize) -> Option<Allocation> {
+        self.vendor.locate(address)
+    }
+
+    fn make_copies_synchronous(&self, allocation: &Allocation) {
+        self.vendor.make_copies_synchronous(allocation);
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        output!(self.allocate(bytes))
+    }
+
+    fn free(&self, address: usize) -> Result<()> {
+        call!(self.vendor, self.api.free, address)
+    }
+
+    fn memory_info(&self) -> Result<(usize, usize)> {
+        let mut total = 0;
+        output!(self.memory_info(&mut total)).map(|free| (free, total))
+    }
+
+    fn pin(&self, address: usize, bytes: usize) -> Result<usize> {
+        call!(self.vendor, self.api.pin, address, bytes, PIN_PORTABLE_AND_MAPPED)?;
+        output!(self.pinned_address(address, 0)).inspect_err(|_| drop(self.unpin(address)))
+    }
+
+    fn unpin(&self, address: usize) -> Result<()> {
+        call!(self.vendor, self.api.unpin, address)
+    }
+
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.copy(to, from, bytes, None) }?;
+        // Both runtimes return early from some blocking copies, which then finish on the null stream.
+        self.synchronize(Stream::default())
+    }
+
+    unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.copy(to, from, bytes, Some(stream)) }
+    }
+
+    fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
+        call!(self.vendor, self.api.write_value, stream, address, value, 0)
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let (mut lowest, mut highest) = (0, 0);
+        call!(self.vendor, self.api.priorities, &mut lowest, &mut highest)?;
+        output!(self.create_stream(STREAM_NON_BLOCKING, highest))
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        call!(self.vendor, self.api.destroy_stream, stream)
+    }
+
+    fn is_stream_idle(&self, stream: Stream) -> Result<bool> {
+        // SAFETY: it takes only a handle.
+        self.is_ready(self.api.query_stream.name, unsafe { (self.api.query_stream.function)(stream) })
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        call!(self.vendor, self.api.synchronize, stream)
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        output!(self.create_event(EVENT_WITHOUT_TIMING))
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        call!(self.vendor, self.api.destroy_event, event)
+    }
+
+    fn record_event(&self, event: Event, stream: Stream) -> Result<()> {
+        call!(self.vendor, self.api.record_event, event, stream)
+    }
+
+    fn has_happened(&self, event: Event) -> Result<bool> {
+        // SAFETY: it takes only a handle.
+        self.is_ready(self.api.query_event.name, unsafe { (self.api.query_event.function)(event) })
+    }
+
+    fn export(&self, base: usize) -> Result<IpcHandle> {
+        // HIP leaves the end of the handle unwritten.
+        let mut handle = IpcHandle([0; 64]);
+        call!(self.vendor, self.api.export, &mut handle, base).map(|()| handle)
+    }
+
+    fn open_mapping(&self, handle: &IpcHandle) -> Result<usize> {
+        output!(self.open_mapping(*handle, self.vendor.ipc_open_flags()))
+    }
+
+    fn close_mapping(&self, base: usize) -> Result<()> {
+        call!(self.vendor, self.api.close_mapping, base)
+    }
+
+    fn load_module(&self, source: &Source) -> Result<Module> {
+        // HIP reads the image again when it loads the kernels lazily.
+        let image = self.vendor.kernel_image(source)?.leak();
+        output!(self.load_module(image.as_ptr()))
+    }
+
+    fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function> {
+        output!(self.find_kernel(module, name.as_ptr()))
+    }
+
+    unsafe fn launch(&self, kernel: Function, grid: Grid, mut args: *const u8, stream: Stream) -> Result<()> {
+        let Grid { blocks, threads } = grid;
+        call!(self.vendor, self.api.launch, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, &mut args, ptr::null_mut())
+    }
+}

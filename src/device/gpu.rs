@@ -1,0 +1,214 @@
+//! What ferry holds on each GPU that the application uses, made at its first buffer.
+
+use super::kernels::Source;
+use super::runtime::*;
+use super::{bar, discover};
+use crate::{explain, settings, stats};
+use parking_lot::{Mutex, RwLock};
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+pub struct Gpu {
+    pub runtime: &'static dyn Runtime,
+    pub device: Device,
+    pub info: DeviceInfo,
+    /// Identities of the other visible devices whose memory this one can address.
+    reachable: Vec<u64>,
+    /// For blocking copies.
+    stream: Stream,
+    /// A small allocation that a device reset takes away with ferry's streams and modules.
+    witness: Option<Allocation>,
+    was_reset: AtomicBool,
+    /// The newest buffer id seen. A buffer made after a reset is newer still.
+    newest_id: AtomicU64,
+    modules: Mutex<Vec<(&'static str, Result<Module>)>>,
+}
+
+/// Entries are leaked: one for each device, and one more for each reset.
+static GPUS: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
+
+const WITNESS_BYTES: usize = 256;
+
+impl Gpu {
+    /// The GPU that owns an allocation.
+    pub fn of(allocation: &Allocation) -> Result<&'static Gpu> {
+        let is_new = |gpu: &Gpu| allocation.id > gpu.newest_id.load(Relaxed);
+        let gpu = match Gpu::find(allocation.device) {
+            Some(gpu) if !is_new(gpu) => gpu,
+            _ => {
+                let gpu = Gpu::on(allocation.device)?;
+                gpu.newest_id.fetch_max(allocation.id, Relaxed);
+                gpu
+            }
+        };
+        gpu.welcome(allocation);
+        Ok(gpu)
+    }
+
+    /// The GPU that this thread has selected, or else any that ferry has met.
+    pub fn current() -> Option<&'static Gpu> {
+        discover::runtime()?.current_device().map_or_else(Gpu::any_in_use, |device| Gpu::on(device).ok())
+    }
+
+    /// Any GPU that the application is known to use. HIP has a current device even in a program that uses none.
+    pub fn any_in_use() -> Option<&'static Gpu> {
+        let met = GPUS.read().iter().copied().find(|gpu| gpu.is_alive());
+        met.or_else(|| Gpu::on(discover::runtime()?.current_device().filter(|device| device.context != 0)?).ok())
+    }
+
+    pub fn on(device: Device) -> Result<&'static Gpu> {
+        if let Some(gpu) = Gpu::find(device).filter(|gpu| gpu.is_alive()) {
+            return Ok(gpu);
+        }
+        let runtime = discover::any_runtime().ok_or_else(|| Error::Unavailable("no GPU runtime is loaded".into()))?;
+        let mut gpus = GPUS.write();
+        gpus.retain(|gpu| !gpu.was_reset());
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.device == device) {
+            return Ok(gpu);
+        }
+        let gpu = Box::leak(Box::new(Gpu::open(runtime, device)?));
+        gpus.push(gpu);
+        Ok(gpu)
+    }
+
+    fn find(device: Device) -> Option<&'static Gpu> {
+        GPUS.read().iter().copied().find(|gpu| gpu.device == device && !gpu.was_reset())
+    }
+
+    #[cold]
+    fn open(runtime: &'static dyn Runtime, device: Device) -> Result<Gpu> {
+        let _entered = runtime.enter(device)?;
+        let info = runtime.describe(device.ordinal)?;
+        let is_reachable =
+            |peer: &i32| *peer != device.ordinal && runtime.can_access_peer(device.ordinal, *peer).unwrap_or(false);
+        let peers = (0..runtime.device_count().unwrap_or(0)).filter(is_reachable);
+        let reachable = peers.filter_map(|peer| Some(runtime.describe(peer).ok()?.identity)).collect();
+        let witness = runtime.allocate(WITNESS_BYTES).ok().and_then(|address| runtime.locate(address));
+        stats::DEVICE_BYTES.add(WITNESS_BYTES);
+        explain!(
+            "device {} is {} at {}{}",
+            device.ordinal,
+            info.name,
+            info.pci,
+            if info.time_sliced { ", time-sliced" } else { "" }
+        );
+        // The null stream serves too, though it waits for the application's work.
+        let stream = witness.and_then(|_| runtime.create_stream().ok()).unwrap_or_default();
+        let (was_reset, newest_id) = (AtomicBool::new(false), AtomicU64::new(0));
+        Ok(Gpu { runtime, device, info, reachable, stream, witness, was_reset, newest_id, modules: Mutex::default() })
+    }
+
+    /// Does what is needed once for each allocation. The table forgets, which only repeats the work.
+    fn welcome(&self, allocation: &Allocation) {
+        static WELCOMED: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
+        let slot = &WELCOMED[allocation.id as usize % WELCOMED.len()];
+        if slot.load(Relaxed) != allocation.id
+            && let Ok(_entered) = self.enter()
+        {
+            self.runtime.make_copies_synchronous(allocation);
+            slot.store(allocation.id, Relaxed);
+        }
+    }
+
+    /// As last seen; `is_alive` looks.
+    pub fn was_reset(&self) -> bool {
+        self.was_reset.load(Relaxed)
+    }
+
+    /// False once the application has reset the device: ferry's handles must then never be used again.
+    pub fn is_alive(&self) -> bool {
+        let is_gone =
+            |witness: Allocation| self.runtime.locate(witness.base).is_none_or(|found| found.id != witness.id);
+        if !self.was_reset() && self.witness.is_some_and(is_gone) {
+            self.was_reset.store(true, Relaxed);
+        }
+        !self.was_reset()
+    }
+
+    /// Whether handles may be kept on this GPU: only if a reset would be noticed.
+    pub fn can_keep_handles(&self) -> bool {
+        self.witness.is_some()
+    }
+
+    pub fn enter(&self) -> Result<Entered<'static>> {
+        self.runtime.enter(self.device)
+    }
+
+    pub fn reaches(&self, identity: u64) -> bool {
+        identity == self.info.identity || self.reachable.contains(&identity)
+    }
+
+    /// Device memory for ferry's own use, counted in the stats.
+    pub fn allocate(&self, bytes: usize) -> Result<usize> {
+        let _entered = self.enter()?;
+        self.runtime.allocate(bytes).inspect(|_| stats::DEVICE_BYTES.add(bytes))
+    }
+
+    /// Pins host memory of ferry's own, counted in the stats, and returns the address that kernels use for it.
+    pub fn pin(&self, address: usize, bytes: usize) -> Result<usize> {
+        let _entered = self.enter()?;
+        self.runtime.pin(address, bytes).inspect(|_| stats::PINNED_BYTES.add(bytes))
+    }
+
+    /// A module is loaded once, and a failure is remembered. Callers keep the function.
+    pub fn kernel(&self, source: &'static Source, name: &CStr) -> Result<Function> {
+        if !settings::KERNELS.is_on() || !self.can_keep_handles() {
+            return Err(Error::Unavailable("kernels are off".into()));
+        }
+        let _entered = self.enter()?;
+        let mut modules = self.modules.lock();
+        let index = modules.iter().position(|(loaded, _)| *loaded == source.name).unwrap_or_else(|| {
+            modules.push((source.name, self.runtime.load_module(source)));
+            modules.len() - 1
+        });
+        self.runtime.find_kernel(modules[index].1.clone()?, name)
+    }
+
+    /// # Safety
+    /// `Args` is the struct that the kernel takes, and the memory that it names stays valid while the kernel runs.
+    pub unsafe fn launch<Args>(&self, kernel: Function, grid: Grid, args: &Args, stream: Stream) -> Result<()> {
+        let _entered = self.enter()?;
+        stats::LAUNCHES.add(1);
+        // SAFETY: the caller's promise.
+        unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), stream) }
+    }
+
+    /// Copies in any direction, and returns when the data has arrived.
+    ///
+    /// # Safety
+    /// An end in host memory is valid for `bytes`.
+    pub unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        let _entered = self.enter()?;
+        if settings::MEMCPY_ASYNC.is_on() {
+            // SAFETY: the caller's promise lasts until the stream is done.
+            let queued = unsafe { self.runtime.copy_async(to, from, bytes, self.stream) };
+            if queued.is_ok() {
+                return self.runtime.synchronize(self.stream);
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.runtime.copy(to, from, bytes) }
+    }
+
+    /// Writes host data to an allocation of this process.
+    pub fn write(&self, allocation: &Allocation, to: usize, data: &[u8]) -> Result<()> {
+        if data.len() <= settings::H2D_LIMIT.bytes() && bar::is_mapped(self, allocation, to, data.len()) {
+            // SAFETY: the range is mapped to the CPU.
+            unsafe { bar::write(self, to, data) };
+            return Ok(());
+        }
+        // SAFETY: the host end is a slice.
+        unsafe { self.copy(to, data.as_ptr() as usize, data.len()) }
+    }
+
+    /// Reads an allocation of this process into host memory.
+    pub fn read(&self, allocation: &Allocation, from: usize, data: &mut [u8]) -> Result<()> {
+        if data.len() <= settings::D2H_LIMIT.bytes() && bar::is_mapped(self, allocation, from, data.len()) {
+            // SAFETY: the range is mapped to the CPU.
+            unsafe { bar::read(from, data) };
+            return Ok(());
+        }
+        // SAFETY: the host end is a slice.
+        unsafe { self.copy(data.as_mut_ptr() as usize, from, data.len()) }
+    }
+}

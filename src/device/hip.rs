@@ -1,0 +1,167 @@
+//! What is particular to HIP, from ROCm 5.7 to 7.
+
+use super::driver::{Entry, Lookup, Vendor, call, functions};
+use super::kernels::Source;
+use super::runtime::*;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::{Path, PathBuf};
+
+functions!(Api {
+    take_last_error: ["hipGetLastError"]();
+    pointer_attributes: ["hipPointerGetAttributes"](&mut PointerAttributes, usize);
+    pointer_attribute: ["hipPointerGetAttribute"](&mut u64, c_int, usize);
+    address_range: ["hipMemGetAddressRange"](&mut usize, &mut usize, usize);
+    current_ordinal: ["hipGetDevice"](&mut c_int);
+    set_ordinal: ["hipSetDevice"](c_int);
+    copy: ["hipMemcpy"](usize, usize, usize, c_int);
+    copy_async: ["hipMemcpyAsync"](usize, usize, usize, c_int, Stream);
+});
+
+#[derive(Default)]
+#[repr(C)]
+pub struct PointerAttributes {
+    pub memory_type: c_int,
+    pub ordinal: c_int,
+    pub device_pointer: usize,
+    pub host_pointer: usize,
+    pub is_managed: c_int,
+    pub allocation_flags: c_uint,
+}
+
+/// The values that changed with ROCm 6.
+pub struct Conventions {
+    pub memory_device: c_int,
+    pub ipc_lazy_peer_access: c_uint,
+}
+pub const ROCM_5: Conventions = Conventions { memory_device: 1, ipc_lazy_peer_access: 0 };
+pub const ROCM_6_AND_LATER: Conventions = Conventions { memory_device: 2, ipc_lazy_peer_access: 1 };
+
+pub const POINTER_BUFFER_ID: c_int = 7;
+pub const DEVICE_MULTIPROCESSORS: c_int = 63;
+pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
+pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
+pub const COPY_ANY_DIRECTION: c_int = 4;
+
+type ErrorText = unsafe extern "C" fn(c_int) -> *const c_char;
+
+pub struct Hip {
+    api: Api,
+    error_text: Option<ErrorText>,
+    version: (u32, u32),
+    conventions: Conventions,
+    library: PathBuf,
+}
+
+impl Hip {
+    /// For calls that fail in the normal course of things, and so must not build an `Error`.
+    #[inline]
+    fn probe<Signature>(&self, entry: &Entry<Signature>, call: impl FnOnce(&Signature) -> c_int) -> Option<()> {
+        if call(&entry.function) == 0 {
+            return Some(());
+        }
+        self.clear_error();
+        None
+    }
+}
+
+impl Vendor for Hip {
+    const BACKEND: Backend = Backend::Hip;
+    const MULTIPROCESSORS_ATTRIBUTE: c_int = DEVICE_MULTIPROCESSORS;
+
+    fn load(lookup: Lookup, library: &Path, version: c_int) -> Result<Self> {
+        let version = (version as u32 / 10_000_000, version as u32 / 100_000 % 100);
+        // SAFETY: that is the function's signature.
+        let error_text =
+            lookup("hipGetErrorString").map(|text| unsafe { std::mem::transmute::<*mut c_void, ErrorText>(text) });
+        let conventions = if version.0 < 6 { ROCM_5 } else { ROCM_6_AND_LATER };
+        Ok(Hip { api: Api::load(lookup, 0)?, error_text, version, conventions, library: library.into() })
+    }
+
+    fn version(&self) -> (u32, u32) {
+        self.version
+    }
+
+    #[cold]
+    fn failure(&self, call: &'static str, code: c_int) -> Error {
+        self.clear_error();
+        // SAFETY: it returns a static string for every code.
+        let text = self.error_text.map(|error_text| unsafe { CStr::from_ptr(error_text(code)) });
+        Error::Call { call, code, text: text.unwrap_or(c"unknown error").to_string_lossy().into() }
+    }
+
+    fn clear_error(&self) {
+        // SAFETY: it takes nothing.
+        unsafe { (self.api.take_last_error.function)() };
+    }
+
+    fn ipc_open_flags(&self) -> c_uint {
+        self.conventions.ipc_lazy_peer_access
+    }
+
+    fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
+        info.large_bar = attribute(DEVICE_IS_LARGE_BAR).is_some_and(|is_large| is_large != 0);
+        if info.large_bar {
+            info.flush_register = attribute(DEVICE_HDP_FLUSH_REGISTER).filter(|register| *register != 0);
+        }
+    }
+
+    fn kernel_image(&self, source: &Source) -> Result<Vec<u8>> {
+        super::hiprtc::Compiler::beside(&self.library, self.version.0)?.compile(source, &[])
+    }
+
+    fn open_device(&self, ordinal: i32) -> Result<Device> {
+        Ok(Device { ordinal, context: 0 })
+    }
+
+    fn current_device(&self) -> Option<Device> {
+        let mut ordinal = 0;
+        // SAFETY: it writes one int.
+        self.probe(&self.api.current_ordinal, |get| unsafe { get(&mut ordinal) })?;
+        Some(Device { ordinal, context: 0 })
+    }
+
+    fn select(&self, device: Device) -> Result<Option<Device>> {
+        let mut ordinal = 0;
+        call!(self, self.api.current_ordinal, &mut ordinal)?;
+        if ordinal == device.ordinal {
+            return Ok(None);
+        }
+        call!(self, self.api.set_ordinal, device.ordinal).map(|()| Some(Device { ordinal, context: 0 }))
+    }
+
+    fn restore(&self, previous: Device) {
+        if let Err(error) = call!(self, self.api.set_ordinal, previous.ordinal) {
+            crate::warn!("could not make device {} current again: {error}. Check the GPU's health.", previous.ordinal);
+        }
+    }
+
+    fn locate(&self, address: usize) -> Option<Allocation> {
+        let mut attributes = PointerAttributes::default();
+        // SAFETY: it fills the struct and does not touch the address. ROCm 5 fails for plain host memory.
+        self.probe(&self.api.pointer_attributes, |query| unsafe { query(&mut attributes, address) })?;
+        let is_managed = attributes.is_managed != 0;
+        if attributes.memory_type != self.conventions.memory_device && !is_managed {
+            return None;
+        }
+        let device = Device { ordinal: attributes.ordinal.max(0), context: 0 };
+        let (mut base, mut size, mut id) = (0, 0, 0);
+        // SAFETY: they write two words, and the low half of a zeroed one.
+        let is_known =
+            self.probe(&self.api.address_range, |query| unsafe { query(&mut base, &mut size, address) }).is_some()
+                && self
+                    .probe(&self.api.pointer_attribute, |query| unsafe { query(&mut id, POINTER_BUFFER_ID, address) })
+                    .is_some();
+        // Memory that only the layer below HIP knows comes with an absurd range. An empty range is never shared.
+        if !is_known || size > 1 << 46 {
+            (base, size, id) = (address, 0, 0);
+        }
+        Some(Allocation { base, size, id, device, is_managed })
+    }
+
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()> {
+        match stream {
+            Some(stream) => call!(self, self.api.copy_async, to, from, bytes, COPY_ANY_DIRECTION, stream),
+            None => call!(self, self.api.copy, to, from, bytes, COPY_ANY_DIRECTION),
+        }
+    }
+}

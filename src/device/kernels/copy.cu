@@ -1,0 +1,174 @@
+/* The copy kernel: serves a ring of copies that the host fills in pinned memory (see ring.rs).
+ * Reads of one line of host memory queue up at 1.5 us each, so block 0 alone polls it. That block copies the
+ * small jobs and relays every job to a ring in device memory, from which the others take their parts. */
+#define RING_JOBS 1024
+#define IDLE_FETCH 4
+#define BUSY_FETCH 32
+
+/* The top byte of each word holds the lap of the ring, so a half-written job is never mistaken for a new one. */
+typedef struct __attribute__((aligned(16))) {
+    u64 to;
+    u64 from;
+    u64 shape; /* bytes: 32 bits, first block: 8, parts: 8, leaves the device: 1. No parts: launch number `bytes` ends here. */
+    u64 unused;
+} Job;
+
+/* Device memory, zero at first. */
+typedef struct {
+    Job relayed[RING_JOBS];
+    u32 finished_parts[RING_JOBS];
+    u64 cursors[256]; /* the next job of each block */
+    u64 end;          /* where block 0 stopped, and in which launch */
+} RingState;
+
+typedef struct {
+    u64 jobs;    /* pinned Job[RING_JOBS] */
+    u64 done;    /* pinned u64[RING_JOBS]: one more than the number of the slot's last finished job */
+    u64 leaving; /* pinned u64: the last launch that timed out */
+    u64 state;
+    u64 linger_ns;
+    u64 launch;
+} CopyArgs;
+
+typedef struct {
+    union {
+        u128 halves[2 * BUSY_FETCH];
+        Job jobs[BUSY_FETCH];
+    } fetched;
+    u32 may_leave;
+} Workspace;
+
+#define PAYLOAD(word) ((word) & 0x00ffffffffffffffull)
+#define BYTES(job) ((u32)(job)->shape)
+#define FIRST_BLOCK(job) ((u32)((job)->shape >> 32) & 0xff)
+#define PARTS(job) ((u32)((job)->shape >> 40) & 0xff)
+#define LEAVES_DEVICE(job) ((job)->shape >> 48 & 1)
+
+/* Four loads in flight for each thread hide the latency of memory. */
+#define COPY_WORDS(Word, load, to, from, bytes)                                              \
+    do {                                                                                     \
+        Word *out = (Word *)(to);                                                            \
+        const Word *in = (const Word *)(from);                                               \
+        const u32 count = (bytes) / sizeof(Word), step = THREADS;                            \
+        for (u32 i = THREAD; i < count; i += 4 * step) {                                     \
+            Word a = load(in + i), b = a, c = a, d = a;                                      \
+            if (i + 3 * step < count) {                                                      \
+                b = load(in + i + step), c = load(in + i + 2 * step), d = load(in + i + 3 * step); \
+                out[i + step] = b, out[i + 2 * step] = c, out[i + 3 * step] = d;             \
+            } else if (i + step < count) {                                                   \
+                b = load(in + i + step);                                                     \
+                if (i + 2 * step < count) out[i + 2 * step] = load(in + i + 2 * step);       \
+                out[i + step] = b;                                                           \
+            }                                                                                \
+            out[i] = a;                                                                      \
+        }                                                                                    \
+    } while (0)
+
+DEVICE_FN u8 load_fresh_u8(const u8 *from) { return *(const volatile u8 *)from; }
+DEVICE_FN u32 load_fresh_u32(const u32 *from) { return *(const volatile u32 *)from; }
+DEVICE_FN u64 load_fresh_u64(const u64 *from) { return *(const volatile u64 *)from; }
+
+/* Copies with the widest word that both ends can be aligned to. */
+DEVICE_FN void copy_span(u64 to_address, u64 from_address, u32 bytes) {
+    u8 *to = SPAN(to_address, bytes);
+    const u8 *from = SPAN(from_address, bytes);
+    const u32 skew = (u32)(to_address ^ from_address);
+    const u32 width = skew & 3 ? 1 : skew & 4 ? 4 : skew & 8 || bytes < 16 ? 8 : 16;
+    const u32 to_boundary = (u32)-to_address & (width - 1);
+    const u32 head = to_boundary < bytes ? to_boundary : bytes;
+    const u32 body = (bytes - head) & ~(width - 1);
+    if (width == 16) COPY_WORDS(u128, load_fresh_u128, to + head, from + head, body);
+    else if (width == 8) COPY_WORDS(u64, load_fresh_u64, to + head, from + head, body);
+    else if (width == 4) COPY_WORDS(u32, load_fresh_u32, to + head, from + head, body);
+    else COPY_WORDS(u8, load_fresh_u8, to, from, body);
+    for (u32 i = THREAD; i < bytes - body; i += THREADS) {
+        const u32 at = i < head ? i : i + body;
+        to[at] = load_fresh_u8(from + at);
+    }
+}
+
+/* The part of a job that this block copies; PARTS(job) or more when it has none. Parts wrap around past block 0. */
+DEVICE_FN u32 own_part(const Job *job) {
+    const u32 first = FIRST_BLOCK(job);
+    if (BLOCK == 0 || first == 0) return BLOCK == first ? 0 : PARTS(job);
+    return BLOCK >= first ? BLOCK - first : BLOCK + BLOCKS - 1 - first;
+}
+
+/* Zero: the word is of job `number`. Below 128: of a later job, so `number` finished without this block. */
+DEVICE_FN u32 laps_ahead(u64 word, u64 number) { return (u32)((word >> 56) - (number / RING_JOBS + 1)) & 0xff; }
+
+DEVICE_FN int is_whole(const Job *job, u64 number) {
+    return (laps_ahead(job->to, number) | laps_ahead(job->from, number) | laps_ahead(job->shape, number)) == 0;
+}
+
+DEVICE_FN int has_arrived(const Job *job, u64 number) {
+    return is_whole(job, number) || laps_ahead(job->shape, number) - 1 < 127;
+}
+
+DEVICE_FN int has_own_part(const Job *job, u64 number) { return own_part(job) < PARTS(job) && is_whole(job, number); }
+
+DEVICE_FN void copy_own_part(const Job *job) {
+    const u32 parts = PARTS(job), bytes = BYTES(job);
+    const u32 part_bytes = ((bytes + parts - 1) / parts + 127) & ~127u, start = own_part(job) * part_bytes;
+    if (start >= bytes) return;
+    copy_span(PAYLOAD(job->to) + start, PAYLOAD(job->from) + start, bytes - start < part_bytes ? bytes - start : part_bytes);
+}
+
+DEVICE_FN void report_own_part(const CopyArgs *args, RingState *state, const Job *job, u64 number) {
+    const u64 slot = number % RING_JOBS;
+    if (LEAVES_DEVICE(job)) FENCE_SYSTEM();
+    else FENCE_DEVICE();
+    if (PARTS(job) > 1) {
+        if (ATOMIC_ADD(&state->finished_parts[slot], 1u) + 1 < PARTS(job)) return;
+        *(volatile u32 *)&state->finished_parts[slot] = 0;
+    }
+    *(volatile u64 *)AT(u64, args->done + slot * sizeof(u64)) = number + 1;
+}
+
+DEVICE_FN u64 end_mark(const CopyArgs *args, u64 next) { return next << 16 | (args->launch & 0xffff); }
+
+KERNEL(copy_ring, CopyArgs) {
+    BLOCK_SHARED(Workspace, shared);
+    RingState *state = AT(RingState, args.state);
+    const u128 *ring = BLOCK == 0 ? (const u128 *)SPAN(args.jobs, sizeof state->relayed) : (const u128 *)state->relayed;
+    const Job *jobs = shared->fetched.jobs;
+    u64 next = state->cursors[BLOCK], busy_at = NOW_NS();
+    u32 fetch = BUSY_FETCH;
+    int stopped = 0, leaving = BLOCK != 0;
+    while (!stopped) {
+        for (u32 half = THREAD; half < 2 * fetch; half += THREADS)
+            shared->fetched.halves[half] = load_fresh_u128(ring + (2 * next + half) % (2 * RING_JOBS));
+        if (THREAD == THREADS - 1)
+            shared->may_leave = BLOCK == 0 ? NOW_NS() - busy_at > args.linger_ns : load_fresh_u64(&state->end) == end_mark(&args, next);
+        BARRIER();
+
+        u32 ready = 0;
+        for (; !stopped && ready < fetch && has_arrived(&jobs[ready], next + ready); ready++)
+            stopped = BLOCK == 0 && PARTS(&jobs[ready]) == 0 && BYTES(&jobs[ready]) == (u32)args.launch;
+        if (ready > 0) {
+            if (BLOCK == 0)
+                for (u32 half = THREAD; half < 2 * ready; half += THREADS)
+                    ((u128 *)state->relayed)[(2 * next + half) % (2 * RING_JOBS)] = shared->fetched.halves[half];
+            for (u32 job = 0; job < ready; job++)
+                if (has_own_part(&jobs[job], next + job)) copy_own_part(&jobs[job]);
+            BARRIER();
+            for (u32 job = THREAD; job < ready; job += THREADS)
+                if (has_own_part(&jobs[job], next + job)) report_own_part(&args, state, &jobs[job], next + job);
+            next += ready;
+            busy_at = NOW_NS();
+        } else if (leaving && shared->may_leave) {
+            stopped = 1;
+        } else if (shared->may_leave) {
+            /* Say so, then look once more: the host sees this word, or this block sees the host's job. */
+            if (THREAD == 0) *(volatile u64 *)AT(u64, args.leaving) = args.launch;
+            if (THREAD == 0) FENCE_SYSTEM();
+            leaving = 1;
+        } else {
+            YIELD();
+        }
+        fetch = ready > 1 || BLOCK != 0 ? BUSY_FETCH : IDLE_FETCH;
+        BARRIER();
+    }
+    if (THREAD == 0) state->cursors[BLOCK] = next;
+    if (THREAD == 0 && BLOCK == 0) *(volatile u64 *)&state->end = end_mark(&args, next);
+}

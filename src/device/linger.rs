@@ -1,0 +1,69 @@
+//! Whether an idle copy kernel should wait for another message. Waiting saves a launch when one comes, but the
+//! application's device synchronise waits too, so it goes on only while it mostly pays.
+
+const MOST_CREDIT: u32 = 16;
+/// A wait in vain costs the application about as much as this many launches.
+const MISS_COST: u32 = 4;
+const MOST_SKIPPED: u32 = 128;
+
+pub struct Linger {
+    credit: u32,
+    /// Without credit, one pause in this many is a trial.
+    trial_interval: u32,
+    skipped: u32,
+}
+
+impl Default for Linger {
+    fn default() -> Self {
+        Linger { credit: MOST_CREDIT / 2, trial_interval: 1, skipped: 0 }
+    }
+}
+
+impl Linger {
+    /// Asked each time the kernel runs out of work.
+    pub fn should_wait(&mut self) -> bool {
+        self.skipped += 1;
+        let should_wait = self.credit > 0 || self.skipped >= self.trial_interval;
+        if should_wait {
+            self.skipped = 0;
+        }
+        should_wait
+    }
+
+    pub fn record(&mut self, message_came_in_time: bool) {
+        self.credit =
+            if message_came_in_time { MOST_CREDIT.min(self.credit + 1) } else { self.credit.saturating_sub(MISS_COST) };
+        if self.credit == 0 {
+            self.trial_interval = MOST_SKIPPED.min(2 * self.trial_interval);
+        } else if self.credit == MOST_CREDIT {
+            self.trial_interval = 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of the pauses it waits through in vain, and how many with success.
+    fn misses_and_hits(linger: &mut Linger, pauses: impl Iterator<Item = bool>) -> (usize, usize) {
+        let waited: Vec<bool> =
+            pauses.filter(|is_short| linger.should_wait().then(|| linger.record(*is_short)).is_some()).collect();
+        let hits = waited.iter().filter(|is_short| **is_short).count();
+        (waited.len() - hits, hits)
+    }
+
+    #[test]
+    fn a_stream_of_messages_survives_rare_long_pauses() {
+        assert_eq!(misses_and_hits(&mut Linger::default(), (1..=1000).map(|pause| pause % 50 != 0)), (20, 980));
+    }
+
+    #[test]
+    fn a_loop_that_synchronises_is_seldom_delayed_and_a_later_stream_is_noticed() {
+        let mut linger = Linger::default();
+        let (misses, _) = misses_and_hits(&mut linger, (0..3000).map(|pause| pause % 3 != 0));
+        assert!(misses < 50, "{misses}");
+        let (_, hits) = misses_and_hits(&mut linger, (0..1000).map(|_| true));
+        assert!(hits >= 1000 - MOST_SKIPPED as usize, "{hits}");
+    }
+}

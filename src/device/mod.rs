@@ -1,0 +1,21 @@
+//! GPUs, with no knowledge of MPI.
+
+mod bar;
+mod board;
+mod cuda;
+mod discover;
+pub mod driver;
+mod gpu;
+pub mod hip;
+pub mod hiprtc;
+pub mod kernels;
+mod linger;
+mod queue;
+mod ring;
+mod runtime;
+
+pub use board::{Board, Line, Mark, Status};
+pub use discover::{any_runtime, load, locate, runtime};
+pub use gpu::Gpu;
+pub use queue::{Queue, Reach};
+pub use runtime::*;

@@ -1,0 +1,195 @@
+//! Asynchronous work on one GPU. Work is added, then flushed together; its end shows on a `Board` with no further call.
+
+use super::board::{Board, Mark, RING_JOBS, Status};
+use super::gpu::Gpu;
+use super::ring::Ring;
+use super::runtime::{Backend, Error, Result, Stream};
+use crate::{explain, settings, stats, warn};
+use memoffset::offset_of;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+/// The kernel moves single bytes when the two ends are not even aligned alike to four, which is slow past this size.
+const MOST_MISALIGNED_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Both ends can be addressed by this GPU's kernels, and the target is its own memory.
+    IntoOwnMemory,
+    /// Both can be addressed, and the target is on a peer or in pinned host memory.
+    OutOfDevice,
+    /// An end is pageable, managed, or on a device to which peer access may be off.
+    RuntimeOnly,
+}
+
+pub struct Queue {
+    pub gpu: &'static Gpu,
+    board: &'static Board,
+    /// `None` if it could not be pinned: a flush then waits for the work.
+    board_address: Option<usize>,
+    stream: Stream,
+    /// The resident kernel has a stream to itself, so that other work does not wait for it to leave.
+    resident_stream: Option<Stream>,
+    ring: Option<Ring>,
+    /// The number of the batch that the next flush ends.
+    batch: u64,
+    has_unflushed_batch: bool,
+}
+
+impl Queue {
+    /// `board` may have served an earlier queue on a device that was since reset.
+    pub fn new(gpu: &'static Gpu, board: &'static Board) -> Queue {
+        // Numbers only grow, so that an old mark still reads as done.
+        static QUEUES_MADE: AtomicU64 = AtomicU64::new(0);
+        let first = QUEUES_MADE.fetch_add(1, Relaxed) << 44;
+        board.has_failed.0.store(0, Release);
+        board.batches_done.0.store(first, Release);
+
+        let create_stream = || gpu.enter().and_then(|_entered| gpu.runtime.create_stream()).ok();
+        let stream = gpu.can_keep_handles().then(create_stream).flatten().unwrap_or_default();
+        let board_address = gpu.can_keep_handles().then(|| Queue::pin(gpu, board)).flatten();
+        let wants_resident =
+            settings::RESIDENT.or_auto(gpu.runtime.backend() == Backend::Cuda) && board_address.is_some();
+        let resident_stream = wants_resident.then(create_stream).flatten();
+        let ring = board_address.filter(|_| settings::KERNELS.is_on()).and_then(|address| {
+            let ring =
+                Ring::new(gpu, board, address, resident_stream.unwrap_or(stream), resident_stream.is_some(), first);
+            ring.inspect_err(|error| {
+                explain!("the runtime makes every copy, since the copy kernel is not usable: {error}")
+            })
+            .ok()
+        });
+        Queue { gpu, board, board_address, stream, resident_stream, ring, batch: first + 1, has_unflushed_batch: false }
+    }
+
+    fn pin(gpu: &Gpu, board: &Board) -> Option<usize> {
+        let address = std::ptr::from_ref(board) as usize;
+        let pin = || gpu.pin(address, size_of::<Board>());
+        // Memory may stay pinned through a device reset.
+        let pinned = pin().or_else(|error| gpu.runtime.unpin(address).map_err(|_| error).and_then(|()| pin()));
+        pinned.inspect_err(|error| explain!("copies will block, since no memory can be pinned: {error}")).ok()
+    }
+
+    fn batch_mark(&self, batch: u64) -> Mark {
+        Mark { word: RING_JOBS as u64, value: batch }
+    }
+
+    fn is_stream_idle(&self) -> bool {
+        self.board.status(self.batch_mark(self.batch - 1)) != Status::Pending
+    }
+
+    /// Whether a copy added and flushed now would start without a launch, or without one behind earlier work.
+    pub fn is_cheap_to_start(&self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| ring.is_resident) || self.is_stream_idle()
+    }
+
+    pub fn has_room(&mut self) -> bool {
+        self.ring.as_mut().is_none_or(Ring::has_room)
+    }
+
+    /// Adds a copy, in no order with other work.
+    ///
+    /// # Safety
+    /// Both ends stay valid until the mark is done, and `reach` is true of them.
+    pub unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize, reach: Reach) -> Result<Mark> {
+        let limit = if (to ^ from).is_multiple_of(4) { usize::MAX } else { MOST_MISALIGNED_BYTES };
+        let suits_kernel = reach != Reach::RuntimeOnly && bytes <= limit.min(settings::KERNEL_LIMIT.bytes());
+        if let Some(ring) = self.ring.as_mut().filter(|_| suits_kernel)
+            && ring.has_room()
+        {
+            let mark = ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice);
+            // An AMD GPU promises that ordinary memory is coherent only once the kernel has ended.
+            return if ring.is_resident { Ok(mark) } else { self.enqueue(|_| Ok(())) };
+        }
+        stats::DRIVER_COPIES.add(1);
+        let runtime = self.gpu.runtime;
+        // SAFETY: the caller's promise.
+        self.enqueue(|stream| unsafe { runtime.copy_async(to, from, bytes, stream) })
+    }
+
+    /// Adds whatever `work` puts on the stream. Such work runs in the order in which it is added.
+    pub fn enqueue(&mut self, work: impl FnOnce(Stream) -> Result<()>) -> Result<Mark> {
+        let _entered = self.gpu.enter()?;
+        work(self.stream)?;
+        self.has_unflushed_batch = true;
+        Ok(self.batch_mark(self.batch))
+    }
+
+    /// Starts all that was added. Marks then end, as done or failed, whatever this process does next.
+    pub fn flush(&mut self) {
+        if let Err(error) = self.serve_ring().and_then(|()| self.end_batch()) {
+            self.fail(&error);
+        }
+    }
+
+    fn serve_ring(&mut self) -> Result<()> {
+        let Some(Err(error)) = self.ring.as_mut().map(Ring::serve) else { return Ok(()) };
+        explain!("the runtime makes every copy from now on: {error}");
+        self.ring.take().map_or(Ok(()), |mut ring| ring.finish_without_kernel())
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.has_unflushed_batch) {
+            return Ok(());
+        }
+        let (runtime, batch) = (self.gpu.runtime, self.batch);
+        self.batch += 1;
+        let _entered = self.gpu.enter()?;
+        let word = self.board_address.map(|board| board + offset_of!(Board, batches_done));
+        if word.is_none_or(|word| runtime.write_after(self.stream, word, batch).is_err()) {
+            runtime.synchronize(self.stream)?;
+            self.board.batches_done.0.store(batch, Release);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &Error) {
+        let ordinal = self.gpu.device.ordinal;
+        warn!(
+            "a copy on device {ordinal} failed: {error}. Look for a fault in an earlier kernel, or a buffer freed while in use."
+        );
+        self.board.has_failed.0.store(1, Release);
+    }
+
+    /// Call while waiting for work. Returns whether nothing is left to wait for.
+    pub fn settle(&mut self) -> bool {
+        let has_failed = self.board.has_failed.0.load(Relaxed) != 0;
+        has_failed | (self.ring.as_mut().is_none_or(Ring::settle) & self.is_stream_idle())
+    }
+
+    /// Call now and then: a GPU that has faulted never writes to the board again.
+    pub fn check_health(&mut self) {
+        if self.settle() {
+            return;
+        }
+        let (gpu, streams) = (self.gpu, [Some(self.stream), self.resident_stream]);
+        let health = if gpu.is_alive() {
+            gpu.enter().and_then(|_entered| {
+                streams.into_iter().flatten().try_for_each(|stream| gpu.runtime.is_stream_idle(stream).map(drop))
+            })
+        } else {
+            Err(Error::Unavailable("the device was reset".into()))
+        };
+        if let Err(error) = health {
+            self.fail(&error);
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let runtime = self.gpu.runtime;
+        let Some(Ok(_entered)) = self.gpu.is_alive().then(|| self.gpu.enter()) else { return };
+        // Nothing is left to do about a failure here.
+        for stream in [Some(self.stream), self.resident_stream]
+            .into_iter()
+            .flatten()
+            .filter(|stream| *stream != Stream::default())
+        {
+            let _ = runtime.synchronize(stream).and_then(|()| runtime.destroy_stream(stream));
+        }
+        let _ = self.ring.as_ref().map(|ring| runtime.free(ring.state_address()));
+        let _ = self.board_address.map(|_| runtime.unpin(std::ptr::from_ref(self.board) as usize));
+    }
+}

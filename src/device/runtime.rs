@@ -1,0 +1,201 @@
+//! What ferry needs from a GPU runtime. Addresses are `usize`, since the CPU may not dereference most of them.
+
+use super::kernels::Source;
+use std::ffi::CStr;
+use std::fmt;
+use std::path::Path;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{call} failed: {text} (error {code})")]
+    Call { call: &'static str, code: i32, text: String },
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Hip,
+    Cuda,
+}
+
+impl Backend {
+    pub const ALL: [Backend; 2] = [Backend::Hip, Backend::Cuda];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Backend::Hip => "hip",
+            Backend::Cuda => "cuda",
+        }
+    }
+}
+
+/// A GPU as one process sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub ordinal: i32,
+    /// CUDA's context; zero on HIP, where the ordinal is enough.
+    pub context: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    pub base: usize,
+    pub size: usize,
+    /// Never used twice in a process, unlike the address.
+    pub id: u64,
+    pub device: Device,
+    pub is_managed: bool,
+}
+
+impl Allocation {
+    pub fn contains(&self, address: usize, bytes: usize) -> bool {
+        address.checked_sub(self.base).and_then(|offset| offset.checked_add(bytes)).is_some_and(|end| end <= self.size)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
+}
+
+impl PciAddress {
+    pub fn parse(text: &str) -> Option<PciAddress> {
+        let mut fields = text.split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
+        let domain = fields.next()??;
+        let mut byte = || u8::try_from(fields.next()??).ok();
+        Some(PciAddress { domain, bus: byte()?, device: byte()?, function: byte()? })
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub name: String,
+    pub pci: PciAddress,
+    /// The same in every process of a node, whichever devices each can see.
+    pub identity: u64,
+    pub multiprocessors: u32,
+    /// The CPU can address device memory.
+    pub large_bar: bool,
+    /// The register that makes CPU writes visible to the GPU, where there is one.
+    pub flush_register: Option<usize>,
+    /// Processes take turns on the GPU, and a turn is slow to start.
+    pub time_sliced: bool,
+}
+
+macro_rules! handles {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[repr(transparent)]
+        pub struct $name(pub usize);
+    )*};
+}
+handles!(Stream, Event, Module, Function);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+/// Calls that name no device act on the one that `enter` selected. The runtime checks device addresses and handles;
+/// calls that may touch host memory are unsafe.
+pub trait Runtime: Sync + Send {
+    fn backend(&self) -> Backend;
+    /// Major and minor.
+    fn version(&self) -> (u32, u32);
+    fn library_path(&self) -> &Path;
+
+    /// Starts the runtime, without making a context.
+    fn device_count(&self) -> Result<i32>;
+    fn describe(&self, ordinal: i32) -> Result<DeviceInfo>;
+    fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool>;
+    /// Makes a context on the device if there is none.
+    fn open_device(&self, ordinal: i32) -> Result<Device>;
+    /// The device that this thread has selected, if the application uses it.
+    fn current_device(&self) -> Option<Device>;
+    /// Selects a device for this thread, and returns the one to go back to if that was a change.
+    fn select(&self, device: Device) -> Result<Option<Device>>;
+    fn restore(&self, previous: Device);
+    fn synchronize_device(&self) -> Result<()>;
+
+    /// The device or managed allocation around an address. Plain and pinned host memory have none.
+    fn locate(&self, address: usize) -> Option<Allocation>;
+    /// Makes the application's blocking copies to an allocation end before they return, where that is optional.
+    fn make_copies_synchronous(&self, allocation: &Allocation);
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    fn free(&self, address: usize) -> Result<()>;
+    /// Free and total bytes.
+    fn memory_info(&self) -> Result<(usize, usize)>;
+    /// Pins host memory for all devices, and returns the address that kernels use for it.
+    fn pin(&self, address: usize, bytes: usize) -> Result<usize>;
+    fn unpin(&self, address: usize) -> Result<()>;
+
+    /// The runtime's blocking copy, in any direction.
+    ///
+    /// # Safety
+    /// An end in host memory is valid for `bytes`.
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()>;
+    /// # Safety
+    /// An end in host memory is valid for `bytes` until the stream has done the copy.
+    unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()>;
+    /// Writes a word of pinned or device memory once the stream's earlier work is done and visible.
+    fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
+
+    /// A stream of the highest priority that does not wait for the application's streams.
+    fn create_stream(&self) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    fn is_stream_idle(&self, stream: Stream) -> Result<bool>;
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+    fn create_event(&self) -> Result<Event>;
+    fn destroy_event(&self, event: Event) -> Result<()>;
+    fn record_event(&self, event: Event, stream: Stream) -> Result<()>;
+    fn has_happened(&self, event: Event) -> Result<bool>;
+
+    fn export(&self, base: usize) -> Result<IpcHandle>;
+    /// Maps another process's allocation, and returns the address of its base.
+    fn open_mapping(&self, handle: &IpcHandle) -> Result<usize>;
+    fn close_mapping(&self, base: usize) -> Result<()>;
+
+    fn load_module(&self, source: &Source) -> Result<Module>;
+    fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function>;
+    /// # Safety
+    /// `args` points to the struct that the kernel takes, and the memory that it names stays valid while it runs.
+    unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const u8, stream: Stream) -> Result<()>;
+}
+
+/// Puts the application's current device back when dropped.
+#[must_use]
+pub struct Entered<'a> {
+    runtime: &'a dyn Runtime,
+    previous: Option<Device>,
+}
+
+impl dyn Runtime {
+    pub fn enter(&self, device: Device) -> Result<Entered<'_>> {
+        Ok(Entered { runtime: self, previous: self.select(device)? })
+    }
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            self.runtime.restore(previous);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The shared libraries that are already in this process.
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+/// Calls `visit` for each loaded object until it returns true.
+fn visit_objects<Visit: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: Visit) {
+    unsafe extern "C" fn call<Visit: FnMut(&libc::dl_phdr_info) -> bool>(
+        object: *mut libc::dl_phdr_info,
+        _size: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid object, and `visit` is the closure below.
+        unsafe { (*visit.cast::<Visit>())(&*object).into() }
+    }
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(call::<Visit>), (&raw mut visit).cast()) };
+}
+
+pub fn paths() -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    visit_objects(|object| {
+        // SAFETY: the loader gives every object a name, empty for the program itself.
+        paths.push(OsStr::from_bytes(unsafe { CStr::from_ptr(object.dlpi_name) }.to_bytes()).into());
+        false
+    });
+    paths
+}
+
+/// A handle on the library at `path` if it is loaded, even with RTLD_LOCAL.
+pub fn reopen(path: &OsStr) -> Option<Library> {
+    // SAFETY: RTLD_NOLOAD loads nothing, so no initialiser runs.
+    unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
+
+/// The first loaded library whose file name starts with `prefix`.
+pub fn library(prefix: &str) -> Option<(Library, PathBuf)> {
+    let is_wanted =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()));
+    paths().into_iter().filter(is_wanted).find_map(|path| Some((reopen(path.as_os_str())?, path)))
+}
+
+pub fn symbol(library: &Library, name: &str) -> Option<*mut c_void> {
+    // SAFETY: only the address is taken.
+    unsafe { library.get::<*mut c_void>(name.as_bytes()) }.ok().map(|symbol| symbol.into_raw())
+}
+
+/// The public head of the loader's `struct link_map`.
+#[repr(C)]
+struct LinkMap {
+    _address_name_and_dynamic_section: [usize; 3],
+    next: AtomicPtr<LinkMap>,
+}
+
+/// The library that was last in the loader's list at the first call of `generation`.
+static ANCHOR: AtomicPtr<LinkMap> = AtomicPtr::new(ptr::null_mut());
+
+/// A number that changes when a library that stays loaded is added. Every host message asks, so until that
+/// happens it is two loads, where asking the loader takes a lock.
+#[inline]
+pub fn generation() -> u64 {
+    // SAFETY: the anchor's library is never unloaded.
+    match unsafe { ANCHOR.load(Relaxed).as_ref() } {
+        Some(anchor) if anchor.next.load(Relaxed).is_null() => 0,
+        _ => count_loads(),
+    }
+}
+
+fn count_loads() -> u64 {
+    static ANCHORED: std::sync::Once = std::sync::Once::new();
+    ANCHORED.call_once(|| {
+        let Some(last) = paths().pop().and_then(|path| reopen(path.as_os_str())) else { return };
+        let mut map = ptr::null_mut::<LinkMap>();
+        // SAFETY: the request writes one pointer. The handle is leaked, which keeps the library loaded.
+        unsafe { libc::dlinfo(last.into_raw(), libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) };
+        ANCHOR.store(map, Relaxed);
+    });
+    let mut loads = 0;
+    visit_objects(|object| {
+        loads = object.dlpi_adds;
+        true
+    });
+    loads
+}

@@ -1,0 +1,189 @@
+//! The tunable values. Each is an MCA parameter `accelerator_ferry_<name>`.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// A whole number in this range, with an optional k, m or g.
+    Number(u64, u64),
+    Switch,
+    /// A switch that ferry sets by the hardware unless the user does.
+    AutoSwitch,
+    /// The value is an index into these words.
+    Choice(&'static [&'static str]),
+}
+
+const AUTO: u64 = 2;
+const ANY: Kind = Kind::Number(0, u64::MAX);
+
+pub struct Setting {
+    pub name: &'static str,
+    pub help: &'static str,
+    kind: Kind,
+    value: AtomicU64,
+}
+
+impl Setting {
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.value.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.get() as usize
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.get() != 0
+    }
+
+    /// An auto switch, given what `auto` means here.
+    #[inline]
+    pub fn or_auto(&self, auto: bool) -> bool {
+        if self.get() == AUTO { auto } else { self.is_on() }
+    }
+
+    /// The value as a user would type it.
+    pub fn text(&self) -> String {
+        match self.kind {
+            Kind::Choice(words) => words[self.bytes()].into(),
+            Kind::AutoSwitch if self.get() == AUTO => "auto".into(),
+            _ => self.get().to_string(),
+        }
+    }
+
+    /// Takes the user's text. A bad one leaves the value as it was and gives the message to print.
+    pub fn set(&self, text: &str) -> Result<(), String> {
+        let value = self.kind.parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| {
+            let (name, wanted, kept) = (self.name, self.kind.describe(), self.text());
+            format!("accelerator_ferry_{name} is \"{text}\", which is not valid. Set it to {wanted}. Using {kept}.")
+        })?;
+        self.value.store(value, Relaxed);
+        Ok(())
+    }
+}
+
+impl Kind {
+    fn parse(self, text: &str) -> Option<u64> {
+        match (self, text) {
+            (Kind::Number(low, high), _) => parse_number(text).filter(|number| (low..=high).contains(number)),
+            (Kind::Choice(words), _) => words.iter().position(|word| *word == text).map(|index| index as u64),
+            (Kind::AutoSwitch, "auto") => Some(AUTO),
+            (_, "true" | "yes" | "on" | "enabled") => Some(1),
+            (_, "false" | "no" | "off" | "disabled") => Some(0),
+            // Open MPI's users give verbosity as a level, such as 100.
+            _ => text.parse::<u64>().ok().map(|number| u64::from(number != 0)),
+        }
+    }
+
+    fn describe(self) -> String {
+        match self {
+            Kind::Number(0, u64::MAX) => "a whole number, such as 4096 or 4k".into(),
+            Kind::Number(low, high) => format!("a whole number from {low} to {high}"),
+            Kind::Switch => "0 or 1".into(),
+            Kind::AutoSwitch => "auto, 0 or 1".into(),
+            Kind::Choice(words) => format!("one of {}", words.join(", ")),
+        }
+    }
+}
+
+fn parse_number(text: &str) -> Option<u64> {
+    if let Some(hexadecimal) = text.strip_prefix("0x") {
+        return u64::from_str_radix(hexadecimal, 16).ok();
+    }
+    let (digits, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
+    let scale: u64 = match unit.trim_start() {
+        "" | "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
+        _ => return None,
+    };
+    digits.parse::<u64>().ok()?.checked_mul(scale)
+}
+
+macro_rules! settings {
+    ($($constant:ident $name:literal: $kind:expr, $default:expr, $help:literal;)*) => {
+        $(#[doc = $help]
+        pub static $constant: Setting = Setting { name: $name, help: $help, kind: $kind, value: AtomicU64::new($default) };)*
+        pub static ALL: &[&Setting] = &[$(&$constant),*];
+    };
+}
+
+settings! {
+    H2D_LIMIT "memcpyH2D_limit": ANY, 1 << 20,
+        "Up to this many bytes the CPU writes to device memory directly, where that memory is CPU-mapped (large BAR)";
+    D2H_LIMIT "memcpyD2H_limit": ANY, 1024,
+        "Up to this many bytes the CPU reads device memory directly, where that memory is CPU-mapped (large BAR)";
+    MEMCPY_ASYNC "memcpy_async": Kind::Switch, 1,
+        "1: blocking copies are an async copy on ferry's stream and a wait; 0: the runtime's blocking copy";
+    VERBOSE "verbose": Kind::Switch, 0, "Say what was selected, and why a buffer left the fast path";
+    BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda"]), 0,
+        "The GPU runtime: hip, cuda, or auto for the one that the application uses";
+    IPC "ipc": Kind::Switch, 1, "0 stages every message through host memory";
+    STATS "stats": Kind::Switch, 0, "Print one line of counters for each rank at finalize";
+    KERNELS "kernels": Kind::Switch, 1, "0 leaves all copies to the runtime and loads none of ferry's kernels";
+    KERNEL_LIMIT "kernel_limit": Kind::Number(0, 1 << 30), 16 << 20,
+        "Messages of up to this many bytes go through the copy kernel, longer ones through the runtime's copy";
+    BLOCK_BYTES "block_bytes": Kind::Number(128, 1 << 30), 16 << 10,
+        "The copy kernel gives a message one block of threads for this many bytes";
+    RESIDENT "resident": Kind::AutoSwitch, AUTO,
+        "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
+    LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
+    HAND_OVER "hand_over": Kind::AutoSwitch, AUTO,
+        "Of two ranks on one GPU, the one that used it last issues the copies of both. auto: on where processes take turns on the GPU";
+    TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,
+        "Microseconds after which a rank issues a copy that it had handed to its peer";
+    PARK_US "park_us": Kind::Number(0, 1_000_000), 40,
+        "Microseconds after which a small send that no receive has matched is copied to host memory and completes";
+    MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
+}
+
+/// These also answer to the names of Open MPI's rocm component.
+pub static STOCK_NAMED: [&Setting; 4] = [&H2D_LIMIT, &D2H_LIMIT, &MEMCPY_ASYNC, &VERBOSE];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn setting(kind: Kind) -> Setting {
+        Setting { name: "example", help: "", kind, value: AtomicU64::new(1) }
+    }
+
+    #[test]
+    fn a_bad_value_is_named_and_changes_nothing() {
+        let limit = setting(Kind::Number(1, 10));
+        for text in ["", "ten", "-1", "0", "11", "1.5", "99999999999999999999"] {
+            let message = limit.set(text).unwrap_err();
+            assert!(message.contains(&format!("example is \"{text}\"")) && message.contains("1 to 10"), "{message}");
+            assert_eq!(limit.get(), 1);
+        }
+    }
+
+    #[test]
+    fn words_are_read_in_any_case() {
+        let (backend, switch) = (setting(BACKEND.kind), setting(Kind::AutoSwitch));
+        backend.set(" CUDA ").unwrap();
+        assert_eq!(backend.text(), "cuda");
+        for (text, when_auto_is_off, when_auto_is_on) in
+            [("Auto", false, true), ("2", true, true), ("No", false, false)]
+        {
+            switch.set(text).unwrap();
+            assert_eq!((switch.or_auto(false), switch.or_auto(true)), (when_auto_is_off, when_auto_is_on));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn sizes_are_read_as_people_type_them(number in 0..1u64 << 30, power in 0..4usize, gap in " ?", upper: bool) {
+            let text = format!(" {number}{gap}{}", ["", "k", "mb", "gib"][power]);
+            let size = setting(ANY);
+            size.set(&if upper { text.to_uppercase() } else { text }).unwrap();
+            prop_assert_eq!(size.get(), number << (10 * power));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The counters of the `stats` line.
+
+use std::fmt::Write;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub struct Counter {
+    key: &'static str,
+    value: AtomicU64,
+}
+
+impl Counter {
+    /// Counts only when the line is wanted: a locked add is a visible part of a small message.
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        if crate::settings::STATS.is_on() {
+            self.value.fetch_add(amount as u64, Relaxed);
+        }
+    }
+}
+
+macro_rules! counters {
+    ($($name:ident $key:literal,)*) => {
+        $(pub static $name: Counter = Counter { key: $key, value: AtomicU64::new(0) };)*
+        static ALL: &[&Counter] = &[$(&$name),*];
+    };
+}
+
+// docs/parameters.md says what each one counts.
+counters! {
+    IPC_BYTES "ipc_bytes",
+    STAGED_BYTES "staged_bytes",
+    LAUNCHES "launches",
+    DRIVER_COPIES "driver_copies",
+    SERVED_FOR_PEER "served_for_peer",
+    PARKED "parked",
+    IPC_OPENS "ipc_opens",
+    IPC_CLOSES "ipc_closes",
+    BAR_BYTES "bar_bytes",
+    PINNED_BYTES "pinned_bytes",
+    DEVICE_BYTES "device_bytes",
+}
+
+pub fn line(rank: u32) -> String {
+    ALL.iter().fold(format!("rank={rank}"), |mut line, counter| {
+        let _ = write!(line, " {}={}", counter.key, counter.value.load(Relaxed));
+        line
+    })
+}
