@@ -3,9 +3,12 @@
 pub mod api;
 pub mod device;
 mod loaded;
+mod mca;
+pub mod ompi;
 pub mod report;
 pub mod settings;
 pub mod stats;
+pub mod transport;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -1,0 +1,270 @@
+//! The accelerator module: Open MPI's view of device memory. Streams and events are in streams.rs.
+
+use super::{guard, streams};
+use crate::device::{self, Allocation, Error, Gpu, Runtime};
+use crate::ompi::abi::*;
+use crate::{explain, stats, warn};
+use std::ffi::c_int;
+
+pub static MODULE: AcceleratorModule = AcceleratorModule {
+    check_addr,
+    create_stream: streams::create_stream,
+    create_event: streams::create_event,
+    record_event: streams::record_event,
+    query_event: streams::query_event,
+    mem_copy_async: streams::mem_copy_async,
+    mem_copy,
+    mem_move,
+    mem_alloc,
+    mem_release,
+    get_address_range,
+    host_register,
+    host_unregister,
+    get_device,
+    get_device_pci_attr,
+    device_can_access_peer,
+    get_buffer_id,
+};
+
+/// Below this distance between its ends, an overlapping move goes through the host rather than in many small copies.
+const MOVE_CHUNK_BYTES: usize = 1 << 20;
+
+/// An OPAL error code.
+pub struct Failure(pub c_int);
+pub type Outcome<Value = ()> = Result<Value, Failure>;
+pub const BAD_PARAM: Failure = Failure(ERR_BAD_PARAM);
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        explain!("{error}");
+        Failure(ERROR)
+    }
+}
+
+#[inline]
+pub fn entry(body: impl FnOnce() -> Outcome) -> c_int {
+    guard(ERROR, || body().map_or_else(|Failure(code)| code, |()| SUCCESS))
+}
+
+pub fn require(condition: bool) -> Outcome {
+    condition.then_some(()).ok_or(BAD_PARAM)
+}
+
+/// The runtime that has this device.
+fn runtime_of(ordinal: c_int) -> Outcome<&'static dyn Runtime> {
+    let has_device = |runtime: &&dyn Runtime| runtime.device_count().is_ok_and(|count| (0..count).contains(&ordinal));
+    device::any_runtime().filter(has_device).ok_or(BAD_PARAM)
+}
+
+/// Touches no runtime unless a device is named.
+pub fn check_device(ordinal: c_int) -> Outcome {
+    if ordinal == NO_DEVICE_ID { Ok(()) } else { runtime_of(ordinal).map(drop) }
+}
+
+/// The GPU named, or else the one that the application is using, if any.
+pub fn chosen_gpu(ordinal: c_int) -> Outcome<Option<&'static Gpu>> {
+    if ordinal == NO_DEVICE_ID {
+        return Ok(Gpu::current());
+    }
+    let runtime = runtime_of(ordinal)?;
+    let current = runtime.current_device().filter(|device| device.ordinal == ordinal);
+    Ok(Some(Gpu::on(current.map_or_else(|| runtime.open_device(ordinal), Ok)?)?))
+}
+
+fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
+    check_device(ordinal)?;
+    device::locate(address).ok_or(BAD_PARAM)
+}
+
+/// A null address is host memory and no error: Open MPI asks about MPI_BOTTOM and empty windows, and takes any answer
+/// but zero to mean a device.
+extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
+    let (Some(ordinal), Some(flags)) = (ordinal, flags) else { return ERR_BAD_PARAM };
+    guard(ERROR, || {
+        let allocation = device::locate(address);
+        *ordinal = allocation.map_or(NO_DEVICE_ID, |allocation| allocation.device.ordinal);
+        *flags = if allocation.is_some_and(|allocation| allocation.is_managed) { ADDRESS_IS_UNIFIED } else { 0 };
+        allocation.is_some().into()
+    })
+}
+
+/// A copy whose arguments have been checked, with the allocation of each end that is on a device.
+pub struct Transfer {
+    pub to: Option<Allocation>,
+    pub from: Option<Allocation>,
+}
+
+impl Transfer {
+    /// The direction that the caller gives is only checked: the addresses decide.
+    pub fn check(ordinals: [c_int; 2], to: usize, from: usize, direction: c_int) -> Outcome<Transfer> {
+        require(to != 0 && from != 0 && TRANSFER_TYPES.contains(&direction))?;
+        ordinals.into_iter().try_for_each(check_device)?;
+        Ok(Transfer { to: device::locate(to), from: device::locate(from) })
+    }
+
+    pub fn gpu(&self) -> Outcome<Option<&'static Gpu>> {
+        Ok(self.to.or(self.from).as_ref().map(Gpu::of).transpose()?)
+    }
+
+    pub fn count(&self, bytes: usize) {
+        stats::STAGED_BYTES.add(if self.to.is_some() == self.from.is_some() { 0 } else { bytes });
+    }
+
+    /// # Safety
+    /// An end in host memory is valid for `bytes`.
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Outcome {
+        self.count(bytes);
+        // SAFETY: the caller's promise.
+        let copied = unsafe {
+            match (self.gpu()?, &self.to, &self.from) {
+                _ if bytes == 0 => Ok(()),
+                (Some(gpu), Some(target), None) => {
+                    gpu.write(target, to, std::slice::from_raw_parts(from as *const u8, bytes))
+                }
+                (Some(gpu), None, Some(source)) => {
+                    gpu.read(source, from, std::slice::from_raw_parts_mut(to as *mut u8, bytes))
+                }
+                (Some(gpu), ..) => gpu.copy(to, from, bytes),
+                (None, ..) => {
+                    std::ptr::copy(from as *const u8, to as *mut u8, bytes);
+                    Ok(())
+                }
+            }
+        };
+        // Open MPI aborts on this without saying why.
+        Ok(copied.inspect_err(|error| {
+            warn!("copying {bytes} bytes: {error}. Check that both buffers are allocated and that long.")
+        })?)
+    }
+}
+
+unsafe extern "C" fn mem_copy(
+    to_ordinal: c_int,
+    from_ordinal: c_int,
+    to: usize,
+    from: usize,
+    bytes: usize,
+    direction: c_int,
+) -> c_int {
+    // SAFETY: the caller gives valid buffers.
+    entry(|| unsafe { Transfer::check([to_ordinal, from_ordinal], to, from, direction)?.copy(to, from, bytes) })
+}
+
+unsafe extern "C" fn mem_move(
+    to_ordinal: c_int,
+    from_ordinal: c_int,
+    to: usize,
+    from: usize,
+    bytes: usize,
+    direction: c_int,
+) -> c_int {
+    entry(|| {
+        let transfer = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?;
+        match transfer.gpu()? {
+            Some(gpu) if to.abs_diff(from) < bytes => Ok(move_overlapping(gpu, to, from, bytes)?),
+            // SAFETY: the caller gives valid buffers.
+            _ => unsafe { transfer.copy(to, from, bytes) },
+        }
+    })
+}
+
+/// Copies in pieces that do not overlap their targets, starting at the end that is overwritten first.
+fn move_overlapping(gpu: &Gpu, to: usize, from: usize, bytes: usize) -> device::Result<()> {
+    let distance = to.abs_diff(from);
+    let piece = distance.max(MOVE_CHUNK_BYTES);
+    let mut bounce = vec![0u8; if distance < piece { piece.min(bytes) } else { 0 }];
+    let mut offsets = (0..if distance == 0 { 0 } else { bytes }).step_by(piece);
+    while let Some(offset) = if to < from { offsets.next() } else { offsets.next_back() } {
+        let length = piece.min(bytes - offset);
+        let by_way_of = if bounce.is_empty() { from + offset } else { bounce.as_mut_ptr() as usize };
+        // SAFETY: the only host memory is `bounce`, which holds a piece.
+        unsafe {
+            if !bounce.is_empty() {
+                gpu.copy(by_way_of, from + offset, length)?;
+            }
+            gpu.copy(to + offset, by_way_of, length)?;
+        }
+    }
+    Ok(())
+}
+
+extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usize) -> c_int {
+    entry(|| {
+        let address = address.filter(|_| bytes > 0).ok_or(BAD_PARAM)?;
+        let gpu = chosen_gpu(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))?;
+        let _entered = gpu.enter()?;
+        *address = gpu.runtime.allocate(bytes).map_err(Failure::from).map_err(|_| Failure(ERR_OUT_OF_RESOURCE))?;
+        Ok(())
+    })
+}
+
+extern "C" fn mem_release(ordinal: c_int, address: usize) -> c_int {
+    entry(|| {
+        let gpu = Gpu::of(&allocation_at(ordinal, address)?)?;
+        let _entered = gpu.enter()?;
+        Ok(gpu.runtime.free(address)?)
+    })
+}
+
+extern "C" fn get_address_range(
+    ordinal: c_int,
+    address: usize,
+    base: Option<&mut usize>,
+    size: Option<&mut usize>,
+) -> c_int {
+    entry(|| {
+        let ((base, size), allocation) = (base.zip(size).ok_or(BAD_PARAM)?, allocation_at(ordinal, address)?);
+        (*base, *size) = (allocation.base, allocation.size);
+        Ok(())
+    })
+}
+
+/// Pinning only makes copies faster, so with no GPU in use there is nothing to do, and no context is made for it.
+fn change_pinning(ordinal: c_int, change: impl FnOnce(&dyn Runtime) -> device::Result<()>) -> Outcome {
+    let gpu = if ordinal == NO_DEVICE_ID { Gpu::any_in_use() } else { chosen_gpu(ordinal)? };
+    Ok(gpu.map_or(Ok(()), |gpu| gpu.enter().and_then(|_entered| change(gpu.runtime)))?)
+}
+
+extern "C" fn host_register(ordinal: c_int, address: usize, bytes: usize) -> c_int {
+    entry(|| {
+        require(address != 0 && bytes > 0)
+            .and_then(|()| change_pinning(ordinal, |runtime| runtime.pin(address, bytes).map(drop)))
+    })
+}
+
+extern "C" fn host_unregister(ordinal: c_int, address: usize) -> c_int {
+    entry(|| require(address != 0).and_then(|()| change_pinning(ordinal, |runtime| runtime.unpin(address))))
+}
+
+extern "C" fn get_device(ordinal: Option<&mut c_int>) -> c_int {
+    entry(|| {
+        let ordinal = ordinal.ok_or(BAD_PARAM)?;
+        *ordinal =
+            device::runtime().and_then(|runtime| runtime.current_device()).ok_or(Failure(ERR_NOT_AVAILABLE))?.ordinal;
+        Ok(())
+    })
+}
+
+extern "C" fn get_device_pci_attr(ordinal: c_int, attributes: Option<&mut PciAttributes>) -> c_int {
+    entry(|| {
+        let (attributes, pci) = (attributes.ok_or(BAD_PARAM)?, runtime_of(ordinal)?.describe(ordinal)?.pci);
+        *attributes =
+            PciAttributes { domain: pci.domain as u16, bus: pci.bus, device: pci.device, function: pci.function };
+        Ok(())
+    })
+}
+
+extern "C" fn device_can_access_peer(can_access: Option<&mut c_int>, ordinal: c_int, peer: c_int) -> c_int {
+    entry(|| {
+        let can_access = can_access.ok_or(BAD_PARAM)?;
+        *can_access = runtime_of(peer).and(runtime_of(ordinal))?.can_access_peer(ordinal, peer)?.into();
+        Ok(())
+    })
+}
+
+extern "C" fn get_buffer_id(ordinal: c_int, address: usize, id: Option<&mut u64>) -> c_int {
+    entry(|| {
+        *id.ok_or(BAD_PARAM)? = allocation_at(ordinal, address)?.id;
+        Ok(())
+    })
+}

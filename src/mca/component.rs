@@ -1,0 +1,34 @@
+//! The accelerator component's life: registration, selection and finalize.
+
+use super::{accelerator, guard, messages};
+use crate::ompi::abi::{AcceleratorComponent, AcceleratorModule, Component, ERR_NOT_AVAILABLE, SUCCESS};
+use crate::{ompi, report, settings, stats};
+use std::ffi::{c_int, c_void};
+
+/// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
+#[unsafe(export_name = "mca_accelerator_ferry_component")]
+static mut COMPONENT: AcceleratorComponent = AcceleratorComponent {
+    base: Component::new("opal", "accelerator", [1, 0, 0], register),
+    data: [0; _],
+    init,
+    finalize,
+};
+
+extern "C" fn register() -> c_int {
+    guard(None, || ompi::get().map(ompi::parameters::register_all)).map_or(ERR_NOT_AVAILABLE, |()| SUCCESS)
+}
+
+/// ferry is selected even without a GPU, since the application may load its runtime later.
+extern "C" fn init() -> *const AcceleratorModule {
+    &accelerator::MODULE
+}
+
+extern "C" fn finalize(_: *mut c_void) {
+    guard((), || {
+        // Before the last mappings are closed, so that the count is of those closed while the job ran.
+        if settings::STATS.is_on() {
+            report::say(format_args!("{}", stats::line(ompi::launch_rank())));
+        }
+        messages::shut_down();
+    });
+}

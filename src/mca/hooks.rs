@@ -1,0 +1,299 @@
+//! The hooks on the `sm` and `self` BTLs. Host data passes straight through.
+//!
+//! A device send leaves as a rendezvous header without data, in which a token stands for the send request. ob1 matches
+//! it like any other and answers with an ACK that names the receive. That ACK is caught before it leaves the receiver,
+//! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
+
+use super::{guard_or_abort, messages};
+use crate::explain;
+use crate::ompi::Ompi;
+use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
+use crate::ompi::btl::*;
+use crate::ompi::ob1::*;
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const BTLS: [&CStr; 2] = [c"sm", c"self"];
+/// Their own entries, which are the same each time MPI is started in a process.
+static STOCK: [OnceLock<DataPath>; 2] = [const { OnceLock::new() }; 2];
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+
+const RENDEZVOUS_BYTES: usize = size_of::<RendezvousHeader>();
+
+/// The hooks stay until this is dropped.
+pub struct Installed([Option<*mut Module>; 2]);
+
+impl Installed {
+    /// `None` if they are there already, or if neither BTL is in use.
+    pub fn once(ompi: &Ompi) -> Option<Installed> {
+        let modules = BTLS.map(|name| ompi.btl_module(name));
+        if modules == [None; 2] || IS_INSTALLED.swap(true, Relaxed) {
+            return None;
+        }
+        if modules[0].is_none() {
+            explain!("btl/sm is not in use, so device messages to other ranks are staged");
+        }
+        // SAFETY: this is inside MPI_Init, so no message is under way.
+        unsafe {
+            modules[0].inspect(|module| install::<0>(&mut (**module).data_path));
+            modules[1].inspect(|module| install::<1>(&mut (**module).data_path));
+        }
+        Some(Installed(modules))
+    }
+}
+
+fn install<const BTL: usize>(path: &mut DataPath) {
+    STOCK[BTL].get_or_init(|| *path);
+    let get = path.get.and(stock::<BTL>().get).map(|_| get::<BTL> as GetFn);
+    *path = DataPath {
+        prepare_source: prepare_source::<BTL>,
+        send: send::<BTL>,
+        send_inline: send_inline::<BTL>,
+        get,
+        ..*path
+    };
+}
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        for (module, stock) in self.0.iter().zip(&STOCK).filter_map(|(module, stock)| module.zip(stock.get())) {
+            // SAFETY: the BTLs are still open, and no message is under way.
+            unsafe { (*module).data_path = DataPath { get: (*module).data_path.get.and(stock.get), ..*stock } };
+        }
+        IS_INSTALLED.store(false, Relaxed);
+    }
+}
+
+#[inline(always)]
+fn stock<const BTL: usize>() -> &'static DataPath {
+    // SAFETY: it is set before the hooks that call this are installed.
+    unsafe { STOCK[BTL].get().unwrap_unchecked() }
+}
+
+#[expect(clippy::too_many_arguments, reason = "Open MPI's signature")]
+unsafe extern "C" fn send_inline<const BTL: usize>(
+    module: *mut Module,
+    endpoint: Endpoint,
+    convertor: *mut Convertor,
+    header: *const u8,
+    header_bytes: usize,
+    data_bytes: usize,
+    order: u8,
+    flags: u32,
+    tag: u8,
+    descriptor: *mut *mut Descriptor,
+) -> c_int {
+    // SAFETY: a convertor comes with any data, and the tag says what the header is.
+    unsafe {
+        // Refused here, ob1 makes a request and comes to `prepare_source`. A buffered send, which asks for a descriptor,
+        // has no such second way.
+        if data_bytes > 0 && (*convertor).is_on_device() && tag == TAG_MATCH && descriptor.is_null() {
+            return ERR_OUT_OF_RESOURCE;
+        }
+        if tag == TAG_ACK && guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) {
+            return SUCCESS;
+        }
+        (stock::<BTL>().send_inline)(
+            module,
+            endpoint,
+            convertor,
+            header,
+            header_bytes,
+            data_bytes,
+            order,
+            flags,
+            tag,
+            descriptor,
+        )
+    }
+}
+
+/// Keeps device data out of the first descriptor of a small send, which `send` then recognises by its length.
+unsafe extern "C" fn prepare_source<const BTL: usize>(
+    module: *mut Module,
+    endpoint: Endpoint,
+    convertor: *mut Convertor,
+    order: u8,
+    header_bytes: usize,
+    data_bytes: &mut usize,
+    flags: u32,
+) -> *mut Descriptor {
+    let is_first = flags & FLAG_ALWAYS_CALL_BACK == 0 && matches!(header_bytes, MATCH_HEADER_BYTES | RENDEZVOUS_BYTES);
+    // SAFETY: the arguments are ob1's, and a descriptor has a segment.
+    unsafe {
+        if !((*convertor).is_on_device() && is_first) {
+            return (stock::<BTL>().prepare_source)(
+                module,
+                endpoint,
+                convertor,
+                order,
+                header_bytes,
+                data_bytes,
+                flags,
+            );
+        }
+        if header_bytes == RENDEZVOUS_BYTES {
+            *data_bytes = 0;
+        }
+        // There is room for the data, in case it goes the stock way after all.
+        let descriptor = ((*module).allocate)(module, endpoint, order, RENDEZVOUS_BYTES + *data_bytes, flags);
+        descriptor.as_ref().inspect(|descriptor| (*descriptor.segments).length = header_bytes);
+        descriptor
+    }
+}
+
+unsafe extern "C" fn send<const BTL: usize>(
+    module: *mut Module,
+    endpoint: Endpoint,
+    descriptor: *mut Descriptor,
+    tag: u8,
+) -> c_int {
+    // SAFETY: the descriptor is the caller's. Under these tags it is ob1's, and its callback data is a send request.
+    unsafe {
+        let Segment { address: header, length } = *(*descriptor).segments;
+        match (tag, length) {
+            (TAG_ACK, _)
+                if guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) =>
+            {
+                return ((*module).free)(module, descriptor);
+            }
+            (TAG_MATCH, MATCH_HEADER_BYTES) | (TAG_RENDEZVOUS, RENDEZVOUS_BYTES)
+                if (*descriptor).segment_count == 1 =>
+            {
+                let request = (*descriptor).callback_data.cast::<Request>();
+                if (*request).convertor.is_on_device() && (*request).bytes() > 0 {
+                    return guard_or_abort(|| send_from_device(stock::<BTL>(), module, endpoint, descriptor, tag));
+                }
+            }
+            _ => {}
+        }
+        (stock::<BTL>().send)(module, endpoint, descriptor, tag)
+    }
+}
+
+/// # Safety
+/// The descriptor is the first of one of ob1's device sends, and holds only its header.
+unsafe fn send_from_device(
+    stock: &DataPath,
+    module: *mut Module,
+    endpoint: Endpoint,
+    descriptor: *mut Descriptor,
+    tag: u8,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let (first, segment) = unsafe { (&mut *descriptor, &mut *(*descriptor).segments) };
+    let Some(callback) = first.callback else { return ERROR };
+    let (request, is_eager) = (first.callback_data.cast::<Request>(), tag == TAG_MATCH);
+    // SAFETY: the request is live, and only this thread knows of it until the offer.
+    let bytes = unsafe { (*request).bytes() };
+    // SAFETY: as above.
+    let Some(token) = (unsafe {
+        messages::offer(HeldSend { module, endpoint, request, callback, context: first.context, is_eager })
+    }) else {
+        // SAFETY: `prepare_source` left room for the data of an eager send. A rendezvous is valid without any.
+        return unsafe {
+            if is_eager
+                && messages::pack_next(request as usize, segment.address.add(segment.length), bytes) != Some(bytes)
+            {
+                return ERROR;
+            }
+            segment.length += if is_eager { bytes } else { 0 };
+            (stock.send)(module, endpoint, descriptor, tag)
+        };
+    };
+    let header = segment.address.cast::<RendezvousHeader>();
+    // SAFETY: the descriptor has room for this header, which starts as a match header does. ferry calls back in the BTL's
+    // place, so the BTL must not.
+    unsafe {
+        header.write_unaligned(RendezvousHeader {
+            message_bytes: bytes as u64,
+            send_request: token.0,
+            ..header.read_unaligned()
+        });
+        *segment.address = TAG_RENDEZVOUS;
+        (segment.length, first.callback) = (RENDEZVOUS_BYTES, None);
+        let (flags, no_convertor, no_descriptor) = (first.flags, ptr::null_mut(), ptr::null_mut());
+        match (stock.send_inline)(
+            module,
+            endpoint,
+            no_convertor,
+            segment.address,
+            segment.length,
+            0,
+            NO_ORDER,
+            flags,
+            TAG_RENDEZVOUS,
+            no_descriptor,
+        ) {
+            SUCCESS => ((*module).free)(module, descriptor),
+            _ => (stock.send)(module, endpoint, descriptor, TAG_RENDEZVOUS).min(SUCCESS),
+        }
+    }
+}
+
+/// A long message from host memory. The stock `get` would aim the CPU at a device address.
+#[expect(clippy::too_many_arguments, reason = "Open MPI's signature")]
+unsafe extern "C" fn get<const BTL: usize>(
+    module: *mut Module,
+    endpoint: Endpoint,
+    local: usize,
+    remote: u64,
+    local_handle: usize,
+    remote_handle: usize,
+    bytes: usize,
+    flags: c_int,
+    order: c_int,
+    callback: GetCallback,
+    context: usize,
+    callback_data: *mut c_void,
+) -> c_int {
+    extern "C" fn ignore(_: *mut Module, _: Endpoint, _: usize, _: usize, _: usize, _: *mut c_void, _: c_int) {}
+    let Some(stock_get) = stock::<BTL>().get else { return ERROR };
+    // SAFETY: these are the caller's arguments, or a part of its range and a chunk that long. Both BTLs finish a get
+    // before they return.
+    unsafe {
+        let Some(request) =
+            RdmaFragment::identify(callback_data).filter(|request| (**request).convertor.is_on_device())
+        else {
+            return stock_get(
+                module,
+                endpoint,
+                local,
+                remote,
+                local_handle,
+                remote_handle,
+                bytes,
+                flags,
+                order,
+                callback,
+                context,
+                callback_data,
+            );
+        };
+        let fetch = |offset: usize, chunk: &mut [u8]| {
+            let (to, from) = (chunk.as_mut_ptr() as usize, remote + offset as u64);
+            stock_get(
+                module,
+                endpoint,
+                to,
+                from,
+                local_handle,
+                remote_handle,
+                chunk.len(),
+                flags,
+                order,
+                ignore,
+                0,
+                ptr::null_mut(),
+            ) == SUCCESS
+        };
+        // After an error ob1 has the sender send the data instead.
+        if !guard_or_abort(|| messages::receive_from_host(request, local, bytes, fetch)) {
+            return ERROR;
+        }
+        callback(module, endpoint, local, local_handle, context, callback_data, SUCCESS);
+    }
+    SUCCESS
+}

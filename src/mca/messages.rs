@@ -1,0 +1,177 @@
+//! This process's transport, and the passage of ob1's requests through it.
+
+use super::guard_or_abort;
+use crate::device::Error;
+use crate::ompi::btl::Module;
+use crate::ompi::ob1::*;
+use crate::transport::{self, Buffer, DeviceAddress, Node, Outcomes, Packer, Place, Token};
+use crate::{ompi, stats, warn};
+use parking_lot::Mutex;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+mod declined;
+
+type Transport = transport::Transport<HeldSend, MatchedReceive>;
+
+/// Made at the first device message.
+static TRANSPORT: Mutex<Option<Transport>> = Mutex::new(None);
+static IS_UNAVAILABLE: AtomicBool = AtomicBool::new(false);
+/// Lets an idle progress call return without the lock.
+static HAS_WORK: AtomicBool = AtomicBool::new(false);
+const IDLE_CALLS_PER_HOUSEKEEPING: u32 = 256;
+
+#[cold]
+fn start() -> Option<Transport> {
+    let complain = |error: &_| {
+        IS_UNAVAILABLE.store(true, Relaxed);
+        warn!(
+            "device messages will be slow, since there is no System V shared memory: {error}. Check kernel.shmmax and ulimit -v."
+        );
+    };
+    let transport = Transport::new().inspect_err(complain).ok()?;
+    (ompi::get()?.register_progress)(progress);
+    Some(transport)
+}
+
+/// `None` if there can be no transport. `work` must not call into MPI.
+#[inline]
+fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<Value> {
+    let mut transport = TRANSPORT.lock();
+    if transport.is_none() && !IS_UNAVAILABLE.load(Relaxed) {
+        *transport = start();
+    }
+    let transport = transport.as_mut()?;
+    let value = work(transport);
+    HAS_WORK.store(transport.flush(), Relaxed);
+    Some(value)
+}
+
+/// Lends the node's resources, and afterwards starts what `work` has queued. `work` must not call into MPI.
+pub fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value> {
+    with_transport(|transport| work(&mut transport.node))
+}
+
+pub fn shut_down() {
+    if let Some((_transport, ompi)) = TRANSPORT.lock().take().zip(ompi::get()) {
+        (ompi.unregister_progress)(progress);
+    }
+}
+
+extern "C" fn progress() -> c_int {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    // A count lost between threads does no harm.
+    let calls = CALLS.load(Relaxed).wrapping_add(1);
+    CALLS.store(calls, Relaxed);
+    let is_housekeeping_turn = calls.is_multiple_of(IDLE_CALLS_PER_HOUSEKEEPING);
+    if HAS_WORK.load(Relaxed) || is_housekeeping_turn {
+        guard_or_abort(|| advance(is_housekeeping_turn)).into()
+    } else {
+        0
+    }
+}
+
+fn advance(is_housekeeping_turn: bool) -> bool {
+    let Some(ompi) = ompi::get() else { return false };
+    declined::watch(ompi);
+    let (mut sent, mut received) = (Outcomes::new(), Outcomes::new());
+    let has_moved = {
+        // The thread that holds the lock makes progress for all.
+        let Some(mut transport) = TRANSPORT.try_lock() else { return false };
+        let Some(transport) = transport.as_mut() else { return false };
+        let has_moved = transport.progress(&mut sent, &mut received);
+        HAS_WORK.store(transport.flush(), Relaxed);
+        if is_housekeeping_turn {
+            transport.keep_house();
+        }
+        has_moved
+    };
+    // SAFETY: the transport reports each request once.
+    unsafe {
+        received.iter().for_each(|(receive, succeeded)| ompi.complete_receive(receive, *succeeded));
+        sent.iter().for_each(|(send, succeeded)| ompi.complete_send(send, *succeeded));
+    }
+    if is_housekeeping_turn {
+        declined::send_waiting();
+    }
+    has_moved || !sent.is_empty()
+}
+
+/// # Safety
+/// `request` is the address of a live send request, and `data` has room for `bytes`.
+pub unsafe fn pack_next(request: usize, data: *mut u8, bytes: usize) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { ompi::get()?.convert(&raw mut (*(request as *mut Request)).convertor, true, data, bytes) }
+}
+
+/// # Safety
+/// `request` is the address of a matched receive request, and `data` holds `bytes`.
+unsafe fn unpack_next(request: usize, data: *mut u8, bytes: usize) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { ompi::get()?.convert(&raw mut (*(request as *mut Request)).convertor, false, data, bytes) }
+}
+
+/// # Safety
+/// The request is live, and does not complete before the transport has finished with the buffer.
+unsafe fn buffer_of(request: *mut Request, step: unsafe fn(usize, *mut u8, usize) -> Option<usize>) -> Buffer {
+    let packer = Place::Packer(Packer { state: request as usize, step });
+    // SAFETY: the caller's promise.
+    let request = unsafe { &*request };
+    let place = match request.contiguous_start() {
+        Some(start) if request.bytes() == 0 || !request.convertor.is_on_device() => Place::Host(start),
+        Some(start) => DeviceAddress::locate(start).and_then(Result::ok).map_or(packer, Place::Device),
+        None => packer,
+    };
+    // SAFETY: MPI lends the buffer to the request.
+    unsafe { Buffer::new(place, request.bytes()) }
+}
+
+/// `None` leaves the send to ob1.
+///
+/// # Safety
+/// The request is live, and nothing else will complete it.
+pub unsafe fn offer(send: HeldSend) -> Option<Token> {
+    declined::watch(ompi::get()?);
+    // SAFETY: the caller's promise.
+    let buffer = unsafe { buffer_of(send.request, pack_next) };
+    with_transport(|transport| transport.offer(send, buffer, send.endpoint.0, send.is_eager))?
+}
+
+/// Takes over the receive in an ACK that ob1 is about to send, if it answers an offer. `false` lets the ACK go.
+///
+/// # Safety
+/// The ACK is ob1's.
+#[inline]
+pub unsafe fn accept(module: *mut Module, ack: &AckHeader) -> bool {
+    let request = ack.receive_request;
+    let Some(token) = Token::recognize(ack.send_request).filter(|_| !request.is_null()) else { return false };
+    // SAFETY: ob1 has matched the request, and waits for its data.
+    let buffer = unsafe { buffer_of(request, unpack_next) };
+    let receive = |message_bytes| MatchedReceive { module, request, message_bytes };
+    with_transport(|transport| transport.accept(token, buffer, receive)).unwrap_or(false)
+}
+
+/// Fills the part of a contiguous device receive from `start` on, and no more than it has room for. `fetch` reads the
+/// sender's host memory.
+///
+/// # Safety
+/// The request is a matched receive, and `start` is in or just past its buffer.
+pub unsafe fn receive_from_host(
+    request: *mut Request,
+    start: usize,
+    bytes: usize,
+    mut fetch: impl FnMut(usize, &mut [u8]) -> bool,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let request = unsafe { &*request };
+    let bytes =
+        bytes.min(request.contiguous_start().map_or(0, |first| (first + request.bytes()).saturating_sub(start)));
+    let Some(Ok(device)) = DeviceAddress::locate(start) else { return bytes == 0 };
+    // SAFETY: those bytes are within the receive.
+    let target = unsafe { Buffer::new(Place::Device(device), bytes) };
+    let unreadable = || Error::Unavailable("the sender's memory cannot be read".into());
+    let relayed = with_node(|node| {
+        node.relay(&target, bytes, |offset, chunk| fetch(offset, chunk).then_some(()).ok_or_else(unreadable))
+    });
+    relayed.is_some_and(|relayed| relayed.inspect(|()| stats::STAGED_BYTES.add(bytes)).is_ok())
+}

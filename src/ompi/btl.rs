@@ -1,0 +1,131 @@
+//! The byte transfer layer's modules and descriptors.
+
+use super::Ompi;
+use super::abi::{Component, List, ListItem};
+use super::ob1::Convertor;
+use memoffset::offset_of;
+use std::ffi::{CStr, c_int, c_void};
+
+/// A peer, as one BTL knows it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Endpoint(pub usize);
+
+pub const FLAG_BTL_OWNS: u32 = 2;
+pub const FLAG_ALWAYS_CALL_BACK: u32 = 4;
+pub const NO_ORDER: u8 = 255;
+
+#[repr(C)]
+pub struct Segment {
+    pub address: *mut u8,
+    pub length: usize,
+}
+
+pub type SendCallback = unsafe extern "C" fn(*mut Module, Endpoint, *mut Descriptor, c_int);
+pub type GetCallback = unsafe extern "C" fn(*mut Module, Endpoint, usize, usize, usize, *mut c_void, c_int);
+pub type ReceiveCallback = unsafe extern "C" fn(*mut Module, &Arrival);
+
+#[repr(C)]
+pub struct Descriptor {
+    pub free_list_item: [usize; 7],
+    pub segments: *mut Segment,
+    pub segment_count: usize,
+    pub callback: Option<SendCallback>,
+    pub callback_data: *mut c_void,
+    pub context: usize,
+    pub flags: u32,
+    pub order: u8,
+}
+
+/// What a BTL gives to the callback for a tag.
+#[repr(C)]
+pub struct Arrival {
+    pub endpoint: Endpoint,
+    pub segments: *const Segment,
+    pub segment_count: usize,
+    pub tag: u8,
+    pub callback_data: usize,
+}
+
+#[repr(C)]
+pub struct Trigger {
+    pub callback: Option<ReceiveCallback>,
+    pub callback_data: usize,
+}
+
+pub type PrepareFn =
+    unsafe extern "C" fn(*mut Module, Endpoint, *mut Convertor, u8, usize, &mut usize, u32) -> *mut Descriptor;
+pub type SendFn = unsafe extern "C" fn(*mut Module, Endpoint, *mut Descriptor, u8) -> c_int;
+pub type SendInlineFn = unsafe extern "C" fn(
+    *mut Module,
+    Endpoint,
+    *mut Convertor,
+    *const u8,
+    usize,
+    usize,
+    u8,
+    u32,
+    u8,
+    *mut *mut Descriptor,
+) -> c_int;
+pub type GetFn = unsafe extern "C" fn(
+    *mut Module,
+    Endpoint,
+    usize,
+    u64,
+    usize,
+    usize,
+    usize,
+    c_int,
+    c_int,
+    GetCallback,
+    usize,
+    *mut c_void,
+) -> c_int;
+
+/// The entries that carry a message's data.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DataPath {
+    pub prepare_source: PrepareFn,
+    pub send: SendFn,
+    pub send_inline: SendInlineFn,
+    pub put: usize,
+    /// `sm` has none without a single-copy mechanism.
+    pub get: Option<GetFn>,
+}
+
+/// The front of a module, which is the same in every build.
+#[repr(C)]
+pub struct Module {
+    pub component: *const Component,
+    pub limits_and_set_up: [usize; 20],
+    pub allocate: unsafe extern "C" fn(*mut Module, Endpoint, u8, usize, u32) -> *mut Descriptor,
+    pub free: unsafe extern "C" fn(*mut Module, *mut Descriptor) -> c_int,
+    pub data_path: DataPath,
+}
+
+#[repr(C)]
+struct Selected {
+    item: ListItem,
+    component: *const Component,
+    module: *mut Module,
+}
+
+const _: () = {
+    assert!(size_of::<Descriptor>() == 104 && offset_of!(Descriptor, segments) == 56);
+    assert!(offset_of!(Module, allocate) == 168 && offset_of!(Module, data_path) + offset_of!(DataPath, get) == 216);
+};
+
+impl Ompi {
+    /// The module of a BTL that this job uses.
+    pub fn btl_module(&self, name: &CStr) -> Option<*mut Module> {
+        // SAFETY: the list is zero before the framework opens, and does not change between selection and finalize.
+        unsafe {
+            let List { sentinel, length, .. } = &*self.btl_modules;
+            let items = std::iter::successors(sentinel.next.as_ref(), |item| item.next.as_ref()).take(*length);
+            let mut selected = items.map(|item| &*std::ptr::from_ref(item).cast::<Selected>());
+            selected.find(|btl| CStr::from_bytes_until_nul(&(*btl.component).name) == Ok(name)).map(|btl| btl.module)
+        }
+    }
+}

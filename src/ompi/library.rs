@@ -1,0 +1,166 @@
+//! Finds the Open MPI that loaded ferry, and checks that it is one whose layouts ferry knows.
+
+use super::abi::{AcceleratorModule, Class, List, Object};
+use super::btl::{Descriptor, Trigger};
+use super::ob1::{Convertor, RdmaFragment, Request};
+use crate::{loaded, report};
+use libloading::os::unix::Library;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+pub type ProgressFn = extern "C" fn() -> c_int;
+type Text = *const c_char;
+type Convert = unsafe extern "C" fn(*mut Convertor, &mut libc::iovec, &mut u32, &mut usize) -> i32;
+
+macro_rules! symbols {
+    ($($field:ident $name:literal: $type:ty,)*) => {
+        /// ferry links to nothing of Open MPI's, so that one binary serves every build.
+        pub struct Ompi {
+            library: Library,
+            $(pub $field: $type,)*
+        }
+
+        impl Ompi {
+            fn bind(library: Library) -> Result<Ompi, String> {
+                Ok(Ompi {
+                    $($field: {
+                        let address = loaded::symbol(&library, $name).ok_or(concat!("it has no ", $name))?;
+                        // SAFETY: the row gives the symbol's type in the versions that `check_version` lets through.
+                        unsafe { std::mem::transmute::<*mut c_void, $type>(address) }
+                    },)*
+                    library,
+                })
+            }
+        }
+    };
+}
+
+symbols! {
+    register_variable "mca_base_var_register":
+        unsafe extern "C" fn(Text, Text, Text, Text, Text, c_int, usize, c_int, c_int, c_int, c_int, *mut Text) -> c_int,
+    register_synonym "mca_base_var_register_synonym": unsafe extern "C" fn(c_int, Text, Text, Text, Text, c_int) -> c_int,
+    initialize_class "opal_class_initialize": unsafe extern "C" fn(*mut Class),
+    stream_class "opal_accelerator_stream_t_class": *const Class,
+    event_class "opal_accelerator_event_t_class": *const Class,
+    register_progress "opal_progress_register": extern "C" fn(ProgressFn) -> c_int,
+    unregister_progress "opal_progress_unregister": extern "C" fn(ProgressFn) -> c_int,
+    btl_modules "mca_btl_base_modules_initialized": *const List,
+    triggers "mca_btl_base_active_message_trigger": *mut Trigger,
+    pack "opal_convertor_pack": Convert,
+    unpack "opal_convertor_unpack": Convert,
+}
+
+// SAFETY: the pointers are to Open MPI's globals, which any thread may use.
+unsafe impl Sync for Ompi {}
+// SAFETY: as above.
+unsafe impl Send for Ompi {}
+
+/// A debug build, or another release, shows in these sizes. Zero stands for a symbol that is missing.
+#[derive(Clone, Copy)]
+struct Size {
+    symbol: &'static str,
+    found: usize,
+    known: usize,
+}
+
+impl Ompi {
+    pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
+        loaded::symbol(&self.library, name)
+    }
+
+    fn sizes(&self) -> Vec<Size> {
+        let class = |symbol, known| {
+            // SAFETY: `Class` has had this layout in every release.
+            Size {
+                symbol,
+                known,
+                found: self.symbol(symbol).map_or(0, |class| unsafe { (*class.cast::<Class>()).size }),
+            }
+        };
+        let vtable = self.symbol("opal_accelerator").map_or(0, symbol_size);
+        let mut sizes = vec![
+            Size { symbol: "opal_accelerator", found: vtable, known: size_of::<AcceleratorModule>() },
+            class("opal_object_t_class", size_of::<Object>()),
+            class("opal_convertor_t_class", size_of::<Convertor>()),
+            class("mca_btl_base_descriptor_t_class", size_of::<Descriptor>()),
+            class("mca_pml_base_request_t_class", size_of::<Request>()),
+        ];
+        // Not visible where ob1 is a plug-in; `RdmaFragment::identify` looks at each fragment's class as well.
+        sizes.extend(Some(class("mca_pml_ob1_rdma_frag_t_class", RdmaFragment::SIZE)).filter(|size| size.found != 0));
+        sizes
+    }
+}
+
+/// The size of an exported variable, from its ELF symbol.
+fn symbol_size(address: *mut c_void) -> usize {
+    const RTLD_DL_SYMENT: c_int = 1;
+    let mut place = std::mem::MaybeUninit::uninit();
+    let mut symbol = std::ptr::null::<libc::Elf64_Sym>();
+    // SAFETY: it fills both outputs, and the symbol table stays mapped.
+    unsafe {
+        libc::dladdr1(address, place.as_mut_ptr(), (&raw mut symbol).cast(), RTLD_DL_SYMENT);
+        symbol.as_ref().map_or(0, |symbol| symbol.st_size as usize)
+    }
+}
+
+fn library_version(library: &Library) -> Option<String> {
+    type GetVersion = unsafe extern "C" fn(*mut u8, &mut c_int) -> c_int;
+    // More than any MPI's MPI_MAX_LIBRARY_VERSION_STRING.
+    let mut text = vec![0; 1 << 14];
+    // SAFETY: the standard gives the signature, and allows the call before MPI_Init.
+    unsafe { library.get::<GetVersion>(b"PMPI_Get_library_version").ok()?(text.as_mut_ptr(), &mut 0) };
+    let text = CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy();
+    text.split([',', '\n']).next().map(String::from)
+}
+
+fn check_version(version: &str) -> Result<(), String> {
+    if version.starts_with("Open MPI v5.0.") { Ok(()) } else { Err("ferry does not know that release".into()) }
+}
+
+fn check_sizes(sizes: &[Size]) -> Result<(), String> {
+    match sizes.iter().find(|size| size.found != size.known) {
+        Some(Size { symbol, found, known }) => Err(format!("its {symbol} has {found} bytes where ferry knows {known}")),
+        None => Ok(()),
+    }
+}
+
+fn find() -> Result<Ompi, String> {
+    let library = loaded::library("libmpi.so").map_or_else(Library::this, |(library, _)| library);
+    let version = library_version(&library).unwrap_or_else(|| "a process without libmpi".into());
+    let checked = check_version(&version).and_then(|()| Ompi::bind(library));
+    checked.and_then(|ompi| check_sizes(&ompi.sizes()).map(|()| ompi)).map_err(|reason| {
+        format!("staying off in {version}: {reason}. Use a build of Open MPI 5.0 without --enable-debug, such as conda-forge's.")
+    })
+}
+
+/// `None`, after one message, if this Open MPI must not be touched.
+pub fn get() -> Option<&'static Ompi> {
+    static OMPI: OnceLock<Option<Ompi>> = OnceLock::new();
+    let complain = |message: &String| {
+        if super::launch_rank() == 0 {
+            report::say(format_args!("{message}"));
+        }
+    };
+    OMPI.get_or_init(|| find().inspect_err(complain).ok()).as_ref()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_releases_pass() {
+        assert!(check_version("Open MPI v5.0.11").is_ok());
+        for version in ["Open MPI v4.1.6", "Open MPI v5.1.0", "MPICH Version: 4.2"] {
+            assert!(check_version(version).is_err(), "{version}");
+        }
+    }
+
+    #[test]
+    fn a_debug_build_is_declined_by_name() {
+        let object = Size { symbol: "opal_object_t_class", found: 16, known: 16 };
+        assert!(check_sizes(&[object]).is_ok());
+        let reason = check_sizes(&[object, Size { found: 40, ..object }]).unwrap_err();
+        assert_eq!(reason, "its opal_object_t_class has 40 bytes where ferry knows 16");
+    }
+}

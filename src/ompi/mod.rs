@@ -1,0 +1,15 @@
+//! Open MPI as seen from outside. Only this module knows an offset or a version of it.
+
+pub mod abi;
+pub mod btl;
+mod library;
+pub mod ob1;
+pub mod object;
+pub mod parameters;
+
+pub use library::{Ompi, get};
+
+/// This process's rank in its job, as the launcher gave it. It is known before MPI_Init and after MPI_Finalize.
+pub fn launch_rank() -> u32 {
+    std::env::var("PMIX_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0)
+}

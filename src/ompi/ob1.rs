@@ -1,0 +1,264 @@
+//! pml/ob1: its requests and wire headers, and how to make it complete a request whose data ferry has moved.
+
+use super::Ompi;
+use super::abi::{MPI_ERR_OTHER, Object, SUCCESS};
+use super::btl::{Arrival, Descriptor, Endpoint, Module, Segment, SendCallback};
+use memoffset::offset_of;
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+
+pub const TAG_MATCH: u8 = 65;
+pub const TAG_RENDEZVOUS: u8 = 66;
+pub const TAG_ACK: u8 = 68;
+pub const TAG_FRAGMENT: u8 = 70;
+pub const MATCH_HEADER_BYTES: usize = 14;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RendezvousHeader {
+    /// The tag, then flags, communicator, source, MPI tag and sequence number: a match header.
+    pub envelope: [u8; 16],
+    pub message_bytes: u64,
+    /// ob1 gives this back in its ACK without looking at it.
+    pub send_request: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct AckHeader {
+    pub tag: [u8; 8],
+    pub send_request: u64,
+    /// Null if the communicator was revoked.
+    pub receive_request: *mut Request,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct FragmentHeader {
+    pub tag: [u8; 8],
+    pub offset: u64,
+    pub send_request: u64,
+    pub receive_request: *mut Request,
+}
+
+impl FragmentHeader {
+    pub fn new(receive_request: *mut Request, offset: u64) -> Self {
+        FragmentHeader { tag: [TAG_FRAGMENT, 0, 0, 0, 0, 0, 0, 0], offset, send_request: 0, receive_request }
+    }
+}
+
+/// The front of `opal_datatype_t`.
+#[repr(C)]
+pub struct Datatype {
+    object: Object,
+    pub flags: u16,
+    pub size: usize,
+    pub true_lower_bound: isize,
+}
+
+const DATATYPE_CONTIGUOUS: u16 = 0x10;
+const DATATYPE_NO_GAPS: u16 = 0x20;
+const CONVERTOR_ON_DEVICE: u32 = 0x0040_0000;
+
+#[repr(C)]
+pub struct Convertor {
+    object: Object,
+    remote_architecture: u32,
+    pub flags: u32,
+    rest: [usize; 32],
+}
+
+impl Convertor {
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        self.flags & CONVERTOR_ON_DEVICE != 0
+    }
+}
+
+/// `mca_pml_base_request_t`, the front of ob1's send and receive requests.
+#[repr(C)]
+pub struct Request {
+    before_error: [u32; 18],
+    pub error: c_int,
+    before_datatype: [u32; 27],
+    pub datatype: *const Datatype,
+    pub convertor: Convertor,
+    pub address: usize,
+    pub count: usize,
+    rest: [usize; 3],
+}
+
+impl Request {
+    /// The size of the message, or the room in the receive.
+    pub fn bytes(&self) -> usize {
+        // SAFETY: a request holds a reference to its datatype.
+        self.count * unsafe { (*self.datatype).size }
+    }
+
+    /// The first byte of the data, if it is all in one piece.
+    pub fn contiguous_start(&self) -> Option<usize> {
+        // SAFETY: a request holds a reference to its datatype.
+        let datatype = unsafe { &*self.datatype };
+        let enough = if self.count == 1 { DATATYPE_NO_GAPS | DATATYPE_CONTIGUOUS } else { DATATYPE_NO_GAPS };
+        (datatype.flags & enough != 0).then(|| self.address.wrapping_add_signed(datatype.true_lower_bound))
+    }
+}
+
+/// What ob1 passes along with a `get`.
+#[repr(C)]
+pub struct RdmaFragment {
+    object: Object,
+    before_request: [usize; 19],
+    pub request: *mut Request,
+}
+
+impl RdmaFragment {
+    pub const SIZE: usize = 480;
+
+    /// The receive behind a `get`, if it is ob1 that asks.
+    ///
+    /// # Safety
+    /// `callback_data` is null or points to an OPAL object, as it does for ob1 and osc/rdma.
+    pub unsafe fn identify(callback_data: *mut c_void) -> Option<*mut Request> {
+        // SAFETY: the caller's promise.
+        let class = unsafe { callback_data.cast::<Object>().as_ref()?.class.as_ref()? };
+        // SAFETY: a class has a name, and this one says what the object is.
+        unsafe {
+            let is_ob1 = class.size == Self::SIZE && CStr::from_ptr(class.name) == c"mca_pml_ob1_rdma_frag_t";
+            is_ob1.then(|| (*callback_data.cast::<RdmaFragment>()).request)
+        }
+    }
+}
+
+const _: () = {
+    assert!(size_of::<Convertor>() == 280 && offset_of!(Convertor, flags) == 20);
+    assert!(size_of::<Request>() == 512 && offset_of!(Request, error) == 72 && offset_of!(Request, datatype) == 184);
+    assert!(offset_of!(Request, address) == 472 && offset_of!(RdmaFragment, request) == 168);
+    assert!(offset_of!(Datatype, size) == 24 && offset_of!(Datatype, true_lower_bound) == 32);
+};
+
+/// A send whose first descriptor ob1 has handed over and not yet heard back about.
+#[derive(Clone, Copy)]
+pub struct HeldSend {
+    pub module: *mut Module,
+    pub endpoint: Endpoint,
+    pub request: *mut Request,
+    pub callback: SendCallback,
+    pub context: usize,
+    /// ob1 believes that the data went with the header, and expects no ACK.
+    pub is_eager: bool,
+}
+
+/// A receive that ob1 has matched with a rendezvous header.
+#[derive(Clone, Copy)]
+pub struct MatchedReceive {
+    pub module: *mut Module,
+    pub request: *mut Request,
+    pub message_bytes: usize,
+}
+
+// SAFETY: ob1's requests may be completed from any thread.
+unsafe impl Send for HeldSend {}
+// SAFETY: as above.
+unsafe impl Send for MatchedReceive {}
+
+impl HeldSend {
+    /// Tells ob1 that its descriptor has gone, with this much data behind the header.
+    ///
+    /// # Safety
+    /// Called once, on a live request.
+    pub unsafe fn report_sent(&self, data_bytes: usize) {
+        let mut segment = Segment { address: ptr::null_mut(), length: size_of::<RendezvousHeader>() + data_bytes };
+        let mut descriptor = Descriptor {
+            free_list_item: [0; 7],
+            segments: &raw mut segment,
+            segment_count: 1,
+            callback: None,
+            callback_data: self.request.cast(),
+            context: self.context,
+            flags: 0,
+            order: 0,
+        };
+        // SAFETY: ob1's callbacks read the lengths, the data and the context, and keep nothing.
+        unsafe { (self.callback)(self.module, self.endpoint, &raw mut descriptor, SUCCESS) };
+    }
+}
+
+impl Ompi {
+    /// Gives ob1 a header as if a BTL had received it, with `data_bytes` that ob1 will count and not read.
+    ///
+    /// # Safety
+    /// The requests in the header are live and expect it.
+    unsafe fn deliver<Header>(&self, module: *mut Module, tag: u8, header: &mut Header, data_bytes: usize) {
+        let segments = [
+            Segment { address: ptr::from_mut(header).cast(), length: size_of::<Header>() },
+            Segment { address: ptr::null_mut(), length: data_bytes },
+        ];
+        let arrival =
+            Arrival { endpoint: Endpoint(0), segments: segments.as_ptr(), segment_count: 2, tag, callback_data: 0 };
+        // SAFETY: the table has an entry for every tag, and the caller's promise covers the call.
+        unsafe { (*self.triggers.add(tag.into())).callback.map(|callback| callback(module, &arrival)) };
+    }
+
+    /// # Safety
+    /// Called once for a send, instead of `report_sent`.
+    pub unsafe fn complete_send(&self, send: &HeldSend, succeeded: bool) {
+        // SAFETY: the request lives until the last step. A rendezvous ends when all its bytes count as sent and an ACK
+        // asks for the rest, which is nothing.
+        unsafe {
+            if !succeeded {
+                (*send.request).error = MPI_ERR_OTHER;
+            }
+            let bytes = (*send.request).bytes();
+            send.report_sent(bytes);
+            if !send.is_eager {
+                let (tag, send_request) = ([TAG_ACK, 0, 0, 0, 0, 0, 0, 0], send.request as u64);
+                let mut ack = AckHeader {
+                    tag,
+                    send_request,
+                    receive_request: ptr::dangling_mut(),
+                    offset: bytes as u64,
+                    bytes: 0,
+                };
+                self.deliver(send.module, TAG_ACK, &mut ack, 0);
+            }
+        }
+    }
+
+    /// ob1 then sets the count, and MPI_ERR_TRUNCATE if the message was too long.
+    ///
+    /// # Safety
+    /// Called once for a receive.
+    pub unsafe fn complete_receive(&self, receive: &MatchedReceive, succeeded: bool) {
+        // ob1 counts a fragment that lies past the end of the buffer, and copies none of it.
+        let mut header = FragmentHeader::new(receive.request, u64::MAX);
+        // SAFETY: the request lives until it is completed here.
+        unsafe {
+            if !succeeded {
+                (*receive.request).error = MPI_ERR_OTHER;
+            }
+            self.deliver(receive.module, TAG_FRAGMENT, &mut header, receive.message_bytes);
+        }
+    }
+
+    /// Has Open MPI pack or unpack the next bytes of a request, one block at a time, and returns how many it did.
+    /// Packing stops short rather than split an element.
+    ///
+    /// # Safety
+    /// The convertor is prepared, and `data` is valid for `bytes`.
+    pub unsafe fn convert(
+        &self,
+        convertor: *mut Convertor,
+        is_send: bool,
+        data: *mut u8,
+        mut bytes: usize,
+    ) -> Option<usize> {
+        let mut piece = libc::iovec { iov_base: data.cast(), iov_len: bytes };
+        // SAFETY: the caller's promise.
+        let status =
+            unsafe { (if is_send { self.pack } else { self.unpack })(convertor, &mut piece, &mut 1, &mut bytes) };
+        (status >= 0 && bytes > 0).then_some(bytes)
+    }
+}

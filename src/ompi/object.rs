@@ -1,0 +1,81 @@
+//! Objects that Open MPI can retain and release, with a Rust value inside.
+
+use super::Ompi;
+use super::abi::{Class, Object};
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::OnceLock;
+
+/// A subclass of one of Open MPI's classes. A `Value` follows the parent's fields, and is dropped with the object.
+pub struct Subclass<Value> {
+    name: &'static CStr,
+    /// The address of the leaked `Class`, which Open MPI writes to.
+    class: OnceLock<usize>,
+    value: PhantomData<fn() -> Value>,
+}
+
+impl<Value> Subclass<Value> {
+    pub const fn new(name: &'static CStr) -> Self {
+        Subclass { name, class: OnceLock::new(), value: PhantomData }
+    }
+
+    /// # Safety
+    /// `object` was made by `create`.
+    unsafe fn place_of_value(object: *const Object) -> *mut Value {
+        // SAFETY: the value is the last thing in the object.
+        unsafe { object.byte_add((*(*object).class).size - size_of::<Value>()).cast_mut().cast() }
+    }
+
+    unsafe extern "C" fn destruct(object: *mut Object) {
+        // SAFETY: Open MPI calls this once, on an object of this class.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| unsafe {
+            Self::place_of_value(object).drop_in_place()
+        }));
+    }
+
+    /// A new object with one reference, or `None` when memory has run out.
+    ///
+    /// # Safety
+    /// `parent` is one of Open MPI's classes, the same in every call.
+    pub unsafe fn create(&self, ompi: &Ompi, parent: *const Class, value: Value) -> Option<*mut Object> {
+        const { assert!(align_of::<Value>() <= align_of::<libc::max_align_t>()) };
+        // SAFETY: the caller's promise.
+        let size = unsafe { (*parent).size }.next_multiple_of(align_of::<Value>()) + size_of::<Value>();
+        let class = *self.class.get_or_init(|| {
+            let (constructors, destructors) = (ptr::null(), ptr::null());
+            let (name, destruct) = (self.name.as_ptr(), Some(Self::destruct as _));
+            let class = Class {
+                name,
+                parent,
+                construct: None,
+                destruct,
+                initialized: 0,
+                depth: 0,
+                constructors,
+                destructors,
+                size,
+            };
+            Box::into_raw(Box::new(class)) as usize
+        }) as *mut Class;
+        // SAFETY: Open MPI frees objects with `free`. Initialising a class again does nothing, except after a finalize,
+        // and leaves a list of constructors that ends in null.
+        unsafe {
+            (ompi.initialize_class)(class);
+            let object = ptr::NonNull::new(libc::calloc(1, size).cast::<Object>())?.as_ptr();
+            object.write(Object { class, references: 1 });
+            (0..).map_while(|index| *(*class).constructors.add(index)).for_each(|construct| construct(object));
+            Self::place_of_value(object).write(value);
+            Some(object)
+        }
+    }
+
+    /// `None` for null and for an object of another class.
+    ///
+    /// # Safety
+    /// `object` is null or an object that outlives the reference.
+    pub unsafe fn value<'a>(&self, object: *const Object) -> Option<&'a Value> {
+        // SAFETY: the caller's promise, and the class shows that `create` made it.
+        unsafe { (object.as_ref()?.class as usize == *self.class.get()?).then(|| &*Self::place_of_value(object)) }
+    }
+}

@@ -1,0 +1,72 @@
+//! Makes ferry's settings MCA variables.
+
+use super::Ompi;
+use crate::settings::{self, Setting};
+use std::ffi::{CStr, CString, c_char, c_int};
+
+// Open MPI reads a mistyped number as zero without a word, so every variable is text that ferry parses.
+const TYPE_STRING: c_int = 5;
+const LEVEL_USER_BASIC: c_int = 0;
+const SCOPE_READ_ONLY: c_int = 1;
+
+fn c_text(text: &str) -> CString {
+    CString::new(text).unwrap_or_default()
+}
+
+/// Registers a setting and returns the text that the user, or its default, gives it.
+fn register(ompi: &Ompi, setting: &'static Setting) -> Option<String> {
+    let (name, help, default) = (c_text(setting.name), c_text(setting.help), c_text(&setting.text()));
+    // Open MPI keeps this address, and replaces the string behind it with a copy of its own.
+    let storage: *mut *const c_char = Box::into_raw(Box::new(default.as_ptr()));
+    let (project, framework) = (c"opal".as_ptr(), c"accelerator".as_ptr());
+    // SAFETY: the strings outlive the call, and the storage is never freed.
+    let index = unsafe {
+        let (name, help) = (name.as_ptr(), help.as_ptr());
+        (ompi.register_variable)(
+            project,
+            framework,
+            c"ferry".as_ptr(),
+            name,
+            help,
+            TYPE_STRING,
+            0,
+            0,
+            0,
+            LEVEL_USER_BASIC,
+            SCOPE_READ_ONLY,
+            storage,
+        )
+    };
+    if index < 0 {
+        return None;
+    }
+    if settings::STOCK_NAMED.iter().any(|named| std::ptr::eq(*named, setting)) {
+        for (project, framework, component) in
+            [(c"opal", c"accelerator", c"rocm"), (c"ompi", c"mpi", c"accelerator_rocm")]
+        {
+            // SAFETY: the strings outlive the call.
+            unsafe {
+                (ompi.register_synonym)(
+                    index,
+                    project.as_ptr(),
+                    framework.as_ptr(),
+                    component.as_ptr(),
+                    name.as_ptr(),
+                    0,
+                )
+            };
+        }
+    }
+    // SAFETY: after registration the storage holds a string, or null for an empty one.
+    unsafe { (!(*storage).is_null()).then(|| CStr::from_ptr(*storage).to_string_lossy().into()) }
+}
+
+pub fn register_all(ompi: &Ompi) {
+    for setting in settings::ALL {
+        let Some(Err(message)) = register(ompi, setting).map(|text| setting.set(&text)) else { continue };
+        // Every rank has the same settings, as a rule, and one message is enough.
+        if super::launch_rank() == 0 {
+            crate::report::say(format_args!("{message}"));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Moves device data between the ranks of a node, once MPI has matched the two ends.
+
+mod buffer;
+mod direct;
+mod exports;
+mod mappings;
+mod node;
+mod receives;
+mod segment;
+mod sends;
+mod staging;
+mod ticket;
+mod worklist;
+
+pub use buffer::{Buffer, DeviceAddress, Packer, Place};
+pub use exports::SharedAddress;
+pub use node::{Completion, Lease, Node, now, takes_turns};
+pub use segment::SegmentKey;
+pub use ticket::Token;
+
+use crate::device::{Error, Result};
+use receives::Receive;
+use sends::Sends;
+use worklist::{Step, Worklist};
+
+const HOUSEKEEPING_INTERVAL_US: u64 = 10_000;
+
+/// Requests that have ended, each with whether it succeeded.
+pub type Outcomes<Request> = arrayvec::ArrayVec<(Request, bool), 64>;
+
+fn report_failure(error: &Error) {
+    crate::warn!(
+        "a device message failed: {error}. Check that its buffer is still allocated and as long as the message."
+    );
+}
+
+/// The caller's requests are opaque here. It completes them after unlocking, since that may start further messages.
+pub struct Transport<SendRequest, ReceiveRequest> {
+    sends: Sends<SendRequest>,
+    receives: Worklist<Receive<ReceiveRequest>>,
+    housekeeping_at: u64,
+    /// Last, since the others refer to its segments.
+    pub node: Node,
+}
+
+impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequest> {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Transport { sends: Sends::default(), receives: Worklist::default(), housekeeping_at: 0, node: Node::new()? })
+    }
+
+    /// Starts a send, whose token must reach the `receiver` (any number that names it). A small eager send completes
+    /// even if no receive is posted. `None` leaves the send to the caller.
+    pub fn offer(&mut self, request: SendRequest, buffer: Buffer, receiver: usize, is_eager: bool) -> Option<Token> {
+        self.sends.offer(&mut self.node, request, buffer, receiver, is_eager)
+    }
+
+    /// Takes back a send that was not accepted. Returns its request unless that is complete, and the data of a send that
+    /// is complete or for which `wants_data` says so.
+    pub fn withdraw(
+        &mut self,
+        token: Token,
+        wants_data: fn(&SendRequest) -> bool,
+    ) -> Option<(Option<SendRequest>, Result<Vec<u8>>)> {
+        self.sends.withdraw(&self.node, token, wants_data)
+    }
+
+    /// Starts the receive that matches a token; `request` is given the length of the message. `false` declines it.
+    pub fn accept(&mut self, token: Token, buffer: Buffer, request: impl FnOnce(usize) -> ReceiveRequest) -> bool {
+        let Some(mut receive) = Receive::new(&mut self.node, token, buffer, request) else { return false };
+        receive.begin(&mut self.node);
+        self.receives.push(receive);
+        true
+    }
+
+    /// Returns whether anything moved.
+    pub fn progress(&mut self, sent: &mut Outcomes<SendRequest>, received: &mut Outcomes<ReceiveRequest>) -> bool {
+        let has_received = self.receives.poll(|receive| {
+            if received.is_full() {
+                return Step::Waiting;
+            }
+            receive
+                .step(&mut self.node)
+                .map(|succeeded| received.push((receive.request, succeeded)))
+                .map_or_else(|step| step, |()| Step::Ended)
+        });
+        let has_moved = self.sends.progress(&mut self.node, sent) || has_received;
+        if has_moved {
+            self.sends.note_activity();
+        }
+        has_moved
+    }
+
+    /// Starts what has been queued. Must come before the caller returns to the application. Returns whether `progress`
+    /// has anything left to do.
+    pub fn flush(&mut self) -> bool {
+        self.node.flush();
+        !self.node.settle() || !self.receives.is_empty() || !self.sends.is_empty()
+    }
+
+    /// Call often, even when there is nothing to progress.
+    pub fn keep_house(&mut self) {
+        let time = now();
+        if time >= self.housekeeping_at {
+            self.node.keep_house(self.receives.is_empty() && !self.sends.has_matched());
+            self.housekeeping_at = time + HOUSEKEEPING_INTERVAL_US;
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! What a rank needs to work on its peers' device memory: their segments, mappings of their allocations, and a queue for
+//! each of its own GPUs, whose progress they can watch.
+
+use super::buffer::{Buffer, DeviceAddress};
+use super::exports::{Exports, SharedAddress};
+use super::mappings::{Mapper, MappingKey, Mappings};
+use super::segment::{BOARDS, Segment, SegmentKey};
+use super::staging::StagingArea;
+use crate::device::{self, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
+use crate::{explain, settings, stats};
+use rustc_hash::FxHashMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+/// This rank's staging area and five peers': further peers' are read unpinned, which is slower.
+const MOST_PINNED_AREAS: usize = 6;
+
+/// Names queued work so that any rank on the node can poll it. It is plain data.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Completion {
+    owner: SegmentKey,
+    board: usize,
+    mark: Mark,
+}
+
+/// A shared address, made usable on one of this rank's GPUs. Give it back to `Node::release` after the work has ended.
+#[must_use]
+pub struct Lease {
+    pub address: usize,
+    /// Otherwise only the runtime's copies may use it.
+    pub suits_kernels: bool,
+    mapping: Option<MappingKey>,
+}
+
+impl Mapper for &'static Gpu {
+    fn key(self) -> usize {
+        std::ptr::from_ref(self) as usize
+    }
+
+    fn open(self, shared: &SharedAddress) -> Option<usize> {
+        let opened = self.enter().and_then(|_entered| self.runtime.open_mapping(&shared.handle));
+        let opened = opened
+            .inspect_err(|error| explain!("staging a peer's {} bytes at {:#x}: {error}", shared.size, shared.base));
+        opened.inspect(|_| stats::IPC_OPENS.add(1)).ok()
+    }
+
+    fn close(self, base: usize) {
+        stats::IPC_CLOSES.add(1);
+        if self.is_alive()
+            && let Err(error) = self.enter().and_then(|_entered| self.runtime.close_mapping(base))
+        {
+            explain!("a peer's memory stays mapped: {error}");
+        }
+    }
+}
+
+/// Microseconds on a clock that the processes of a node share.
+pub fn now() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it fills the struct.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
+/// Attached segments, this rank's among them. `None` remembers a failure.
+type Segments = FxHashMap<SegmentKey, Option<&'static Segment>>;
+
+fn is_freed(segments: &Segments, owner: SegmentKey, slot: usize, id: u64) -> bool {
+    segments
+        .get(&owner)
+        .and_then(|segment| (*segment)?.exports.get(slot))
+        .is_none_or(|export| export.load(Acquire) != id)
+}
+
+pub struct Node {
+    pub(super) own: &'static Segment,
+    key: SegmentKey,
+    segments: Segments,
+    exports: Exports,
+    mappings: Mappings<&'static Gpu>,
+    /// A queue uses the board with its own index.
+    queues: Vec<Queue>,
+    /// Staging areas by address, with the GPU that pinned each if that worked.
+    pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
+    /// Work has been queued on a GPU where it matters who used it last.
+    has_used_shared_gpu: bool,
+}
+
+impl Node {
+    pub(super) fn new() -> std::io::Result<Node> {
+        let own = Segment::create()?;
+        Ok(Node {
+            own,
+            key: own.key(),
+            segments: [(own.key(), Some(own))].into_iter().collect(),
+            exports: Exports::default(),
+            mappings: Mappings::new(settings::MAPPING_LIMIT.bytes()),
+            queues: Vec::new(),
+            pinned_areas: Vec::new(),
+            has_used_shared_gpu: false,
+        })
+    }
+
+    pub fn key(&self) -> SegmentKey {
+        self.key
+    }
+
+    pub(super) fn segment(&mut self, key: SegmentKey) -> Option<&'static Segment> {
+        let explain = |error: &_| {
+            explain!("a peer's data goes through Open MPI's own staging; its shared memory is out of reach: {error}")
+        };
+        *self.segments.entry(key).or_insert_with(|| Segment::open(key).inspect_err(explain).ok())
+    }
+
+    pub fn share(&mut self, at: &DeviceAddress) -> SharedAddress {
+        self.exports.share(self.own, at)
+    }
+
+    /// Makes `bytes` at a shared address usable on `gpu`. `None` means that the data must be staged.
+    pub fn map(&mut self, gpu: &'static Gpu, shared: &SharedAddress, bytes: usize) -> Option<Lease> {
+        if !settings::IPC.is_on() {
+            return None;
+        }
+        if shared.owner == self.key {
+            let allocation = device::locate(shared.address)?;
+            let suits_kernels = allocation.device == gpu.device && !allocation.is_managed;
+            return Some(Lease { address: shared.address, suits_kernels, mapping: None });
+        }
+        if !shared.can_be_mapped(bytes) {
+            return None;
+        }
+        if !gpu.reaches(shared.gpu) {
+            static EXPLAINED: std::sync::Once = std::sync::Once::new();
+            let ordinal = gpu.device.ordinal;
+            EXPLAINED.call_once(|| {
+                explain!("staging: a peer's GPU is hidden from this rank, or device {ordinal} has no peer access to it")
+            });
+            return None;
+        }
+        self.segment(shared.owner)?;
+        let (address, key) =
+            self.mappings.acquire(gpu, shared, |owner, slot, id| is_freed(&self.segments, owner, slot, id))?;
+        Some(Lease { address, suits_kernels: true, mapping: Some(key) })
+    }
+
+    pub fn release(&mut self, lease: Lease) {
+        lease.mapping.into_iter().for_each(|key| self.mappings.release(key));
+    }
+
+    fn board_of(&mut self, gpu: &'static Gpu) -> Result<usize> {
+        self.queues.iter().position(|queue| std::ptr::eq(queue.gpu, gpu)).map_or_else(|| self.add_queue(gpu), Ok)
+    }
+
+    #[cold]
+    fn add_queue(&mut self, gpu: &'static Gpu) -> Result<usize> {
+        let board = self.queues.iter().position(|queue| !queue.gpu.is_alive()).unwrap_or(self.queues.len());
+        let too_many = || Error::Unavailable(format!("one rank uses more than {BOARDS} GPU contexts"));
+        let queue = Queue::new(gpu, self.own.boards.get(board).ok_or_else(too_many)?);
+        match self.queues.get_mut(board) {
+            Some(reset) => *reset = queue,
+            None => self.queues.push(queue),
+        }
+        Ok(board)
+    }
+
+    pub(super) fn queue(&mut self, gpu: &'static Gpu) -> Result<&mut Queue> {
+        self.board_of(gpu).map(|board| &mut self.queues[board])
+    }
+
+    fn submit(&mut self, gpu: &'static Gpu, add: impl FnOnce(&mut Queue) -> Result<Mark>) -> Result<Completion> {
+        let board = self.board_of(gpu)?;
+        self.has_used_shared_gpu |= takes_turns(gpu);
+        add(&mut self.queues[board]).map(|mark| Completion { owner: self.key, board, mark })
+    }
+
+    /// Queues a copy, in no order with other work. It starts when the transport is unlocked.
+    ///
+    /// # Safety
+    /// As for `Queue::copy`.
+    pub unsafe fn copy(
+        &mut self,
+        gpu: &'static Gpu,
+        to: usize,
+        from: usize,
+        bytes: usize,
+        reach: Reach,
+    ) -> Result<Completion> {
+        // SAFETY: the caller's promise.
+        self.submit(gpu, |queue| unsafe { queue.copy(to, from, bytes, reach) })
+    }
+
+    /// Queues what `work` puts on the stream, such as a kernel, after earlier work queued this way.
+    pub fn enqueue(&mut self, gpu: &'static Gpu, work: impl FnOnce(Stream) -> Result<()>) -> Result<Completion> {
+        self.submit(gpu, |queue| queue.enqueue(work))
+    }
+
+    pub(super) fn flush(&mut self) {
+        self.queues.iter_mut().for_each(Queue::flush);
+        if std::mem::take(&mut self.has_used_shared_gpu) {
+            self.note_gpu_use(now());
+        }
+    }
+
+    pub fn status(&mut self, completion: &Completion) -> Status {
+        let segment = if completion.owner == self.key { Some(self.own) } else { self.segment(completion.owner) };
+        segment
+            .and_then(|segment| segment.boards.get(completion.board))
+            .map_or(Status::Failed, |board| board.status(completion.mark))
+    }
+
+    pub(super) fn note_gpu_use(&self, time: u64) {
+        self.own.gpu_used_at.0.store(time, Relaxed);
+    }
+
+    /// When a rank last used its GPU, by `now`. On a time-sliced GPU the latest user can issue work without a switch.
+    pub fn gpu_used_at(&mut self, rank: SegmentKey) -> u64 {
+        self.segment(rank).map_or(0, |segment| segment.gpu_used_at.0.load(Relaxed))
+    }
+
+    /// Pins a staging area for copies with a buffer, if that is on a device and the budget allows.
+    pub(super) fn pin_area(&mut self, area: &StagingArea, buffer: &Buffer) {
+        let address = std::ptr::from_ref(area) as usize;
+        if let Some(DeviceAddress { gpu, .. }) = buffer.device()
+            && self.pinned_areas.len() < MOST_PINNED_AREAS
+            && self.pinned_areas.iter().all(|(pinned, _)| *pinned != address)
+        {
+            self.pinned_areas.push((address, gpu.pin(address, size_of::<StagingArea>()).ok().map(|_| *gpu)));
+        }
+    }
+
+    /// Moves `bytes` into a buffer by way of pinned memory. `fetch` fills a chunk with the data at an offset.
+    pub fn relay(
+        &mut self,
+        target: &Buffer,
+        bytes: usize,
+        mut fetch: impl FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.pin_area(&self.own.staging, target);
+        // SAFETY: no other rank uses the bounce chunk, and `self` is borrowed exclusively.
+        let bounce = unsafe { self.own.staging.bounce.borrow() };
+        (0..bytes).step_by(bounce.len()).try_for_each(|offset| {
+            let length = bounce.len().min(bytes - offset);
+            fetch(offset, &mut bounce[..length]).and_then(|()| target.write(offset, &bounce[..length]))
+        })
+    }
+
+    /// Returns whether the GPUs have nothing left to do.
+    pub(super) fn settle(&mut self) -> bool {
+        self.queues.iter_mut().fold(true, |are_idle, queue| queue.settle() && are_idle)
+    }
+
+    /// The work that is due every few milliseconds. Closing a mapping waits for the whole device, so it is left for a
+    /// moment when no message does.
+    pub(super) fn keep_house(&mut self, is_quiet: bool) {
+        self.queues.iter_mut().for_each(Queue::check_health);
+        self.exports.sweep(self.own);
+        if is_quiet {
+            self.mappings.close_freed(|owner, slot, id| is_freed(&self.segments, owner, slot, id));
+        }
+    }
+}
+
+/// Whether ranks that share this GPU should leave their work to the one that used it last.
+pub fn takes_turns(gpu: &Gpu) -> bool {
+    settings::HAND_OVER.or_auto(gpu.info.time_sliced)
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.queues.clear();
+        self.mappings.close_all();
+        for (address, gpu) in self.pinned_areas.iter().filter_map(|(address, gpu)| Some((*address, (*gpu)?))) {
+            // Nothing is left to do about a failure here.
+            let _ = gpu.is_alive().then(|| gpu.enter().and_then(|_entered| gpu.runtime.unpin(address)));
+        }
+        // SAFETY: references into segments live only in the transport, which is being dropped.
+        self.segments.values().flatten().for_each(|segment| unsafe { segment.detach() });
+    }
+}

@@ -1,0 +1,131 @@
+//! The memory that a rank shares with the others on its node.
+//!
+//! It is a System V segment that is marked for removal at once: no name outlives the job, no file system has to have
+//! room, and its id fits in a message header. Only the pages that are touched take memory.
+
+use super::staging::StagingArea;
+use super::ticket::{Inbox, PARKED_BYTES, TICKETS, Ticket};
+use crate::device::{Board, Line};
+use std::cell::UnsafeCell;
+use std::hash::BuildHasher;
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// The most GPUs that one rank can use.
+pub const BOARDS: usize = 32;
+/// The most allocations that one rank can have shared at a time.
+pub const EXPORT_SLOTS: usize = 1 << 16;
+
+/// Bytes that ranks take turns to use, under a protocol that says whose turn it is.
+#[repr(C, align(4096))]
+pub struct SharedBytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+impl<const N: usize> SharedBytes<N> {
+    /// # Safety
+    /// It is this rank's turn for as long as the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "the protocol gives the exclusion")]
+    pub unsafe fn borrow(&self) -> &mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.0.get() }
+    }
+}
+
+/// All zero is a valid start.
+#[repr(C)]
+pub struct Segment {
+    key: AtomicU64,
+    pub inbox: Inbox,
+    /// When this rank last used its GPU, as far as ferry can tell.
+    pub gpu_used_at: Line,
+    pub boards: [Board; BOARDS],
+    /// The buffer id of each shared allocation, until its owner finds it freed.
+    pub exports: [AtomicU64; EXPORT_SLOTS],
+    pub staging: StagingArea,
+    pub tickets: [Ticket; TICKETS],
+    pub parked: [SharedBytes<PARKED_BYTES>; TICKETS],
+}
+
+// SAFETY: what is not atomic is used in turns, which the atomics order.
+unsafe impl Sync for Segment {}
+
+/// Names a segment on this node. The top bit is set, which no pointer's is, and the low bits are left for a ticket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct SegmentKey(pub u64);
+
+const ID_SHIFT: u32 = TICKETS.ilog2();
+const NONCE_SHIFT: u32 = ID_SHIFT + 31;
+
+impl SegmentKey {
+    /// Ranks in separate IPC namespaces have the same ids for different segments. The nonce tells them apart.
+    fn new(id: i32) -> SegmentKey {
+        let nonce = std::hash::RandomState::new().hash_one(id);
+        SegmentKey(1 << 63 | nonce << NONCE_SHIFT | (id as u64) << ID_SHIFT)
+    }
+
+    fn id(self) -> i32 {
+        (self.0 >> ID_SHIFT) as i32 & i32::MAX
+    }
+}
+
+fn attach(id: i32) -> io::Result<&'static Segment> {
+    // SAFETY: the kernel picks the address.
+    let address = unsafe { libc::shmat(id, std::ptr::null(), 0) };
+    if address as isize == -1 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: callers know that the segment has this size, and any bytes are a valid `Segment`. A core dump would touch
+    // every page of it.
+    unsafe {
+        libc::madvise(address, size_of::<Segment>(), libc::MADV_DONTDUMP);
+        Ok(&*address.cast::<Segment>())
+    }
+}
+
+impl Segment {
+    pub fn create() -> io::Result<&'static Segment> {
+        // SAFETY: it takes no pointer.
+        let id = unsafe {
+            libc::shmget(libc::IPC_PRIVATE, size_of::<Segment>(), libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600)
+        };
+        if id < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let segment = attach(id);
+        // SAFETY: this command takes no buffer. Linux still lets peers attach until the last one has gone.
+        unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
+        segment.inspect(|segment| segment.key.store(SegmentKey::new(id).0, Release))
+    }
+
+    pub fn open(key: SegmentKey) -> io::Result<&'static Segment> {
+        let foreign = || io::Error::other("it is in another IPC namespace, or belongs to another version of ferry");
+        // SAFETY: the struct is plain numbers, and the call fills it or leaves it zero.
+        let size = unsafe {
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            libc::shmctl(key.id(), libc::IPC_STAT, &mut status);
+            status.shm_segsz
+        };
+        if size != size_of::<Segment>() {
+            return Err(foreign());
+        }
+        let segment = attach(key.id())?;
+        if segment.key() != key {
+            // SAFETY: this is the only reference.
+            unsafe { segment.detach() };
+            return Err(foreign());
+        }
+        Ok(segment)
+    }
+
+    pub fn key(&self) -> SegmentKey {
+        SegmentKey(self.key.load(Acquire))
+    }
+
+    /// # Safety
+    /// No reference into this attachment is used again.
+    pub unsafe fn detach(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::shmdt(std::ptr::from_ref(self).cast()) };
+    }
+}

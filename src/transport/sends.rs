@@ -1,0 +1,274 @@
+//! The sender's side of a message: offers it, parks it if it is small and nobody comes, and serves the match.
+
+use super::buffer::Buffer;
+use super::direct::{DirectCopy, End};
+use super::exports::SharedAddress;
+use super::node::{Node, now, takes_turns};
+use super::staging::LANES;
+use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
+use super::worklist::{Step, Worklist};
+use super::{Outcomes, report_failure};
+use crate::device::{Result, Status};
+use crate::{settings, stats};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+
+/// A rank that has been away from its messages for this many microseconds has probably run a kernel.
+const ABSENCE_US: u64 = 50;
+
+#[derive(Default)]
+struct Receiver {
+    /// It has shown that it can fetch a message while this rank is outside MPI.
+    has_gpu: bool,
+    /// It cannot reach this rank's segment, or has no ferry.
+    has_declined: bool,
+    /// Parked messages that it has yet to take.
+    parked: usize,
+}
+
+struct Send<Request> {
+    /// Gone once the send has completed, which for a parked one is before its ticket is free.
+    request: Option<Request>,
+    ticket: Use,
+    buffer: Buffer,
+    receiver: usize,
+    is_parked: bool,
+    direct: DirectCopy,
+    lane: Option<usize>,
+    staged_bytes: usize,
+}
+
+pub struct Sends<Request> {
+    /// By ticket.
+    pending: Vec<Option<Send<Request>>>,
+    vacant: Vec<usize>,
+    receivers: FxHashMap<usize, Receiver>,
+    /// Sends that must complete even if no receive is ever posted, oldest first. Some have been matched since.
+    eager: VecDeque<(usize, Use)>,
+    /// When the first of `eager` was first seen waiting.
+    waiting_since: Option<u64>,
+    /// Parked, and not yet reported.
+    completed: Vec<(Request, bool)>,
+    newly_matched: Vec<usize>,
+    matched: Worklist<usize>,
+    free_lanes: Vec<usize>,
+    active_at: u64,
+}
+
+impl<Request> Default for Sends<Request> {
+    fn default() -> Self {
+        Sends {
+            pending: Vec::new(),
+            vacant: Vec::new(),
+            receivers: FxHashMap::default(),
+            eager: VecDeque::new(),
+            waiting_since: None,
+            completed: Vec::new(),
+            newly_matched: Vec::new(),
+            matched: Worklist::default(),
+            free_lanes: (0..LANES).collect(),
+            active_at: 0,
+        }
+    }
+}
+
+impl<Request: Copy> Sends<Request> {
+    pub fn is_empty(&self) -> bool {
+        self.vacant.len() == self.pending.len() && self.completed.is_empty()
+    }
+
+    pub fn has_matched(&self) -> bool {
+        !self.matched.is_empty()
+    }
+
+    pub fn note_activity(&mut self) {
+        self.active_at = now();
+    }
+
+    pub fn offer(
+        &mut self,
+        node: &mut Node,
+        request: Request,
+        buffer: Buffer,
+        receiver: usize,
+        is_eager: bool,
+    ) -> Option<Token> {
+        let &mut Receiver { has_gpu, has_declined, parked } = self.receivers.entry(receiver).or_default();
+        if has_declined || (self.vacant.is_empty() && self.pending.len() == TICKETS) {
+            return None;
+        }
+        let index = self.vacant.pop().unwrap_or_else(|| {
+            self.pending.push(None);
+            self.pending.len() - 1
+        });
+        let source = buffer.device().map_or(SharedAddress::nowhere(node.key()), |device| node.share(device));
+        let ticket = &node.own.tickets[index];
+        ticket.bytes.set(buffer.bytes());
+        ticket.source.set(source);
+        let ticket = Use::begin(ticket);
+        let (request, direct) = (Some(request), DirectCopy::default());
+        self.pending[index] =
+            Some(Send { request, ticket, buffer, receiver, is_parked: false, direct, lane: None, staged_bytes: 0 });
+
+        if buffer.device().is_some_and(|device| takes_turns(device.gpu)) {
+            let left_at = std::mem::replace(&mut self.active_at, now());
+            if self.active_at - left_at > ABSENCE_US {
+                node.note_gpu_use(self.active_at);
+            }
+        }
+        if is_eager && buffer.bytes() <= PARKED_BYTES {
+            // Waiting is no use if the receiver would need this rank's help, or is known to be behind.
+            if has_gpu && parked == 0 && source.can_be_mapped(buffer.bytes()) {
+                self.eager.push_back((index, ticket));
+            } else {
+                self.park(node, index);
+            }
+        }
+        Some(Token::new(node.key(), index))
+    }
+
+    fn park(&mut self, node: &Node, index: usize) {
+        let Some(send) =
+            self.pending[index].as_mut().filter(|send| send.ticket.advance(Phase::Offered, Phase::Parking))
+        else {
+            return;
+        };
+        // SAFETY: the receiver waits for `Parked`.
+        let copied =
+            send.buffer.read(0, unsafe { node.own.parked[index].borrow() }).inspect_err(report_failure).is_ok();
+        send.ticket.set(if copied { Phase::Parked } else { Phase::Failed });
+        send.is_parked = true;
+        self.completed.extend(send.request.take().map(|request| (request, copied)));
+        self.receivers.entry(send.receiver).or_default().parked += 1;
+        stats::PARKED.add(1);
+        stats::STAGED_BYTES.add(send.buffer.bytes());
+    }
+
+    /// Parks the oldest small send once no match has come for a while. Those behind it to the same rank follow at once.
+    fn park_overdue(&mut self, node: &Node) {
+        while let Some(&(index, ticket)) = self.eager.front() {
+            if let Some(send) = self.pending[index].as_ref().filter(|_| ticket.phase() == Phase::Offered) {
+                let is_behind = self.receivers.get(&send.receiver).is_some_and(|receiver| receiver.parked > 0);
+                let time = now();
+                if !is_behind && time - *self.waiting_since.get_or_insert(time) < settings::PARK_US.get() {
+                    return;
+                }
+                self.park(node, index);
+            }
+            self.eager.pop_front();
+            self.waiting_since = None;
+        }
+    }
+
+    /// Takes back an offer that its receiver has declined. Returns the request unless it is complete, and its data if
+    /// `wants_data` says so of the request.
+    pub fn withdraw(
+        &mut self,
+        node: &Node,
+        token: Token,
+        wants_data: fn(&Request) -> bool,
+    ) -> Option<(Option<Request>, Result<Vec<u8>>)> {
+        let send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
+        self.receivers.entry(send.receiver).or_default().has_declined = true;
+        send.ticket.set(Phase::Done);
+        self.vacant.push(token.index());
+        let mut data = vec![0; if send.request.as_ref().is_none_or(wants_data) { send.buffer.bytes() } else { 0 }];
+        if send.is_parked {
+            // SAFETY: the receiver will never look.
+            data.copy_from_slice(&unsafe { node.own.parked[token.index()].borrow() }[..send.buffer.bytes()]);
+        }
+        let read = if send.is_parked || data.is_empty() {
+            Ok(0)
+        } else {
+            send.buffer.read(0, &mut data).inspect_err(report_failure)
+        };
+        Some((send.request, read.map(|_| data)))
+    }
+
+    /// Returns whether anything moved.
+    pub fn progress(&mut self, node: &mut Node, outcomes: &mut Outcomes<Request>) -> bool {
+        node.own.inbox.take(&node.own.tickets, &mut self.newly_matched);
+        for index in self.newly_matched.drain(..).rev() {
+            let Some(Some(send)) = self.pending.get(index) else { continue };
+            let receiver = self.receivers.entry(send.receiver).or_default();
+            receiver.has_gpu = send.ticket.ticket.receiver_has_gpu.load(std::sync::atomic::Ordering::Relaxed);
+            receiver.parked -= usize::from(send.is_parked);
+            self.matched.push(index);
+        }
+        let has_moved = self.matched.poll(|&mut index| {
+            let Some(send) = self.pending[index].as_mut().filter(|_| !outcomes.is_full()) else { return Step::Waiting };
+            let succeeded = match send.step(node, &mut self.free_lanes) {
+                Err(step) => return step,
+                Ok(succeeded) => succeeded,
+            };
+            outcomes.extend(send.request.map(|request| (request, succeeded)));
+            self.free_lanes.extend(send.lane);
+            self.vacant.extend(succeeded.then_some(index));
+            self.pending[index] = None;
+            Step::Ended
+        });
+        self.park_overdue(node);
+        let reported = self.completed.len().min(outcomes.remaining_capacity());
+        outcomes.extend(self.completed.drain(self.completed.len() - reported..));
+        has_moved
+    }
+}
+
+impl<Request> Send<Request> {
+    /// Whether the send succeeded, or else what kind of step this was.
+    fn step(&mut self, node: &mut Node, free_lanes: &mut Vec<usize>) -> std::result::Result<bool, Step> {
+        let bytes = self.buffer.bytes();
+        match if self.direct.is_running() { Phase::Running } else { self.ticket.phase() } {
+            Phase::Open => Err(self.serve(node)),
+            Phase::Running => match self.direct.poll(node, self.ticket) {
+                Status::Pending => Err(Step::Waiting),
+                Status::Failed => Ok(false),
+                Status::Done => {
+                    stats::IPC_BYTES.add(bytes);
+                    Ok(true)
+                }
+            },
+            Phase::Staging => Err(self.stage(node, free_lanes)),
+            Phase::Done => {
+                // The receiver has fetched it into host memory, unless it went through this rank's segment.
+                stats::IPC_BYTES.add(if self.is_parked { 0 } else { bytes - self.staged_bytes });
+                stats::STAGED_BYTES.add(self.staged_bytes);
+                Ok(true)
+            }
+            Phase::Failed => Ok(false),
+            _ => Err(Step::Waiting),
+        }
+    }
+
+    /// Makes the copy in the receiver's place.
+    fn serve(&mut self, node: &mut Node) -> Step {
+        let Some(own) = self.buffer.device() else { return Step::Waiting };
+        if !node.queue(own.gpu).is_ok_and(|queue| queue.has_room()) || !self.ticket.advance(Phase::Open, Phase::Claimed)
+        {
+            return Step::Waiting;
+        }
+        let (target, bytes) =
+            (self.ticket.ticket.target.get(), self.ticket.ticket.accepted_bytes.get().min(self.buffer.bytes()));
+        if self.direct.start(node, self.ticket, End::Sender, own, &target, bytes) {
+            stats::SERVED_FOR_PEER.add(1);
+        } else {
+            self.ticket.set(Phase::Returned);
+        }
+        Step::Moved
+    }
+
+    fn stage(&mut self, node: &mut Node, free_lanes: &mut Vec<usize>) -> Step {
+        self.lane = self.lane.or_else(|| free_lanes.pop());
+        let Some(lane) = self.lane else { return Step::Waiting };
+        node.pin_area(&node.own.staging, &self.buffer);
+        match self.ticket.ticket.lane.fill(&node.own.staging, lane, &self.buffer, self.staged_bytes) {
+            Ok(0) => return Step::Waiting,
+            Ok(bytes) => self.staged_bytes += bytes,
+            Err(error) => {
+                report_failure(&error);
+                self.ticket.set(Phase::Failed);
+            }
+        }
+        Step::Moved
+    }
+}
