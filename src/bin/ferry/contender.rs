@@ -4,6 +4,7 @@ use std::env;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
+use ferry::device::Backend;
 use serde::Serialize;
 
 use crate::open_mpi::{Inventory, OpenMpi};
@@ -13,6 +14,15 @@ pub enum Memory {
     Cuda,
     Rocm,
     Host,
+}
+
+impl From<Backend> for Memory {
+    fn from(backend: Backend) -> Self {
+        match backend {
+            Backend::Cuda => Self::Cuda,
+            Backend::Hip => Self::Rocm,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -39,11 +49,15 @@ pub struct Choice {
     #[arg(long)]
     pub emulate: bool,
     /// Who takes part [default: all that are present, but `sm` only where it is the stock choice]
-    #[arg(long, value_delimiter = ',', value_name = "NAMES", value_parser = crate::tidy_name)]
+    #[arg(long, value_delimiter = ',', value_name = "NAMES", value_parser = tidy_name)]
     contenders: Vec<String>,
     /// Add ferry with these MCA settings, as in 'ipc=0 btl=self,sm'; may be repeated
     #[arg(long, value_name = "SETTINGS")]
     variant: Vec<String>,
+}
+
+fn tidy_name(typed: &str) -> Result<String> {
+    Ok(typed.trim().to_lowercase())
 }
 
 struct Peer {
@@ -113,6 +127,29 @@ impl Peer {
     }
 }
 
+impl Contender {
+    /// ferry with these MCA settings, which spaces separate.
+    pub fn ferry(emulate: bool, settings: &str, inventory: &Inventory) -> Result<Self> {
+        const PREFIX: &str = "accelerator_ferry_";
+        let mut command = vec![env::current_exe()?.to_string_lossy().into_owned(), "run".into()];
+        command.extend(emulate.then(|| "--emulate".into()));
+        command.extend(["--allow-run-as-root", "-x", "OMPI_MCA_accelerator_ferry_stats=1"].map(String::from));
+        let mut label = Vec::new();
+        for setting in settings.split_whitespace() {
+            let (name, value) = setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))?;
+            // Open MPI ignores a name that it does not know, and the variant would be plain ferry in disguise.
+            let full_name =
+                [format!("{PREFIX}{name}"), name.into()].into_iter().find(|name| inventory.parameter(name).is_some());
+            let full_name =
+                full_name.with_context(|| format!("{name:?} is no MCA parameter. `ompi_info --all` lists them"))?;
+            command.extend(["--mca".into(), full_name, value.into()]);
+            label.push(setting.trim_start_matches(PREFIX));
+        }
+        let name = if label.is_empty() { "ferry".into() } else { label.join(" ") };
+        Ok(Self { name, role: Role::Ferry, collectives_only: false, command })
+    }
+}
+
 impl Choice {
     pub fn includes(&self, name: &str) -> bool {
         self.contenders.is_empty() || self.contenders.iter().any(|chosen| chosen == name)
@@ -141,32 +178,13 @@ impl Choice {
 
         let plain = self.includes("ferry").then_some("");
         let variants = plain.into_iter().chain(self.variant.iter().map(String::as_str));
-        let mut all = variants.map(|settings| self.ferry_with(settings, inventory)).collect::<Result<Vec<_>>>()?;
+        let mut all =
+            variants.map(|settings| Contender::ferry(self.emulate, settings, inventory)).collect::<Result<Vec<_>>>()?;
         let wanted = |peer: &&Peer| {
             self.includes(peer.name) && (peer.usual_for.contains(&memory) || !self.contenders.is_empty())
         };
         all.extend(present.into_iter().filter(wanted).map(|peer| peer.contender(memory)));
         Ok(all)
-    }
-
-    fn ferry_with(&self, settings: &str, inventory: &Inventory) -> Result<Contender> {
-        const PREFIX: &str = "accelerator_ferry_";
-        let mut command = vec![env::current_exe()?.to_string_lossy().into_owned(), "run".into()];
-        command.extend(self.emulate.then(|| "--emulate".into()));
-        command.extend(["--allow-run-as-root", "-x", "OMPI_MCA_accelerator_ferry_stats=1"].map(String::from));
-        let mut label = Vec::new();
-        for setting in settings.split_whitespace() {
-            let (name, value) = setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))?;
-            // Open MPI ignores a name that it does not know, and the variant would be plain ferry in disguise.
-            let full_name =
-                [format!("{PREFIX}{name}"), name.into()].into_iter().find(|name| inventory.parameter(name).is_some());
-            let full_name =
-                full_name.with_context(|| format!("{name:?} is no MCA parameter. `ompi_info --all` lists them"))?;
-            command.extend(["--mca".into(), full_name, value.into()]);
-            label.push(setting.trim_start_matches(PREFIX));
-        }
-        let name = if label.is_empty() { "ferry".into() } else { label.join(" ") };
-        Ok(Contender { name, role: Role::Ferry, collectives_only: false, command })
     }
 }
 

@@ -1,6 +1,8 @@
 //! The `ferry` command.
 
+mod bench;
 mod contender;
+mod doctor;
 mod install;
 mod launch;
 mod mca;
@@ -30,6 +32,17 @@ enum Cli {
         #[arg(long)]
         emulate: bool,
     },
+    /// Say what will work on this machine, and how to mend what will not
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure ferry beside the stock transports and the bare driver
+    Bench(bench::Options),
+    /// Be one process of a benchmark
+    #[command(hide = true)]
+    BenchRank(bench::rank::Options),
     /// Print as JSON how to start ferry and each stock transport
     #[command(hide = true)]
     Contenders {
@@ -40,15 +53,13 @@ enum Cli {
     },
 }
 
-/// A name as it is typed, in the form in which it is compared.
-fn tidy_name(typed: &str) -> Result<String, std::convert::Infallible> {
-    Ok(typed.trim().to_lowercase())
-}
-
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Run { emulate, mpirun_arguments } => launch::run(emulate, &mpirun_arguments),
         Cli::Env { emulate } => launch::print_exports(emulate),
+        Cli::Doctor { json } => doctor::run(json),
+        Cli::Bench(options) => bench::run(&options),
+        Cli::BenchRank(options) => bench::rank::run(&options),
         Cli::Contenders { memory, choice } => contender::print_json(&choice, memory),
     };
     match outcome {

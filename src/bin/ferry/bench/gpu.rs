@@ -1,0 +1,142 @@
+//! The GPU as the benchmarks use it: buffers, their test pattern, and the kernels of bench.cu.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::CStr;
+use std::marker::PhantomData;
+
+use anyhow::{Context, Result, ensure};
+use ferry::device::{self, Backend, Function, Grid, Module, Runtime, Stream, kernels};
+
+const THREADS: usize = 256;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
+
+pub struct Gpu {
+    runtime: &'static dyn Runtime,
+    stream: Stream,
+    module: Module,
+    kernels: RefCell<HashMap<&'static CStr, Function>>,
+    most_blocks: usize,
+}
+
+pub struct Buffer<'a> {
+    gpu: &'a Gpu,
+    address: usize,
+    bytes: usize,
+}
+
+/// Part of a live [`Buffer`].
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub address: u64,
+    pub bytes: usize,
+    buffer: PhantomData<&'a ()>,
+}
+
+/// Word `i` of a span is a hash of `first_word + i`, plus `offset`.
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    pub first_word: u64,
+    pub offset: u32,
+}
+
+/// `PatternArgs` of bench.cu.
+#[repr(C)]
+struct PatternArgs {
+    address: u64,
+    bytes: u64,
+    first_word: u64,
+    wrong_words: u64,
+    offset: u64,
+}
+
+impl Buffer<'_> {
+    pub fn all(&self) -> Span<'_> {
+        Span { address: self.address as u64, bytes: self.bytes, buffer: PhantomData }
+    }
+}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        // A failure here means a broken context, which the next call reports.
+        let _ = self.gpu.runtime.free(self.address);
+    }
+}
+
+impl Span<'_> {
+    pub fn part(self, start: usize, bytes: usize) -> Self {
+        assert!(start + bytes <= self.bytes);
+        Self { address: self.address + start as u64, bytes, ..self }
+    }
+
+    pub fn chunks(self, bytes: usize) -> impl Iterator<Item = Self> {
+        (0..self.bytes / bytes).map(move |index| self.part(index * bytes, bytes))
+    }
+}
+
+impl Gpu {
+    /// Selects a device for good, as an application does. The ranks of a node take the devices in turn.
+    pub fn open(backend: Backend, local_rank: i32) -> Result<Self> {
+        let runtime = device::load(backend)?;
+        let ordinal = local_rank.checked_rem(runtime.device_count()?).context("this rank sees no GPU")?;
+        runtime.select(runtime.open_device(ordinal)?)?;
+        Ok(Self {
+            runtime,
+            stream: runtime.create_stream()?,
+            module: runtime.load_module(&kernels::BENCH).context("cannot load the benchmark's kernels")?,
+            kernels: RefCell::default(),
+            most_blocks: runtime.describe(ordinal)?.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR,
+        })
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer<'_>> {
+        Ok(Buffer { gpu: self, address: self.runtime.allocate(bytes)?, bytes })
+    }
+
+    /// Launches a kernel that strides over `items`, and synchronises the device.
+    ///
+    /// # Safety
+    /// `Args` is the kernel's struct, and the memory that it names is live.
+    pub unsafe fn run_kernel<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
+        let kernel = match self.kernels.borrow_mut().entry(name) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => *place.insert(self.runtime.find_kernel(self.module, name)?),
+        };
+        let grid = Grid { blocks: items.div_ceil(THREADS).min(self.most_blocks) as u32, threads: THREADS as u32 };
+        // SAFETY: by this function's contract, and the kernel has ended when it returns.
+        unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), self.stream) }?;
+        Ok(self.runtime.synchronize_device()?)
+    }
+
+    /// Queues a copy for each pair of destination and source, and waits once.
+    pub fn copy_all<'a>(&self, pairs: impl Iterator<Item = (Span<'a>, Span<'a>)>) -> Result<()> {
+        for (to, from) in pairs {
+            // SAFETY: both ends are device memory.
+            unsafe { self.runtime.copy_async(to.address as usize, from.address as usize, to.bytes, self.stream) }?;
+        }
+        Ok(self.runtime.synchronize(self.stream)?)
+    }
+
+    pub fn fill(&self, data: Span, pattern: Pattern) -> Result<()> {
+        self.run_over(c"bench_fill", data, pattern, 0)
+    }
+
+    pub fn verify(&self, data: Span, pattern: Pattern) -> Result<()> {
+        let (counter, mut wrong_words) = (self.allocate(4)?, 0_u32);
+        // The hash of word 0 is 0.
+        self.fill(counter.all(), Pattern { first_word: 0, offset: 0 })?;
+        self.run_over(c"bench_verify", data, pattern, counter.all().address)?;
+        // SAFETY: the host's end is four bytes long.
+        unsafe { self.runtime.copy(&raw mut wrong_words as usize, counter.address, 4) }?;
+        ensure!(wrong_words == 0, "wrong data in {wrong_words} of {} words", data.bytes.div_ceil(4));
+        Ok(())
+    }
+
+    fn run_over(&self, kernel: &'static CStr, data: Span, pattern: Pattern, wrong_words: u64) -> Result<()> {
+        let (Span { address, bytes, .. }, Pattern { first_word, offset }) = (data, pattern);
+        let args = PatternArgs { address, bytes: bytes as u64, first_word, wrong_words, offset: offset.into() };
+        // SAFETY: both pattern kernels take this struct, and the span is live.
+        unsafe { self.run_kernel(kernel, bytes.div_ceil(4), &args) }
+    }
+}

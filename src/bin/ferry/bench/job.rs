@@ -1,0 +1,129 @@
+//! Starts one job of this program's own ranks, and reads what it prints.
+
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use ferry::device::{self, Backend};
+
+use super::Benchmark;
+use super::rank::RESULT_MARK;
+use crate::contender::{Contender, Role};
+use crate::launch;
+use crate::open_mpi::{Inventory, OpenMpi};
+
+/// What all jobs have in common.
+pub struct Setup {
+    pub backend: Backend,
+    pub emulated: bool,
+    libmpi: PathBuf,
+    /// What a process needs to see the same device as the ranks.
+    environment: launch::Environment,
+    milliseconds: usize,
+    timeout: usize,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub results: Vec<(usize, f64)>,
+    /// ferry's line of statistics from each rank.
+    pub stats: Vec<String>,
+    pub failure: Option<String>,
+}
+
+impl Setup {
+    pub fn new(
+        mpi: &OpenMpi,
+        inventory: &Inventory,
+        emulated: bool,
+        milliseconds: usize,
+        timeout: usize,
+    ) -> Result<Self> {
+        let has_device = |backend: &Backend| {
+            device::load(*backend).and_then(|runtime| runtime.device_count()).is_ok_and(|count| count > 0)
+        };
+        let backend = if emulated { Some(Backend::Hip) } else { Backend::ALL.into_iter().find(has_device) };
+        let backend = backend.context("found no GPU. `ferry doctor` says why, and --emulate needs none")?;
+        let folder = Path::new(inventory.value("path:libdir").unwrap_or_default());
+        // Some distributions keep the library in the system's folder instead, where the loader finds it by name.
+        let libmpi = Some(folder.join("libmpi.so.40")).filter(|path| path.exists()).unwrap_or("libmpi.so.40".into());
+        Ok(Self {
+            backend,
+            emulated,
+            libmpi,
+            environment: launch::environment(mpi, emulated, &[])?,
+            milliseconds,
+            timeout,
+        })
+    }
+
+    pub fn driver(&self) -> Contender {
+        let variables = self.environment.iter().map(|(name, value)| format!("{name}={value}"));
+        let command = ["env".into()].into_iter().chain(variables).collect();
+        Contender { name: "driver".into(), role: Role::Floor, collectives_only: false, command }
+    }
+
+    pub fn run(
+        &self,
+        contender: &Contender,
+        benchmark: &Benchmark,
+        ranks: usize,
+        sizes: &[usize],
+        on_result: impl Fn(),
+    ) -> Result<Outcome> {
+        let mut command = Command::new("timeout");
+        command.args(["--foreground", "--kill-after=10", &self.timeout.to_string()]).args(&contender.command);
+        if self.emulated {
+            // These are meant for the real GPUs, but the emulator obeys them too.
+            command.env_remove("ROCR_VISIBLE_DEVICES").env_remove("HIP_VISIBLE_DEVICES");
+        }
+        let uses_mpi = contender.role != Role::Floor;
+        if uses_mpi {
+            // Open MPI counts cores rather than their threads, and the emulator's threads need a core too.
+            if self.emulated || 2 * ranks > thread::available_parallelism()?.get() {
+                command.args(["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]);
+            }
+            command.args(["-n", &ranks.to_string()]);
+        }
+        let sizes_text = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        command.arg(env::current_exe()?).args(["bench-rank", benchmark.name, self.backend.name(), &sizes_text]);
+        command.arg(self.milliseconds.to_string()).args(uses_mpi.then_some(&self.libmpi));
+
+        let (reader, writer) = io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let mut job = command.spawn().context("cannot run `timeout`, which comes with coreutils")?;
+        // It holds the pipe open.
+        drop(command);
+
+        let (mut outcome, mut said) = (Outcome::default(), Vec::new());
+        for line in BufReader::new(reader).split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).trim().to_owned();
+            if let Some(result) = parse_result(&line) {
+                outcome.results.push(result);
+                on_result();
+            } else if line.starts_with("ferry: rank=") {
+                outcome.stats.push(line);
+            } else if line.contains(char::is_alphanumeric) && !said.contains(&line) {
+                said.push(line);
+            }
+        }
+        let status = job.wait()?;
+        if !status.success() || outcome.results.len() != sizes.len() {
+            let how = if status.code() == Some(124) {
+                format!("timed out after {} s", self.timeout)
+            } else {
+                status.to_string()
+            };
+            said.truncate(4);
+            outcome.failure = Some(format!("{} ({how})", said.join(" | ")).trim().to_owned());
+        }
+        Ok(outcome)
+    }
+}
+
+fn parse_result(line: &str) -> Option<(usize, f64)> {
+    let (size, value) = line.strip_prefix(RESULT_MARK)?.split_once(' ')?;
+    Some((size.parse().ok()?, value.parse().ok()?))
+}

@@ -1,0 +1,224 @@
+//! `ferry doctor`: what is here, what will work, and how to mend what will not.
+
+use anyhow::{Result, ensure};
+use ferry::device::{self, Backend, Runtime, kernels};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::bench::job::{Outcome, Setup};
+use crate::bench::point_to_point::LATENCY;
+use crate::contender::Contender;
+use crate::open_mpi::{Inventory, OpenMpi};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Not there, and not needed.
+    Absent,
+    Warning,
+    Error,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    subject: String,
+    status: Status,
+    detail: String,
+    cure: Option<&'static str>,
+}
+
+#[derive(Default)]
+struct Report {
+    findings: Vec<Finding>,
+    has_gpu: bool,
+}
+
+pub fn run(as_json: bool) -> Result<()> {
+    let mut report = Report::default();
+    let installation = report.examine_open_mpi();
+    report.examine_runtimes();
+    if let Some((mpi, inventory)) = installation {
+        report.examine_settings(&inventory);
+        if let Err(error) = report.try_a_job(&mpi, &inventory) {
+            report.add("peer to peer", Status::Error, format!("{error:#}"), None);
+        }
+    }
+
+    let is_sound = report.findings.iter().all(|finding| finding.status != Status::Error);
+    if as_json {
+        println!("{:#}", json!({ "gpu_ready": is_sound && report.has_gpu, "findings": report.findings }));
+    } else {
+        report.findings.iter().for_each(Finding::print);
+    }
+    ensure!(is_sound, "this machine is not ready. The report says why");
+    Ok(())
+}
+
+impl Finding {
+    fn print(&self) {
+        let status = match self.status {
+            Status::Ok => "ok",
+            Status::Absent => "-",
+            Status::Warning => "warning",
+            Status::Error => "ERROR",
+        };
+        println!("{status:<8} {:<14} {}", self.subject, self.detail);
+        if let Some(cure) = self.cure {
+            println!("{:24}{cure}", "");
+        }
+    }
+}
+
+impl Report {
+    fn add(&mut self, subject: &str, status: Status, detail: String, cure: Option<&'static str>) {
+        self.findings.push(Finding { subject: subject.into(), status, detail, cure });
+    }
+
+    fn ok(&mut self, subject: &str, detail: String) {
+        self.add(subject, Status::Ok, detail, None);
+    }
+
+    fn warn(&mut self, subject: &str, detail: String, cure: &'static str) {
+        self.add(subject, Status::Warning, detail, Some(cure));
+    }
+
+    /// The installation, if it loads ferry.
+    fn examine_open_mpi(&mut self) -> Option<(OpenMpi, Inventory)> {
+        // These errors name their own cures.
+        let mpi =
+            OpenMpi::find().map_err(|error| self.add("Open MPI", Status::Error, format!("{error:#}"), None)).ok()?;
+        self.ok("Open MPI", format!("{} at {}", mpi.version, mpi.mpirun.display()));
+        let inventory =
+            mpi.inventory().map_err(|error| self.add("components", Status::Error, format!("{error:#}"), None)).ok()?;
+
+        let (detail, cure) = if inventory.has_component("accelerator/ferry") {
+            let all = ["accelerator/ferry", "coll/ferry", "osc/ferry"].into_iter();
+            self.ok("components", all.filter(|name| inventory.has_component(name)).collect::<Vec<_>>().join(", "));
+            return Some((mpi, inventory));
+        } else if inventory.value("option:dlopen") == Some("no") {
+            (
+                "this Open MPI was built with --disable-dlopen".into(),
+                "Use one that loads components, such as conda-forge's.",
+            )
+        } else {
+            let cure = "`ferry run --mca mca_base_component_show_load_errors all -n 1 ompi_info` says why.";
+            (format!("Open MPI does not load ferry. {}", inventory.complaints), cure)
+        };
+        self.add("components", Status::Error, detail, Some(cure));
+        None
+    }
+
+    fn examine_settings(&mut self, inventory: &Inventory) {
+        const CURE: &str = "Remove the setting from your environment or ~/.openmpi/mca-params.conf.";
+        for (framework, needed) in [("accelerator", "ferry"), ("pml", "ob1"), ("btl", "sm"), ("btl", "self")] {
+            let list = inventory.parameter(framework).unwrap_or_default();
+            let is_named = list.trim_start_matches('^').split(',').any(|name| name == needed);
+            if !list.is_empty() && is_named == list.starts_with('^') {
+                self.warn("settings", format!("{framework}={list} leaves out {needed}, which ferry needs"), CURE);
+            }
+        }
+    }
+
+    fn examine_runtimes(&mut self) {
+        for backend in Backend::ALL {
+            match device::load(backend) {
+                Ok(runtime) => self.examine_runtime(runtime),
+                Err(error) => self.add(backend.name(), Status::Absent, error.to_string(), None),
+            }
+        }
+        if !self.has_gpu {
+            let cure =
+                "If there is one, put its runtime's folder on LD_LIBRARY_PATH. `ferry run --emulate` needs none.";
+            self.warn("GPU", "none found, so jobs run as if ferry were absent".into(), cure);
+        }
+    }
+
+    fn examine_runtime(&mut self, runtime: &'static dyn Runtime) {
+        let (name, (major, minor)) = (runtime.backend().name(), runtime.version());
+        let found = format!("{major}.{minor} at {}", runtime.library_path().display());
+        let count = match runtime.device_count() {
+            Ok(count @ 1..) => count,
+            none => {
+                let why = none.map_or_else(|error| error.to_string(), |_| "it has no device".into());
+                let cure = match runtime.backend() {
+                    Backend::Hip => "Check ROCR_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES, and your access to /dev/kfd.",
+                    Backend::Cuda => "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU.",
+                };
+                return self.warn(name, format!("{found}, but {why}"), cure);
+            }
+        };
+        self.has_gpu = true;
+        self.ok(name, found);
+        for ordinal in 0..count {
+            let subject = format!("{name} device {ordinal}");
+            if let Err(error) = self.examine_device(runtime, &subject, ordinal, count) {
+                self.add(&subject, Status::Error, error.to_string(), Some("Check the GPU with the vendor's tools."));
+            }
+        }
+        match load_kernels(runtime) {
+            Ok(()) => self.ok("kernels", format!("they load on {name} device 0")),
+            Err(error) => {
+                let cure = match runtime.backend() {
+                    Backend::Hip => "Install the hiprtc and comgr of this ROCm.",
+                    Backend::Cuda => "Update the NVIDIA driver.",
+                };
+                self.warn("kernels", format!("{error}. The runtime's slower copies are used instead"), cure);
+            }
+        }
+    }
+
+    fn examine_device(&mut self, runtime: &dyn Runtime, subject: &str, ordinal: i32, count: i32) -> device::Result<()> {
+        let info = runtime.describe(ordinal)?;
+        let bar = if info.large_bar { ", CPU-mapped (large BAR)" } else { "" };
+        let sharing = if info.time_sliced { ", processes take turns on it" } else { "" };
+        self.ok(subject, format!("{} at {}{bar}{sharing}", info.name, info.pci));
+        let mut unreachable = Vec::new();
+        for peer in (0..count).filter(|&peer| peer != ordinal) {
+            if !runtime.can_access_peer(ordinal, peer)? {
+                unreachable.push(peer.to_string());
+            }
+        }
+        if !unreachable.is_empty() {
+            let detail = format!("no peer access to device {}, so those messages are staged", unreachable.join(", "));
+            self.warn(
+                subject,
+                detail,
+                "Enable large BAR in the firmware, and check the PCIe topology, ACS and the IOMMU.",
+            );
+        }
+        Ok(())
+    }
+
+    /// Only a real job shows that Open MPI's layouts are known and that the runtime shares memory between processes.
+    fn try_a_job(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
+        const SUBJECT: &str = "peer to peer";
+        const EXPLAIN: &str = "Run your job with `--mca accelerator_ferry_verbose 1` to see why.";
+        let emulate = !self.has_gpu;
+        let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
+        let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, 2, &[1 << 20], || ())?;
+        let place = if emulate { " on the emulator" } else { "" };
+        match &outcome.failure {
+            Some(failure) => {
+                self.add(SUBJECT, Status::Error, format!("a job of two ranks{place} failed: {failure}"), Some(EXPLAIN))
+            }
+            None if used_ipc(&outcome) => {
+                self.ok(SUBJECT, format!("two ranks{place} moved 1 MiB device to device, data checked"))
+            }
+            None => {
+                self.warn(SUBJECT, format!("two ranks{place} moved 1 MiB correctly, but through the host"), EXPLAIN)
+            }
+        }
+        Ok(())
+    }
+}
+
+fn load_kernels(runtime: &'static dyn Runtime) -> device::Result<()> {
+    let _entered = runtime.enter(runtime.open_device(0)?)?;
+    runtime.load_module(&kernels::COPY).map(drop)
+}
+
+fn used_ipc(outcome: &Outcome) -> bool {
+    let mut pairs = outcome.stats.iter().flat_map(|line| line.split_whitespace());
+    pairs.any(|pair| pair.strip_prefix("ipc_bytes=").is_some_and(|bytes| bytes != "0"))
+}

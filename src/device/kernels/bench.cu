@@ -1,0 +1,65 @@
+/* The kernels of `ferry bench`. */
+
+/* Strides over `count` items with the whole grid. */
+#define FOR_EACH(index, count) \
+    for (u64 index = (u64)BLOCK * THREADS + THREAD; index < (count); index += (u64)BLOCKS * THREADS)
+
+DEVICE_FN u32 pattern(u64 word) {
+    u32 mixed = (u32)word * 0x9e3779b1u;
+    return mixed ^ (mixed >> 15);
+}
+
+/* Word i of the span is pattern(first_word + i) + offset. The span starts on a word, and may end within one. */
+typedef struct {
+    u64 address, bytes, first_word;
+    u64 wrong_words; /* The address of a u32, for bench_verify. */
+    u64 offset;
+} PatternArgs;
+
+KERNEL(bench_fill, PatternArgs) {
+    u8 *data = SPAN(args.address, args.bytes);
+    FOR_EACH(word, (args.bytes + 3) / 4) {
+        u32 value = pattern(args.first_word + word) + (u32)args.offset;
+        if (word < args.bytes / 4) {
+            ((u32 *)data)[word] = value;
+        } else {
+            for (u32 byte = 0; byte < args.bytes % 4; byte++) data[word * 4 + byte] = (u8)(value >> (8 * byte));
+        }
+    }
+}
+
+KERNEL(bench_verify, PatternArgs) {
+    const u8 *data = SPAN(args.address, args.bytes);
+    u32 wrong = 0;
+    FOR_EACH(word, (args.bytes + 3) / 4) {
+        u32 value = pattern(args.first_word + word) + (u32)args.offset;
+        if (word < args.bytes / 4) {
+            wrong += ((const u32 *)data)[word] != value;
+        } else {
+            u32 differs = 0;
+            for (u32 byte = 0; byte < args.bytes % 4; byte++)
+                differs |= data[word * 4 + byte] != (u8)(value >> (8 * byte));
+            wrong += differs;
+        }
+    }
+    if (wrong) ATOMIC_ADD(AT(u32, args.wrong_words), wrong);
+}
+
+/* A grid is `planes` planes between two ghost planes. It is the part from `first_word` on of a ring of `ring_words`. */
+typedef struct {
+    u64 from, to, plane_words, planes, first_word, ring_words;
+} StencilArgs;
+
+/* A cell holds its pattern plus an age. Its next age is one more than its two neighbours' ages less its own. */
+KERNEL(bench_stencil, StencilArgs) {
+    const u64 plane_words = args.plane_words;
+    const u32 *from = (const u32 *)SPAN(args.from, (args.planes + 2) * plane_words * 4);
+    u32 *to = (u32 *)SPAN(args.to, (args.planes + 2) * plane_words * 4);
+    FOR_EACH(owned, args.planes * plane_words) {
+        u64 cell = owned + plane_words, word = args.first_word + owned;
+        u64 below = word >= plane_words ? word - plane_words : word + args.ring_words - plane_words;
+        u64 above = word + plane_words < args.ring_words ? word + plane_words : word + plane_words - args.ring_words;
+        u32 ages = (from[cell - plane_words] - pattern(below)) + (from[cell + plane_words] - pattern(above));
+        to[cell] = pattern(word) + ages - (from[cell] - pattern(word)) + 1;
+    }
+}
