@@ -72,7 +72,6 @@ fn stock<const BTL: usize>() -> &'static DataPath {
     unsafe { STOCK[BTL].get().unwrap_unchecked() }
 }
 
-#[expect(clippy::too_many_arguments, reason = "Open MPI's signature")]
 unsafe extern "C" fn send_inline<const BTL: usize>(
     module: *mut Module,
     endpoint: Endpoint,
@@ -234,7 +233,6 @@ unsafe fn send_from_device(
 }
 
 /// A long message from host memory. The stock `get` would aim the CPU at a device address.
-#[expect(clippy::too_many_arguments, reason = "Open MPI's signature")]
 unsafe extern "C" fn get<const BTL: usize>(
     module: *mut Module,
     endpoint: Endpoint,

@@ -71,11 +71,8 @@ impl Ompi {
     fn sizes(&self) -> Vec<Size> {
         let class = |symbol, known| {
             // SAFETY: `Class` has had this layout in every release.
-            Size {
-                symbol,
-                known,
-                found: self.symbol(symbol).map_or(0, |class| unsafe { (*class.cast::<Class>()).size }),
-            }
+            let found = self.symbol(symbol).map_or(0, |class| unsafe { (*class.cast::<Class>()).size });
+            Size { symbol, known, found }
         };
         let vtable = self.symbol("opal_accelerator").map_or(0, symbol_size);
         let mut sizes = vec![

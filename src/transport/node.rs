@@ -246,7 +246,7 @@ impl Node {
 
     /// Returns whether the GPUs have nothing left to do.
     pub(super) fn settle(&mut self) -> bool {
-        self.queues.iter_mut().fold(true, |are_idle, queue| queue.settle() && are_idle)
+        self.queues.iter_mut().map(Queue::settle).filter(|is_idle| !is_idle).count() == 0
     }
 
     /// The work that is due every few milliseconds. Closing a mapping waits for the whole device, so it is left for a
