@@ -131,7 +131,9 @@ impl Contender {
     /// ferry with these MCA settings, which spaces separate.
     pub fn ferry(emulate: bool, settings: &str, inventory: &Inventory) -> Result<Self> {
         const PREFIX: &str = "accelerator_ferry_";
-        let mut command = vec![env::current_exe()?.to_string_lossy().into_owned(), "run".into()];
+        // Comparisons stay on one node, where btl/tcp has no use for the real interfaces and may complain about them.
+        let mut command = vec!["env".into(), "OMPI_MCA_btl_tcp_if_include=lo".into()];
+        command.extend([env::current_exe()?.to_string_lossy().into_owned(), "run".into()]);
         command.extend(emulate.then(|| "--emulate".into()));
         command.extend(["--allow-run-as-root", "-x", "OMPI_MCA_accelerator_ferry_stats=1"].map(String::from));
         let mut label = Vec::new();
