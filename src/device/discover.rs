@@ -97,6 +97,12 @@ pub fn locate(address: usize) -> Option<Allocation> {
     }
 }
 
+/// False in a process that has never given MPI a device buffer.
+#[inline]
+pub fn has_met_a_buffer() -> bool {
+    IN_USE.get().is_some()
+}
+
 /// The runtime of the application: the one that has owned a buffer, else one that has a device selected.
 pub fn runtime() -> Option<&'static dyn Runtime> {
     IN_USE.get().copied().or_else(|| candidates().find(|runtime| runtime.current_device().is_some()).map(settle_on))

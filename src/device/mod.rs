@@ -15,7 +15,7 @@ mod ring;
 mod runtime;
 
 pub use board::{Board, Line, Mark, Status};
-pub use discover::{any_runtime, load, locate, runtime};
+pub use discover::{any_runtime, has_met_a_buffer, load, locate, runtime};
 pub use gpu::Gpu;
 pub use queue::{Queue, Reach};
 pub use runtime::*;

@@ -5,17 +5,18 @@
 //! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
 
 use super::{guard_or_abort, messages};
-use crate::explain;
 use crate::ompi::Ompi;
 use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
+use crate::{device, explain};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const BTLS: [&CStr; 2] = [c"sm", c"self"];
+const SELF: usize = 1;
 /// Their own entries, which are the same each time MPI is started in a process.
 static STOCK: [OnceLock<DataPath>; 2] = [const { OnceLock::new() }; 2];
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -72,6 +73,39 @@ fn stock<const BTL: usize>() -> &'static DataPath {
     unsafe { STOCK[BTL].get().unwrap_unchecked() }
 }
 
+/// `self` passes small host data as a second segment, which ob1 counts as one byte. A posted device receive that is too
+/// short would then not get its MPI_ERR_TRUNCATE.
+///
+/// # Safety
+/// A convertor comes with any data.
+#[inline(always)]
+unsafe fn must_copy_behind_header<const BTL: usize>(convertor: *const Convertor, data_bytes: usize) -> bool {
+    // SAFETY: the caller's promise.
+    BTL == SELF && data_bytes > 0 && device::has_met_a_buffer() && unsafe { !(*convertor).is_on_device() }
+}
+
+/// A descriptor of one segment: room for a header, then the whole of a small message.
+///
+/// # Safety
+/// The arguments are those of one of ob1's eager sends.
+unsafe fn with_host_data(
+    module: *mut Module,
+    endpoint: Endpoint,
+    convertor: *mut Convertor,
+    order: u8,
+    header_bytes: usize,
+    data_bytes: usize,
+    flags: u32,
+) -> Option<*mut Descriptor> {
+    let ompi = crate::ompi::get()?;
+    // SAFETY: the caller's promise, and the segment is as long as was asked. Packing host data cannot fail.
+    unsafe {
+        let descriptor = ((*module).allocate)(module, endpoint, order, header_bytes + data_bytes, flags).as_mut()?;
+        ompi.convert(convertor, true, (*descriptor.segments).address.add(header_bytes), data_bytes);
+        Some(descriptor)
+    }
+}
+
 unsafe extern "C" fn send_inline<const BTL: usize>(
     module: *mut Module,
     endpoint: Endpoint,
@@ -93,6 +127,14 @@ unsafe extern "C" fn send_inline<const BTL: usize>(
         }
         if tag == TAG_ACK && guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) {
             return SUCCESS;
+        }
+        if tag == TAG_MATCH
+            && must_copy_behind_header::<BTL>(convertor, data_bytes)
+            && let Some(whole) =
+                with_host_data(module, endpoint, convertor, order, header_bytes, data_bytes, flags | FLAG_BTL_OWNS)
+        {
+            (*(*whole).segments).address.copy_from(header, header_bytes);
+            return (stock::<BTL>().send)(module, endpoint, whole, tag).min(SUCCESS);
         }
         (stock::<BTL>().send_inline)(
             module,
@@ -122,6 +164,12 @@ unsafe extern "C" fn prepare_source<const BTL: usize>(
     let is_first = flags & FLAG_ALWAYS_CALL_BACK == 0 && matches!(header_bytes, MATCH_HEADER_BYTES | RENDEZVOUS_BYTES);
     // SAFETY: the arguments are ob1's, and a descriptor has a segment.
     unsafe {
+        if header_bytes == MATCH_HEADER_BYTES
+            && must_copy_behind_header::<BTL>(convertor, *data_bytes)
+            && let Some(whole) = with_host_data(module, endpoint, convertor, order, header_bytes, *data_bytes, flags)
+        {
+            return whole;
+        }
         if !((*convertor).is_on_device() && is_first) {
             return (stock::<BTL>().prepare_source)(
                 module,
