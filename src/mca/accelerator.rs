@@ -200,6 +200,10 @@ extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usiz
 
 extern "C" fn mem_release(ordinal: c_int, address: usize) -> c_int {
     entry(|| {
+        // The framework promises that this is no error.
+        if address == 0 {
+            return check_device(ordinal);
+        }
         let gpu = Gpu::of(&allocation_at(ordinal, address)?)?;
         let _entered = gpu.enter()?;
         Ok(gpu.runtime.free(address)?)
