@@ -148,6 +148,7 @@ impl<Request> Receive<Request> {
             return Step::Moved;
         }
         let bytes = self.accepted_bytes();
+        self.ticket.ticket.accepted_bytes.set(bytes);
         let has_started = match *self.buffer.place() {
             _ if bytes == 0 => {
                 self.ticket.set(Phase::Done);

@@ -231,7 +231,8 @@ impl<Request> Send<Request> {
             Phase::Staging => Err(self.stage(node, free_lanes)),
             Phase::Done => {
                 // The receiver has fetched it into host memory, unless it went through this rank's segment.
-                stats::IPC_BYTES.add(if self.is_parked { 0 } else { bytes - self.staged_bytes });
+                let fetched = self.ticket.ticket.accepted_bytes.get().saturating_sub(self.staged_bytes);
+                stats::IPC_BYTES.add(if self.is_parked { 0 } else { fetched });
                 stats::STAGED_BYTES.add(self.staged_bytes);
                 Ok(true)
             }

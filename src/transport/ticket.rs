@@ -93,7 +93,7 @@ pub struct Ticket {
     pub source: Posted<SharedAddress>,
     /// From `Open` on.
     pub target: Posted<SharedAddress>,
-    /// From `Open` on: less than `bytes` if the receive is too short.
+    /// From `Open` or `Claimed` on: less than `bytes` if the receive is too short.
     pub accepted_bytes: Posted<usize>,
     pub lane: Lane,
 }
