@@ -35,6 +35,11 @@ fn bind(backend: Backend, lookup: Lookup, path: PathBuf) -> Result<&'static dyn 
 }
 
 fn bind_loaded(backend: Backend) -> Option<Result<&'static dyn Runtime>> {
+    #[cfg(feature = "link-hip")]
+    if backend == Backend::Hip {
+        let path = loaded::library(library_names(backend).0).map(|(_, path)| path);
+        return Some(bind(backend, &super::linked_hip::lookup, path.unwrap_or_default()));
+    }
     let (library, path) = loaded::library(library_names(backend).0)?;
     let library = std::mem::ManuallyDrop::new(library);
     Some(bind(backend, &|name| loaded::symbol(&library, name), path))

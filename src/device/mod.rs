@@ -10,6 +10,8 @@ pub mod hip;
 pub mod hiprtc;
 pub mod kernels;
 mod linger;
+#[cfg(feature = "link-hip")]
+mod linked_hip;
 mod queue;
 mod ring;
 mod runtime;

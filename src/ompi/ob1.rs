@@ -58,9 +58,9 @@ pub struct Datatype {
     pub true_lower_bound: isize,
 }
 
-const DATATYPE_CONTIGUOUS: u16 = 0x10;
-const DATATYPE_NO_GAPS: u16 = 0x20;
-const CONVERTOR_ON_DEVICE: u32 = 0x0040_0000;
+pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
+pub const DATATYPE_NO_GAPS: u16 = 0x20;
+pub const CONVERTOR_ON_DEVICE: u32 = 0x0040_0000;
 
 #[repr(C)]
 pub struct Convertor {

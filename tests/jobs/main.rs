@@ -4,7 +4,11 @@
 #[macro_use]
 mod harness;
 
+mod ffi;
+mod open_mpi_abi;
+mod parameters;
 mod reported;
+mod rocm;
 mod routes;
 mod semantics;
 mod vtable;

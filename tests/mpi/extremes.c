@@ -76,8 +76,8 @@ static void truncation(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     for (int ends = 0; ends < LENGTH(ENDS); ends++)
         for (int i = 0; i < LENGTH(lengths); i++)
-            for (int variant = 0; variant < 4; variant++)
-                truncate_one(ENDS[ends].from, ENDS[ends].to, variant / 2, lengths[i].bytes, lengths[i].room, variant % 2);
+            for (int way = 0; way < 4; way++)
+                truncate_one(ENDS[ends].from, ENDS[ends].to, way / 2, lengths[i].bytes, lengths[i].room, way % 2);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
     shift_ring_between(DEVICE, DEVICE, MIB);
 }

@@ -182,7 +182,8 @@ static bool cancel(MPI_Request *request) {
 
 /* An unmatched receive is cancelled and never written. A matched one goes on to complete. */
 static void cancelled_receives(void) {
-    void *out = filled(DEVICE, LARGEST, rank), *spare = filled(DEVICE, LARGEST, SPOILT), *in = allocate(DEVICE, LARGEST);
+    void *out = filled(DEVICE, LARGEST, rank), *in = allocate(DEVICE, LARGEST);
+    void *spare = filled(DEVICE, LARGEST, SPOILT);
     FOR_EACH_SIZE(bytes) {
         MPI_Request receive, send;
         fill(in, bytes, SPOILT);

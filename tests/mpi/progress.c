@@ -48,7 +48,8 @@ static void arrives_without_sender(int sender, memory_kind from, memory_kind to,
     char *data = filled(kind, count * bytes, rank);
     if (rank == sender) {
         MPI_Request requests[count];
-        for (int i = 0; i < count; i++) MPI_Isend(data + i * bytes, (int)bytes, MPI_BYTE, !rank, 0, WORLD, &requests[i]);
+        for (int i = 0; i < count; i++)
+            MPI_Isend(data + i * bytes, (int)bytes, MPI_BYTE, !rank, 0, WORLD, &requests[i]);
         sleep_outside_mpi();
         MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
     } else if (rank < 2) {

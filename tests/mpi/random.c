@@ -196,9 +196,10 @@ static void expect_arena(const player *p, const script *s, memory_kind kind) {
 
 static void print_script(const script *s) {
     for (const message *m = s->messages; m < s->messages + MESSAGES; m++)
-        fprintf(stderr, "%d to %d: send %d of %dx%zu %s at %zu, receive %d of %dx%zu %s at %zu, early %d\n", m->from, m->to,
-                m->send, m->source.blocks, m->source.block, kind_name(m->source.kind), m->source.offset, m->receive,
-                m->target.blocks, m->target.block, kind_name(m->target.kind), m->target.offset, m->posted_early);
+        fprintf(stderr, "%d to %d: send %d of %dx%zu %s at %zu, receive %d of %dx%zu %s at %zu, early %d\n", m->from,
+                m->to, m->send, m->source.blocks, m->source.block, kind_name(m->source.kind), m->source.offset,
+                m->receive, m->target.blocks, m->target.block, kind_name(m->target.kind), m->target.offset,
+                m->posted_early);
 }
 
 /* A partitioned message round the ring, in the midst of the others. It uses the far ends of the device arenas. */

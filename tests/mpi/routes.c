@@ -111,7 +111,8 @@ static void other_devices_are_untouched(void) {
 }
 
 static void *send_device_buffer(void *data) {
-    MPI_Sendrecv(data, MIB, MPI_BYTE, next, 0, (char *)data + MIB, MIB, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
+    char *in = (char *)data + MIB;
+    MPI_Sendrecv(data, MIB, MPI_BYTE, next, 0, in, MIB, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
     return NULL;
 }
 
@@ -163,7 +164,8 @@ static void many_buffers(void) {
     for (int i = 0; i < BUFFERS; i++) fill(data[i], MIB, i * ranks + rank);
     for (int i = 0; i < BUFFERS; i++) MPI_Isend(data[i], MIB, MPI_BYTE, next, i, WORLD, &requests[i]);
     MPI_Probe(previous, BUFFERS - 1, WORLD, MPI_STATUS_IGNORE);
-    for (int i = 0; i < BUFFERS; i++) MPI_Irecv(data[i] + MIB, MIB, MPI_BYTE, previous, i, WORLD, &requests[BUFFERS + i]);
+    for (int i = 0; i < BUFFERS; i++)
+        MPI_Irecv(data[i] + MIB, MIB, MPI_BYTE, previous, i, WORLD, &requests[BUFFERS + i]);
     MPI_Waitall(LENGTH(requests), requests, MPI_STATUSES_IGNORE);
     for (int i = 0; i < BUFFERS; i++) EXPECT_PATTERN(data[i] + MIB, MIB, i * ranks + previous);
 }

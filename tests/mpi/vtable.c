@@ -45,6 +45,8 @@ static void classification(void) {
         release(kind, memory);
     }
     expect_class(&rank, false, ANY, 0);
+    /* Open MPI asks about MPI_BOTTOM, and would take an error for a device. */
+    expect_class(NULL, false, ANY, 0);
 }
 
 static opal_accelerator_transfer_type_t direction(memory_kind from, memory_kind to) {
@@ -217,7 +219,6 @@ static void null_arguments(void) {
     uint64_t word;
     void *base;
     size_t bytes;
-    REFUSES(check_addr, NULL, &number, &word);
     REFUSES(check_addr, device, NULL, &word);
     REFUSES(check_addr, device, &number, NULL);
     REFUSES(create_stream, ANY, NULL);

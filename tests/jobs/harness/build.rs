@@ -1,6 +1,7 @@
 //! What the jobs run: built on first use, unless the environment names something already built.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -8,7 +9,7 @@ use std::{env, fs, process};
 
 use parking_lot::Mutex;
 
-pub const C_FLAGS: [&str; 6] = ["-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
+const C_FLAGS: [&str; 6] = ["-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -35,6 +36,24 @@ pub fn run_tool(command: &mut Command) -> String {
     stdout.into_owned()
 }
 
+/// Builds a C program that needs no MPI library, and returns what it prints.
+#[track_caller]
+pub fn compile_and_run(name: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> String {
+    let executable = scratch(name);
+    run_tool(Command::new("cc").current_dir(repository()).args(C_FLAGS).args(arguments).arg("-o").arg(&executable));
+    run_tool(&mut Command::new(executable))
+}
+
+/// Has the C compiler confirm each constant expression.
+#[track_caller]
+pub fn assert_in_c(name: &str, headers: &[&str], flags: Vec<String>, facts: &[String]) {
+    let includes = headers.iter().map(|header| format!("#include <{header}>\n"));
+    let asserts = facts.iter().map(|fact| format!("_Static_assert({fact}, {fact:?});\n"));
+    let source = scratch(&format!("{name}.c"));
+    fs::write(&source, includes.chain(asserts).collect::<String>()).unwrap();
+    run_tool(Command::new("cc").arg("-fsyntax-only").args(C_FLAGS).args(flags).arg(source));
+}
+
 /// The command, with current libraries beside it. `cargo test` alone neither builds the emulator nor puts them there.
 pub fn ferry() -> &'static Path {
     static FERRY: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -46,7 +65,8 @@ pub fn ferry() -> &'static Path {
         run_tool(
             Command::new(env!("CARGO"))
                 .current_dir(repository())
-                .args(["build", "--workspace", "--profile"])
+                // Naming this test gives the dependencies the features that they have now, so nothing is built twice.
+                .args(["build", "--workspace", "--lib", "--bins", "--test", "jobs", "--profile"])
                 .arg(if profile == "debug" { "dev".as_ref() } else { profile })
                 .arg("--target-dir")
                 .arg(folder.parent().unwrap()),

@@ -33,3 +33,15 @@ macro_rules! emulator_only {
         }
     };
 }
+
+/// The path of something that tests/fetch-references unpacks. The test is skipped without it.
+macro_rules! reference {
+    ($name:expr) => {{
+        emulator_only!();
+        let path = $crate::harness::build::repository().join(".deps").join($name);
+        if !path.exists() {
+            return $crate::harness::announce_skip("needs tests/fetch-references");
+        }
+        path
+    }};
+}

@@ -1,0 +1,164 @@
+//! opal_headers and the layouts of src/ompi against Open MPI's real headers.
+
+use std::mem::offset_of;
+use std::path::Path;
+
+use ferry::ompi::{abi, btl, ob1};
+
+use crate::harness::build::{assert_in_c, compile_and_run};
+
+const HEADERS: &str = "debian/usr/include";
+
+/// Compiler arguments for Open MPI's internal headers, which Debian keeps under the machine's library folder.
+fn open_mpi_flags(include: &Path) -> Vec<String> {
+    let machine = format!("{}-linux-gnu", std::env::consts::ARCH);
+    let (lib, own) = (include.with_file_name("lib").join(&machine), include.join(&machine));
+    let folders = [lib.join("openmpi/include"), lib.join("openmpi/include/openmpi"), lib.join("pmix2/include"), own];
+    let folders = folders.iter().map(|folder| format!("-isystem{}", folder.display()));
+    let first = ["-include", "ompi_config.h", "-include", "opal/constants.h"].map(String::from);
+    folders.chain([format!("-idirafter{}", include.display())]).chain(first).collect()
+}
+
+#[test]
+fn opal_headers_agree_with_open_mpis() {
+    const SOURCE: &str = "tests/abi/accelerator.c";
+    let mut flags = open_mpi_flags(&reference!(HEADERS));
+    flags.extend(["-DHEADER=<opal/mca/accelerator/accelerator.h>", SOURCE].map(String::from));
+    let real = compile_and_run("accelerator-real", flags);
+    let ours = compile_and_run("accelerator-ours", ["-Iopal_headers", "-DHEADER=<accelerator.h>", SOURCE]);
+    assert!(real.contains("sizeof(opal_accelerator_base_module_t) = 136"), "{real}");
+    let differences: Vec<_> = ours.lines().zip(real.lines()).filter(|(ours, real)| ours != real).collect();
+    assert!(differences.is_empty(), "ours, then Open MPI's: {differences:#?}");
+}
+
+/// Facts about a Rust struct and the C struct that it stands for. `whole` also equates their sizes.
+macro_rules! layouts {
+    ($($($whole:ident)? ($rust:ty, $c:literal) { $($field:ident: $c_field:literal),* })*) => {
+        vec![$(
+            $(layouts!($whole $rust, $c),)?
+            $(format!("offsetof({}, {}) == {}", $c, $c_field, offset_of!($rust, $field)),)*
+        )*]
+    };
+    (whole $rust:ty, $c:literal) => {
+        format!("sizeof({}) == {}", $c, size_of::<$rust>())
+    };
+}
+
+#[track_caller]
+fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
+    let headers = [
+        "opal/mca/accelerator/accelerator.h",
+        "opal/mca/btl/base/base.h",
+        "ompi/mca/pml/ob1/pml_ob1.h",
+        "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
+    ];
+    assert_in_c(name, &headers, open_mpi_flags(include), facts);
+}
+
+#[test]
+fn the_accelerators_layouts_agree() {
+    let facts = layouts! {
+        whole (abi::Object, "opal_object_t") { class: "obj_class", references: "obj_reference_count" }
+        whole (abi::Class, "opal_class_t") {
+            name: "cls_name", parent: "cls_parent", construct: "cls_construct", destruct: "cls_destruct",
+            initialized: "cls_initialized", depth: "cls_depth", constructors: "cls_construct_array",
+            destructors: "cls_destruct_array", size: "cls_sizeof"
+        }
+        whole (abi::Component, "mca_base_component_t") {
+            project: "mca_project_name", project_version: "mca_project_major_version", framework: "mca_type_name",
+            framework_version: "mca_type_major_version", name: "mca_component_name",
+            version: "mca_component_major_version", open: "mca_open_component", close: "mca_close_component",
+            query: "mca_query_component", register: "mca_register_component_params", flags: "mca_component_flags"
+        }
+        whole (abi::AcceleratorComponent, "opal_accelerator_base_component_t") {
+            data: "base_data", init: "accelerator_init", finalize: "accelerator_finalize"
+        }
+        whole (abi::HandleObject, "opal_accelerator_stream_t") { handle: "stream" }
+        whole (abi::HandleObject, "opal_accelerator_event_t") { handle: "event" }
+        whole (abi::PciAttributes, "opal_accelerator_pci_attr_t") {
+            domain: "domain_id", bus: "bus_id", device: "device_id", function: "function_id"
+        }
+        whole (abi::AcceleratorModule, "opal_accelerator_base_module_t") {
+            check_addr: "check_addr", create_stream: "create_stream", create_event: "create_event",
+            record_event: "record_event", query_event: "query_event", mem_copy_async: "mem_copy_async",
+            mem_copy: "mem_copy", mem_move: "mem_move", mem_alloc: "mem_alloc", mem_release: "mem_release",
+            get_address_range: "get_address_range", host_register: "host_register", host_unregister: "host_unregister",
+            get_device: "get_device", get_device_pci_attr: "get_device_pci_attr",
+            device_can_access_peer: "device_can_access_peer", get_buffer_id: "get_buffer_id"
+        }
+    };
+    assert_of_open_mpi("accelerator-layouts", &reference!(HEADERS), &facts);
+}
+
+#[test]
+fn the_transports_layouts_agree() {
+    let mut facts = layouts! {
+        whole (abi::ListItem, "opal_list_item_t") { next: "opal_list_next", previous: "opal_list_prev" }
+        whole (abi::List, "opal_list_t") { sentinel: "opal_list_sentinel", length: "opal_list_length" }
+        whole (btl::Segment, "mca_btl_base_segment_t") { address: "seg_addr", length: "seg_len" }
+        whole (btl::Descriptor, "mca_btl_base_descriptor_t") {
+            segments: "des_segments", segment_count: "des_segment_count", callback: "des_cbfunc",
+            callback_data: "des_cbdata", context: "des_context", flags: "des_flags", order: "order"
+        }
+        whole (btl::Arrival, "mca_btl_base_receive_descriptor_t") {
+            endpoint: "endpoint", segments: "des_segments", segment_count: "des_segment_count", tag: "tag",
+            callback_data: "cbdata"
+        }
+        whole (btl::Trigger, "mca_btl_active_message_callback_t") { callback: "cbfunc", callback_data: "cbdata" }
+        (btl::Module, "mca_btl_base_module_t") { component: "btl_component", allocate: "btl_alloc", free: "btl_free" }
+        whole (ob1::RendezvousHeader, "mca_pml_ob1_rendezvous_hdr_t") {
+            message_bytes: "hdr_msg_length", send_request: "hdr_src_req"
+        }
+        whole (ob1::AckHeader, "mca_pml_ob1_ack_hdr_t") {
+            send_request: "hdr_src_req", receive_request: "hdr_dst_req", offset: "hdr_send_offset",
+            bytes: "hdr_send_size"
+        }
+        whole (ob1::FragmentHeader, "mca_pml_ob1_frag_hdr_t") {
+            offset: "hdr_frag_offset", send_request: "hdr_src_req", receive_request: "hdr_dst_req"
+        }
+        (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
+        whole (ob1::Convertor, "opal_convertor_t") { flags: "flags" }
+        whole (ob1::Request, "mca_pml_base_request_t") {
+            error: "req_ompi.req_status.MPI_ERROR", datatype: "req_datatype", convertor: "req_convertor",
+            address: "req_addr", count: "req_count"
+        }
+        (ob1::RdmaFragment, "mca_pml_ob1_rdma_frag_t") { request: "rdma_req" }
+    };
+    let data_path = [
+        ("prepare_src", offset_of!(btl::Module, data_path.prepare_source)),
+        ("send", offset_of!(btl::Module, data_path.send)),
+        ("sendi", offset_of!(btl::Module, data_path.send_inline)),
+        ("get", offset_of!(btl::Module, data_path.get)),
+    ];
+    facts.extend(data_path.map(|(name, at)| format!("offsetof(mca_btl_base_module_t, btl_{name}) == {at}")));
+    assert_of_open_mpi("transport-layouts", &reference!(HEADERS), &facts);
+}
+
+#[test]
+fn the_constants_agree() {
+    let constants = [
+        ("OPAL_SUCCESS", abi::SUCCESS.into()),
+        ("OPAL_ERROR", abi::ERROR.into()),
+        ("OPAL_ERR_OUT_OF_RESOURCE", abi::ERR_OUT_OF_RESOURCE.into()),
+        ("OPAL_ERR_RESOURCE_BUSY", abi::ERR_RESOURCE_BUSY.into()),
+        ("OPAL_ERR_BAD_PARAM", abi::ERR_BAD_PARAM.into()),
+        ("OPAL_ERR_NOT_AVAILABLE", abi::ERR_NOT_AVAILABLE.into()),
+        ("MPI_ERR_OTHER", abi::MPI_ERR_OTHER.into()),
+        ("MCA_ACCELERATOR_NO_DEVICE_ID", abi::NO_DEVICE_ID.into()),
+        ("MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY", abi::ADDRESS_IS_UNIFIED as i64),
+        ("MCA_ACCELERATOR_TRANSFER_DTOD", (*abi::TRANSFER_TYPES.end()).into()),
+        ("MCA_BTL_DES_FLAGS_BTL_OWNERSHIP", btl::FLAG_BTL_OWNS.into()),
+        ("MCA_BTL_DES_SEND_ALWAYS_CALLBACK", btl::FLAG_ALWAYS_CALL_BACK.into()),
+        ("MCA_BTL_NO_ORDER", btl::NO_ORDER.into()),
+        ("MCA_PML_OB1_HDR_TYPE_MATCH", ob1::TAG_MATCH.into()),
+        ("MCA_PML_OB1_HDR_TYPE_RNDV", ob1::TAG_RENDEZVOUS.into()),
+        ("MCA_PML_OB1_HDR_TYPE_ACK", ob1::TAG_ACK.into()),
+        ("MCA_PML_OB1_HDR_TYPE_FRAG", ob1::TAG_FRAGMENT.into()),
+        ("OMPI_PML_OB1_MATCH_HDR_LEN", ob1::MATCH_HEADER_BYTES as i64),
+        ("sizeof(mca_pml_ob1_rdma_frag_t)", ob1::RdmaFragment::SIZE as i64),
+        ("OPAL_DATATYPE_FLAG_CONTIGUOUS", ob1::DATATYPE_CONTIGUOUS.into()),
+        ("OPAL_DATATYPE_FLAG_NO_GAPS", ob1::DATATYPE_NO_GAPS.into()),
+        ("CONVERTOR_ACCELERATOR", ob1::CONVERTOR_ON_DEVICE.into()),
+    ];
+    assert_of_open_mpi("constants", &reference!(HEADERS), &constants.map(|(name, value)| format!("{name} == {value}")));
+}

@@ -1,0 +1,122 @@
+//! The HIP back end against the real ROCm: its library, compiler, headers and bindings. None of this needs a GPU.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_void};
+use std::fs;
+use std::mem::{ManuallyDrop, offset_of};
+use std::path::Path;
+use std::process::Command;
+
+use ferry::device::driver::{self, Driver};
+use ferry::device::hip::{self, Conventions, Hip, PointerAttributes};
+use ferry::device::hiprtc::Compiler;
+use ferry::device::{IpcHandle, Runtime, kernels};
+use libloading::Library;
+
+use crate::harness::Job;
+use crate::harness::build::{assert_in_c, run_tool, scratch};
+
+const LIBRARY: &str = "rocm/lib/libamdhip64.so";
+
+/// The names that the back end looks up, every one of which the real library must have.
+fn functions(path: &Path) -> Vec<String> {
+    // SAFETY: the runtime's initialisers have no preconditions, and it is never unloaded.
+    let library = ManuallyDrop::new(unsafe { Library::new(path) }.unwrap());
+    let names = RefCell::new(Vec::new());
+    let lookup = |name: &str| {
+        names.borrow_mut().push(name.to_owned());
+        // SAFETY: only the address is taken.
+        Some(*unsafe { library.get::<*mut c_void>(name.as_bytes()) }.expect(name))
+    };
+    assert_eq!(Driver::<Hip>::load(&lookup, path.into()).unwrap().version(), (6, 3));
+    names.into_inner()
+}
+
+/// Each as a C expression, the prefix that bindgen gives it, and ferry's value.
+fn constants(conventions: Conventions) -> Vec<(&'static str, &'static str, i64)> {
+    vec![
+        ("hipMemoryTypeDevice", "hipMemoryType_", conventions.memory_device.into()),
+        ("hipIpcMemLazyEnablePeerAccess", "", conventions.ipc_lazy_peer_access.into()),
+        ("HIP_POINTER_ATTRIBUTE_BUFFER_ID", "hipPointer_attribute_", hip::POINTER_BUFFER_ID.into()),
+        ("hipDeviceAttributeMultiprocessorCount", "hipDeviceAttribute_t_", hip::DEVICE_MULTIPROCESSORS.into()),
+        ("hipDeviceAttributeHdpMemFlushCntl", "hipDeviceAttribute_t_", hip::DEVICE_HDP_FLUSH_REGISTER.into()),
+        ("hipDeviceAttributeIsLargeBar", "hipDeviceAttribute_t_", hip::DEVICE_IS_LARGE_BAR.into()),
+        ("hipMemcpyDefault", "hipMemcpyKind_", hip::COPY_ANY_DIRECTION.into()),
+        ("hipErrorNotReady", "hipError_t_", driver::NOT_READY.into()),
+        ("hipHostRegisterPortable | hipHostRegisterMapped", "", driver::PIN_PORTABLE_AND_MAPPED.into()),
+        ("hipStreamNonBlocking", "", driver::STREAM_NON_BLOCKING.into()),
+        ("hipEventDisableTiming", "", driver::EVENT_WITHOUT_TIMING.into()),
+    ]
+}
+
+const SIZES: [(&str, usize); 3] = [
+    ("hipPointerAttribute_t", size_of::<PointerAttributes>()),
+    ("hipIpcMemHandle_t", size_of::<IpcHandle>()),
+    ("hipUUID", 16),
+];
+
+const POINTER_FIELDS: [(&str, usize); 6] = [
+    ("type", offset_of!(PointerAttributes, memory_type)),
+    ("device", offset_of!(PointerAttributes, ordinal)),
+    ("devicePointer", offset_of!(PointerAttributes, device_pointer)),
+    ("hostPointer", offset_of!(PointerAttributes, host_pointer)),
+    ("isManaged", offset_of!(PointerAttributes, is_managed)),
+    ("allocationFlags", offset_of!(PointerAttributes, allocation_flags)),
+];
+
+#[test]
+fn the_headers_of_rocm_5_agree() {
+    let (headers, library) = (reference!("debian/usr/include"), reference!(LIBRARY));
+    let mut facts = vec!["HIP_VERSION_MAJOR == 5".to_owned()];
+    facts.extend(functions(&library).iter().map(|name| format!("sizeof &{name}")));
+    facts.extend(constants(hip::ROCM_5).iter().map(|(name, _, value)| format!("({name}) == {value}")));
+    facts.extend(SIZES.map(|(name, size)| format!("sizeof({name}) == {size}")));
+    facts.extend(POINTER_FIELDS.map(|(name, at)| format!("offsetof(hipPointerAttribute_t, {name}) == {at}")));
+    let flags = vec!["-D__HIP_PLATFORM_AMD__".into(), format!("-isystem{}", headers.display())];
+    assert_in_c("rocm_5", &["hip/hip_runtime_api.h"], flags, &facts);
+}
+
+#[test]
+fn the_bindings_of_rocm_6_and_7_agree() {
+    let (bindings, library) = (reference!("rocm-bindings"), reference!(LIBRARY));
+    let mut facts: Vec<_> = functions(&library).iter().map(|name| format!("size_of_val(&{name}) == 0")).collect();
+    facts.extend(constants(hip::ROCM_6_AND_LATER).iter().map(|(name, of, value)| format!("({of}{name}) == {value}")));
+    facts.extend(SIZES.map(|(name, size)| format!("size_of::<{name}>() == {size}")));
+    for (name, at) in POINTER_FIELDS {
+        facts.push(format!("std::mem::offset_of!(hipPointerAttribute_t, {}) == {at}", name.replace("type", "type_")));
+    }
+    let asserts: String = facts.iter().map(|fact| format!("const _: () = assert!({fact});\n")).collect();
+    // HIP's patch numbers in ROCm 6.2, 6.4, 7.0 and 7.14.
+    for patch in [41134, 43484, 51831, 60850] {
+        let (file, source) = (bindings.join(format!("bindings_{patch}.rs")), scratch(&format!("rocm_{patch}.rs")));
+        fs::write(&source, format!("include!({file:?});\n{asserts}")).unwrap();
+        let flags = ["--edition=2021", "--crate-type=lib", "--emit=metadata", "-Awarnings", "-o"];
+        run_tool(Command::new("rustc").args(flags).arg(source.with_extension("rmeta")).arg(source));
+    }
+}
+
+#[test]
+fn the_real_runtime_without_a_device_is_harmless() {
+    let folder = reference!("rocm/lib");
+    let mut job = Job::new("routes", &["host_messages_beside_an_empty_runtime"]).without_gpu();
+    for rank in 0..2 {
+        job = job.rank_env(rank, "LD_LIBRARY_PATH", folder.display());
+    }
+    let outcome = job.env("FERRY_TEST_RUNTIME", "hip").env("HIP_VISIBLE_DEVICES", -1).run();
+    outcome.each_has("pinned_bytes", ..=0).each_has("device_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn the_kernels_compile_with_hiprtc() {
+    const MACHINE_AMDGPU: [u8; 2] = [224, 0];
+    let compiler = Compiler::beside(&reference!(LIBRARY), 6).unwrap();
+    // The low byte of an AMDGPU object's ELF flags names its processor.
+    for (target, processor) in [("gfx90a", 0x3f), ("gfx942", 0x4c), ("gfx1100", 0x41)] {
+        let option = CString::new(format!("--offload-arch={target}")).unwrap();
+        for source in kernels::ALL {
+            let code = compiler.compile(source, &[&option]);
+            let code = code.unwrap_or_else(|error| panic!("{} for {target}: {error}", source.name));
+            assert_eq!((&code[..4], &code[18..20], code[48]), (&b"\x7fELF"[..], &MACHINE_AMDGPU[..], processor));
+        }
+    }
+}
