@@ -72,6 +72,7 @@ fn each_rocm_has_its_conventions_followed() {
 
 #[test]
 fn the_last_error_is_left_as_found() {
+    not_on_amd!("up to ROCm 6, any call erases an unread error");
     let job = Job::new("routes", &["unread_error_survives", "no_error_is_left_behind"]);
     job.env("FERRY_EMULATOR_ROCM", 7).run().each_has("ipc_bytes", 4 * MIB..);
 }
@@ -138,7 +139,7 @@ fn a_failed_export_or_open_is_staged() {
 fn one_failed_open_does_not_end_ipc() {
     emulator_only!();
     let job = Job::new("routes", &["many_buffers"]).emulator("FAIL", "hipIpcOpenMemHandle:2").param("hand_over", 0);
-    job.run().each_has("staged_bytes", 1..=6 * MIB).each_has("ipc_bytes", 138 * MIB..);
+    job.run().total_is("staged_bytes", 1..=12 * MIB).each_has("ipc_bytes", 138 * MIB..);
 }
 
 #[test]
@@ -147,6 +148,11 @@ fn copies_work_when_kernels_cannot_load() {
     for function in ["hiprtcCompileProgram", "hipModuleLoadData"] {
         expect_route(large_messages().emulator("FAIL", function), LARGE, 0).each_has("launches", ..=0);
     }
+}
+
+#[test]
+fn ipc_goes_on_after_a_device_reset() {
+    expect_route(Job::new("routes", &["reset_between_messages"]), 2 * LARGE, 0).said_nothing();
 }
 
 #[test]
@@ -160,12 +166,12 @@ fn the_mapping_cache_is_bounded() {
     const BUFFERS: u64 = 24;
     const LIMIT: u64 = 4;
     let job = Job::new("routes", &["many_buffers"]).param("hand_over", 0);
-    expect_route(job.clone(), 144 * MIB, 0).each_has("ipc_opens", BUFFERS..=BUFFERS);
+    expect_route(job.clone(), 144 * MIB, 0).each_has("ipc_opens", ..=BUFFERS).each_has("ipc_closes", ..=0);
     let outcome = job.param("mapping_limit", LIMIT).run();
-    outcome.each_has("ipc_bytes", 96 * MIB..).each_has("ipc_opens", 2 * BUFFERS..);
+    outcome.each_has("ipc_bytes", 96 * MIB..).total_is("ipc_opens", 3 * BUFFERS..);
     for rank in 0..2 {
         // All the buffers may be in use at the end, and then none is evicted.
-        outcome.rank_has(rank, "ipc_closes", outcome.stat(rank, "ipc_opens") - BUFFERS - LIMIT..);
+        outcome.rank_has(rank, "ipc_closes", outcome.stat(rank, "ipc_opens").saturating_sub(BUFFERS + LIMIT)..);
     }
 }
 

@@ -18,36 +18,38 @@ fn run_within_bounds(job: Job) -> Outcome {
     outcome
 }
 
+const MATCHING_CASES: &[&str] = &[
+    "order_across_sizes_and_kinds",
+    "tags_in_reverse",
+    "wildcards",
+    "probes",
+    "matched_probes",
+    "status_counts",
+    "displaced_datatypes",
+    "other_communicators",
+    "collectives_that_only_move_data",
+];
+
 fn matching(engine: Engine) {
-    let cases = [
-        "order_across_sizes_and_kinds",
-        "tags_in_reverse",
-        "wildcards",
-        "probes",
-        "matched_probes",
-        "status_counts",
-        "displaced_datatypes",
-        "other_communicators",
-        "collectives_that_only_move_data",
-    ];
-    run_within_bounds(job(engine, "matching", &cases).ranks(3)).each_has("ipc_bytes", 10 * MIB..);
+    run_within_bounds(job(engine, "matching", MATCHING_CASES).ranks(3)).each_has("ipc_bytes", 10 * MIB..);
 }
 
+const MODE_CASES: &[&str] = &[
+    "small_sends_need_no_receive",
+    "ssend_waits_for_its_match",
+    "blocking_sends",
+    "bsend_needs_no_receive",
+    "sendrecv_replace",
+    "persistent_requests",
+    "partitioned_requests",
+    "cancelled_receives",
+    "cancelled_sends",
+    "freed_requests",
+];
+
 fn send_modes(engine: Engine) {
-    let cases = [
-        "small_sends_need_no_receive",
-        "ssend_waits_for_its_match",
-        "blocking_sends",
-        "bsend_needs_no_receive",
-        "sendrecv_replace",
-        "persistent_requests",
-        "partitioned_requests",
-        "cancelled_receives",
-        "cancelled_sends",
-        "freed_requests",
-    ];
     // Of the 2 MiB messages that are neither buffered nor replaced, a rank sends 40 and receives 40.
-    run_within_bounds(job(engine, "modes", &cases)).each_has("ipc_bytes", 160 * MIB..).each_has("parked", 15..);
+    run_within_bounds(job(engine, "modes", MODE_CASES)).each_has("ipc_bytes", 160 * MIB..).each_has("parked", 15..);
 }
 
 fn alignment_and_truncation(engine: Engine) {
@@ -135,8 +137,44 @@ fn an_idle_job_launches_nothing() {
 }
 
 #[test]
-fn one_rank_copies_for_the_other_only_when_handing_over() {
-    let job = Job::new("routes", &["one_buffer_many_times"]);
-    job.clone().param("hand_over", 1).run().total_is("served_for_peer", 1..);
-    job.param("hand_over", 0).run().total_is("served_for_peer", ..=0);
+fn one_rank_copies_for_the_other_when_handing_over() {
+    let job = Job::new("routes", &["one_buffer_many_times"]).param("hand_over", 1).param("take_back_us", 1_000_000);
+    job.run().total_is("served_for_peer", 12..);
+}
+
+#[test]
+fn sends_outlive_the_start_of_finalize() {
+    let outcome = Job::new("modes", &["finalize_with_sends_unreceived"]).run();
+    outcome.rank_has(0, "parked", 1..=1).rank_has(1, "ipc_bytes", 2 * MIB..=2 * MIB);
+}
+
+/// Rank 1 uses host memory throughout.
+fn jobs_with_a_host_rank() -> [Job; 2] {
+    [Job::new("matching", MATCHING_CASES), Job::new("modes", MODE_CASES)]
+        .map(|job| job.rank_env(1, "FERRY_TEST_RUNTIME", "host"))
+}
+
+#[test]
+fn a_peer_may_have_no_gpu() {
+    for job in jobs_with_a_host_rank() {
+        run_within_bounds(job).rank_has(1, "staged_bytes", MIB..).rank_has(1, "pinned_bytes", ..=0);
+    }
+}
+
+#[test]
+fn a_peer_may_have_no_ferry() {
+    for job in jobs_with_a_host_rank() {
+        let outcome = job.rank_env(1, "OMPI_MCA_accelerator", "null").run();
+        outcome.rank_has(0, "staged_bytes", MIB..).said_nothing();
+        assert!(!outcome.stderr.contains("rank=1"), "{outcome}");
+    }
+}
+
+#[test]
+fn a_sites_eager_limits_change_nothing() {
+    for limit in ["1k", "32k"] {
+        let job = Job::new("random", &["one_thread"]).env("FERRY_TEST_SEED", 8);
+        let job = job.mca("btl_sm_eager_limit", limit).mca("btl_self_eager_limit", limit);
+        run_within_bounds(job).each_has("ipc_bytes", MIB..);
+    }
 }

@@ -73,5 +73,6 @@ fn the_limits_answer_to_the_stock_names() {
 
 #[test]
 fn the_cpu_never_copies_without_a_large_bar() {
+    not_on_amd!("the GPU may have a large BAR");
     expect_limits(Job::new("vtable", &["copies_around_the_limits"]).param("memcpyD2H_limit", MIB), 0, 0);
 }

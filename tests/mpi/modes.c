@@ -234,7 +234,26 @@ static void freed_requests(void) {
     }
 }
 
+/* Rank 0 goes into MPI_Finalize with a parked send and a freed one unreceived. Ends its job. */
+static void finalize_with_sends_unreceived(void) {
+    void *small = filled(DEVICE, 100, rank), *large = filled(DEVICE, LARGEST, rank);
+    if (rank == 0) {
+        MPI_Request request;
+        MPI_Send(small, 100, MPI_BYTE, 1, 0, WORLD);
+        release(DEVICE, small);
+        MPI_Isend(large, LARGEST, MPI_BYTE, 1, 0, WORLD, &request);
+        MPI_Request_free(&request);
+    } else if (rank == 1) {
+        /* Only makes it likely that rank 0 is there first. */
+        usleep(200000);
+        receive_pattern(small, 100, 0, 0);
+        receive_pattern(large, LARGEST, 0, 0);
+        printf("ok %s\n", current_case);
+    }
+    exit(MPI_Finalize());
+}
+
 CASES(CASE(ssend_waits_for_its_match), CASE(blocking_sends), CASE(bsend_needs_no_receive),
       CASE(small_sends_need_no_receive), CASE(thousands_of_small_sends), CASE(sendrecv_replace),
       CASE(persistent_requests), CASE(partitioned_requests), CASE(cancelled_receives), CASE(cancelled_sends),
-      CASE(freed_requests))
+      CASE(freed_requests), CASE(finalize_with_sends_unreceived))

@@ -13,6 +13,15 @@ static void small_messages(void) {
     for (size_t bytes = 1; bytes < 4 * KIB; bytes *= 7) shift_ring_between(DEVICE, DEVICE, bytes);
 }
 
+/* Everything that ferry holds on the device goes, in the middle of a job. 8 MiB sent and 8 MiB received. */
+static void reset_between_messages(void) {
+    for (int round = 0; round < 2; round++) {
+        large_messages();
+        MPI_Barrier(WORLD);
+        GPU(DeviceReset);
+    }
+}
+
 static void send_to_self(void *out, void *in, size_t bytes) {
     static int seed;
     fill(out, bytes, ++seed);
@@ -174,4 +183,5 @@ CASES(CASE(large_messages), CASE(small_messages), CASE(large_self_message), CASE
       CASE(every_pair_of_kinds), CASE(host_messages), CASE_WITH(host_messages_load_no_runtime, LATE_RUNTIME),
       CASE_WITH(host_messages_beside_an_empty_runtime, LATE_RUNTIME), CASE(buffers_on_two_devices),
       CASE(other_devices_are_untouched), CASE_WITH(messages_from_a_new_thread, THREADED),
-      CASE(no_error_is_left_behind), CASE(unread_error_survives), CASE(one_buffer_many_times), CASE(many_buffers))
+      CASE(no_error_is_left_behind), CASE(unread_error_survives), CASE(one_buffer_many_times), CASE(many_buffers),
+      CASE(reset_between_messages))

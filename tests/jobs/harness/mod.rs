@@ -34,6 +34,15 @@ macro_rules! emulator_only {
     };
 }
 
+/// Starts a test that holds on the emulator and on CUDA.
+macro_rules! not_on_amd {
+    ($reason:literal) => {
+        if $crate::harness::real_runtime().as_deref() == Some("hip") {
+            return $crate::harness::announce_skip($reason);
+        }
+    };
+}
+
 /// The path of something that tests/fetch-references unpacks. The test is skipped without it.
 macro_rules! reference {
     ($name:expr) => {{
