@@ -104,8 +104,8 @@ pub trait Vendor: Sized + Sync + Send {
     fn version(&self) -> (u32, u32);
     /// The error for a status, after hiding it from the application.
     fn failure(&self, call: &'static str, code: c_int) -> Error;
-    /// Hides an expected failure from the application.
-    fn clear_error(&self) {}
+    /// Hides from the application that a query found unfinished work.
+    fn hide_not_ready(&self) {}
     fn ipc_open_flags(&self) -> c_uint;
     /// Fills in what only this vendor reports.
     fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
@@ -159,7 +159,7 @@ impl<V: Vendor> Driver<V> {
         match status {
             0 => Ok(true),
             NOT_READY => {
-                self.vendor.clear_error();
+                self.vendor.hide_not_ready();
                 Ok(false)
             }
             _ => Err(self.vendor.failure(call, status)),

@@ -1,6 +1,6 @@
 //! What is particular to HIP, from ROCm 5.7 to 7.
 
-use super::driver::{Entry, Lookup, Vendor, call, functions};
+use super::driver::{Entry, Lookup, NOT_READY, Vendor, call, functions};
 use super::kernels::Source;
 use super::runtime::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 functions!(Api {
     take_last_error: ["hipGetLastError"]();
+    last_error: ["hipPeekAtLastError"]();
     pointer_attributes: ["hipPointerGetAttributes"](&mut PointerAttributes, usize);
     pointer_attribute: ["hipPointerGetAttribute"](&mut u64, c_int, usize);
     address_range: ["hipMemGetAddressRange"](&mut usize, &mut usize, usize);
@@ -53,6 +54,11 @@ pub struct Hip {
 }
 
 impl Hip {
+    fn clear_error(&self) {
+        // SAFETY: it takes nothing.
+        unsafe { (self.api.take_last_error.function)() };
+    }
+
     /// For calls that fail in the normal course of things, and so must not build an `Error`.
     #[inline]
     fn probe<Signature>(&self, entry: &Entry<Signature>, call: impl FnOnce(&Signature) -> c_int) -> Option<()> {
@@ -89,9 +95,12 @@ impl Vendor for Hip {
         Error::Call { call, code, text: text.unwrap_or(c"unknown error").to_string_lossy().into() }
     }
 
-    fn clear_error(&self) {
+    /// ROCm 7 may not have recorded it, and the error on record is then the application's.
+    fn hide_not_ready(&self) {
         // SAFETY: it takes nothing.
-        unsafe { (self.api.take_last_error.function)() };
+        if unsafe { (self.api.last_error.function)() } == NOT_READY {
+            self.clear_error();
+        }
     }
 
     fn ipc_open_flags(&self) -> c_uint {

@@ -22,9 +22,9 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipEventQuery hipEventRecord hipFree hipGetDevice hipGetDeviceCount hipGetErrorString hipGetLastError
         hipHostGetDevicePointer hipHostRegister hipHostUnregister hipInit hipIpcCloseMemHandle hipIpcGetMemHandle
         hipIpcOpenMemHandle hipMalloc hipMemGetAddressRange hipMemGetInfo hipMemcpy hipMemcpyAsync
-        hipModuleGetFunction hipModuleLaunchKernel hipModuleLoadData hipPointerGetAttribute hipPointerGetAttributes
-        hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy hipStreamQuery
-        hipStreamSynchronize hipStreamWriteValue64
+        hipModuleGetFunction hipModuleLaunchKernel hipModuleLoadData hipPeekAtLastError hipPointerGetAttribute
+        hipPointerGetAttributes hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy
+        hipStreamQuery hipStreamSynchronize hipStreamWriteValue64
     }
 }
 

@@ -74,7 +74,8 @@ fn each_rocm_has_its_conventions_followed() {
 fn the_last_error_is_left_as_found() {
     not_on_amd!("up to ROCm 6, any call erases an unread error");
     let job = Job::new("routes", &["unread_error_survives", "no_error_is_left_behind"]);
-    job.env("FERRY_EMULATOR_ROCM", 7).run().each_has("ipc_bytes", 4 * MIB..);
+    // A slow device makes ferry poll unfinished work.
+    job.env("FERRY_EMULATOR_ROCM", 7).env("FERRY_EMULATOR_DELAY_US", 20_000).run().each_has("ipc_bytes", 4 * MIB..);
 }
 
 #[test]
