@@ -120,8 +120,8 @@ fn thousands_of_unmatched_sends_are_parked() {
 }
 
 #[test]
-fn memory_is_bounded_however_many_messages_wait() {
-    run_within_bounds(Job::new("extremes", &["many_pending_messages"]).ranks(4)).each_has("pinned_bytes", 1..);
+fn memory_is_bounded_with_many_peers_and_pending_messages() {
+    run_within_bounds(Job::new("extremes", &["many_pending_messages"]).ranks(8)).each_has("pinned_bytes", 1..);
 }
 
 #[test]

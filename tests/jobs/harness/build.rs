@@ -63,7 +63,7 @@ pub fn ferry() -> &'static Path {
         let folder = profile_folder();
         let profile = folder.file_name().unwrap();
         run_tool(
-            Command::new(env!("CARGO"))
+            Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
                 .current_dir(repository())
                 // Naming this test gives the dependencies the features that they have now, so nothing is built twice.
                 .args(["build", "--workspace", "--lib", "--bins", "--test", "jobs", "--profile"])
