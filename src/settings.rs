@@ -129,6 +129,10 @@ settings! {
         "Messages of up to this many bytes go through the copy kernel, longer ones through the runtime's copy";
     BLOCK_BYTES "block_bytes": Kind::Number(128, 1 << 30), 16 << 10,
         "The copy kernel gives a message one block of threads for this many bytes";
+    PACK_BLOCKS "pack_blocks": Kind::Number(1, 1024), 8,
+        "The datatype kernel starts at most this many blocks of threads for each multiprocessor";
+    TABLE_BYTES "table_bytes": Kind::Number(1 << 10, 1 << 40), 16 << 20,
+        "Device memory for the tables of irregular datatypes, taken when the first is used";
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
         "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";

@@ -26,4 +26,5 @@ macro_rules! modules {
 modules! {
     BENCH "bench",
     COPY "copy",
+    PACK "pack",
 }

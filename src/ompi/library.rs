@@ -48,6 +48,9 @@ symbols! {
     triggers "mca_btl_base_active_message_trigger": *mut Trigger,
     pack "opal_convertor_pack": Convert,
     unpack "opal_convertor_unpack": Convert,
+    opal_datatype_class "opal_datatype_t_class": *const Class,
+    datatype_class "ompi_datatype_t_class": *const Class,
+    basic_datatypes "opal_datatype_basicDatatypes": *const *const super::ob1::Datatype,
 }
 
 // SAFETY: the pointers are to Open MPI's globals, which any thread may use.

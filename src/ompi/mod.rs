@@ -2,6 +2,7 @@
 
 pub mod abi;
 pub mod btl;
+pub mod datatype;
 mod library;
 pub mod ob1;
 pub mod object;

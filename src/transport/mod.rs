@@ -3,6 +3,7 @@
 mod buffer;
 mod direct;
 mod exports;
+mod layouts;
 mod mappings;
 mod node;
 mod receives;

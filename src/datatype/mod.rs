@@ -1,0 +1,13 @@
+//! MPI datatypes as layouts that a kernel can walk. docs/datatypes.md describes them.
+
+mod array;
+mod cache;
+mod layout;
+mod packer;
+mod side;
+
+pub use array::Array;
+pub use cache::layout_of;
+pub use layout::Layout;
+pub use packer::Packer;
+pub use side::Side;

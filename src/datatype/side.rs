@@ -1,0 +1,89 @@
+//! One end of a copy, as the kernel (kernels/pack.cu) takes it.
+
+pub const MOST_LEVELS: usize = 5;
+const WIDEST_WORD: usize = 16;
+
+pub const LEAF_BYTES: u32 = 0;
+/// The table has a displacement for every `leaf_size` bytes.
+pub const LEAF_GRAINS: u32 = 1;
+/// The table is a tree of `Entry`, whose root is the first `leaf_size` of them.
+pub const LEAF_TREE: u32 = 2;
+
+/// Items that each hold `item_bytes` of the packed stream and lie `stride` apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Level {
+    pub item_bytes: usize,
+    pub stride: isize,
+}
+
+impl Level {
+    /// Returns the displacement of the item that holds `offset`, which becomes an offset into that item.
+    pub fn enter(&self, offset: &mut usize) -> isize {
+        let item = *offset / self.item_bytes;
+        *offset %= self.item_bytes;
+        (item as isize).wrapping_mul(self.stride)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Entry {
+    pub packed_start: usize,
+    pub displacement: isize,
+    pub level: Level,
+    pub first_child: u32,
+    /// Zero if the item is plain bytes.
+    pub children: u32,
+}
+
+/// Nested strides, outermost first, around a leaf. It is plain data.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Side {
+    pub(super) levels: [Level; MOST_LEVELS],
+    pub(super) depth: u32,
+    pub(super) leaf: u32,
+    pub(super) leaf_size: usize,
+    /// The table's sizes and displacements, or-ed together.
+    pub(super) table_alignment: usize,
+    /// The device address of the table, or zero if there is none.
+    pub table: usize,
+    /// Of the first byte in packed order, which need not be the lowest.
+    pub address: usize,
+    /// Where in the packed stream the copy starts.
+    pub offset: usize,
+}
+
+impl Side {
+    pub fn contiguous(address: usize) -> Side {
+        Side { address, ..Side::default() }
+    }
+
+    /// The same end, further on in its packed stream.
+    pub fn skip(self, bytes: usize) -> Side {
+        Side { offset: self.offset + bytes, ..self }
+    }
+
+    pub(super) fn levels(&self) -> &[Level] {
+        &self.levels[..self.depth as usize]
+    }
+
+    /// Drops the outer levels whose first item holds all of `bytes`. They would cost a division and narrow the word.
+    pub(super) fn trimmed(mut self, bytes: usize) -> Side {
+        while self.levels().first().is_some_and(|outer| self.offset + bytes <= outer.item_bytes) {
+            self.levels.rotate_left(1);
+            self.depth -= 1;
+        }
+        self
+    }
+
+    /// The widest word that is aligned, and in one piece, throughout `bytes`.
+    pub(super) fn word_bytes(&self, bytes: usize) -> usize {
+        let start = self.address | self.offset | self.table_alignment | bytes | WIDEST_WORD;
+        let all = self.levels().iter().fold(start, |all, level| all | level.item_bytes | level.stride as usize);
+        1 << all.trailing_zeros()
+    }
+}
+
+const _: () = assert!(size_of::<Side>() == 128 && size_of::<Entry>() == 40);

@@ -1,0 +1,179 @@
+//! Open MPI's datatypes: their bounds, their description, and their death.
+
+use super::Ompi;
+use super::abi::{Class, Object};
+use super::ob1::Datatype;
+use memoffset::offset_of;
+use std::ptr;
+use std::sync::OnceLock;
+
+/// Of loops in a description.
+pub const MOST_DEPTH: usize = 32;
+
+const NO_GAPS: u16 = 0x20;
+const LOOP: u16 = 0;
+const END_LOOP: u16 = 1;
+
+/// An `MPI_Datatype`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Handle(pub usize);
+
+/// `count` items that lie `stride` apart.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub displacement: isize,
+    pub count: usize,
+    pub stride: isize,
+    pub item: Item,
+}
+
+#[derive(Clone, Debug)]
+pub enum Item {
+    Bytes(usize),
+    /// Their displacements count from the item's.
+    List(Vec<Part>),
+}
+
+#[repr(C)]
+struct Head {
+    front: Datatype,
+    true_upper_bound: isize,
+    lower_bound: isize,
+    upper_bound: isize,
+}
+
+/// The end of `opal_datatype_t`, which follows a name whose length depends on the build.
+#[repr(C)]
+struct Tail {
+    optimized_elements: usize,
+    optimized: *const Element,
+    basic_counts: usize,
+}
+
+/// One line of a description: blocks of a basic type, or the start or the end of a loop.
+#[repr(C)]
+struct Element {
+    flags: u16,
+    kind: u16,
+    blocks: u32,
+    /// For a loop, the low half is the number of turns.
+    block_length: usize,
+    stride: isize,
+    /// For a loop, its stride.
+    displacement: isize,
+}
+
+const _: () = assert!(offset_of!(Head, lower_bound) == 48 && size_of::<Element>() == 32);
+
+/// Reads up to the end of the current loop.
+fn read_list(ompi: &Ompi, elements: &mut std::slice::Iter<Element>, depth: usize) -> Option<Vec<Part>> {
+    let mut parts = Vec::new();
+    while let Some(element) = elements.next().filter(|element| element.kind != END_LOOP) {
+        let &Element { kind, blocks, block_length, stride, displacement, .. } = element;
+        parts.push(if kind == LOOP {
+            let item = Item::List(read_list(ompi, elements, depth.checked_sub(1)?)?);
+            Part { displacement: 0, count: block_length as u32 as usize, stride: displacement, item }
+        } else {
+            // SAFETY: any other kind is an index into that table.
+            let item = Item::Bytes(block_length * unsafe { (**ompi.basic_datatypes.add(kind.into())).size });
+            Part { displacement, count: blocks as usize, stride, item }
+        });
+    }
+    Some(parts)
+}
+
+/// Every method needs the handle of a live, committed datatype.
+#[expect(clippy::missing_safety_doc, reason = "it is the same for all")]
+impl Handle {
+    #[inline]
+    unsafe fn head<'a>(self) -> &'a Head {
+        // SAFETY: the caller's promise.
+        unsafe { &*(self.0 as *const Head) }
+    }
+
+    /// Whether any number of elements are one run of bytes that starts at the buffer's address.
+    #[inline]
+    pub unsafe fn is_plain(self) -> bool {
+        // SAFETY: the caller's promise.
+        let front = unsafe { &self.head().front };
+        front.flags & NO_GAPS != 0 && front.true_lower_bound == 0
+    }
+
+    pub unsafe fn size(self) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.head() }.front.size
+    }
+
+    pub unsafe fn extent(self) -> isize {
+        // SAFETY: the caller's promise.
+        let head = unsafe { self.head() };
+        head.upper_bound - head.lower_bound
+    }
+
+    /// From the lowest byte of an element to the one past its highest.
+    pub unsafe fn true_bounds(self) -> std::ops::Range<isize> {
+        // SAFETY: the caller's promise.
+        let head = unsafe { self.head() };
+        head.front.true_lower_bound..head.true_upper_bound
+    }
+
+    unsafe fn description<'a>(self, ompi: &Ompi) -> &'a [Element] {
+        // SAFETY: the caller's promise. A type without data may have no description.
+        unsafe {
+            let tail = &*((self.0 + (*ompi.opal_datatype_class).size - size_of::<Tail>()) as *const Tail);
+            if self.size() == 0 { &[] } else { std::slice::from_raw_parts(tail.optimized, tail.optimized_elements) }
+        }
+    }
+
+    /// The displacements of the first and the last block of each line of the description, in the first turn of any loop.
+    pub unsafe fn landmarks(self, ompi: &Ompi) -> impl Iterator<Item = isize> {
+        // SAFETY: the caller's promise.
+        let data = unsafe { self.description(ompi) }.iter().filter(|element| !matches!(element.kind, LOOP | END_LOOP));
+        data.flat_map(|line| [line.displacement, line.displacement + (line.blocks as isize - 1) * line.stride])
+    }
+
+    /// What an element consists of. `None` if it is deeper than `MOST_DEPTH`.
+    pub unsafe fn parts(self, ompi: &Ompi) -> Option<Vec<Part>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_plain() {
+                return Some(vec![Part { displacement: 0, count: 1, stride: 0, item: Item::Bytes(self.size()) }]);
+            }
+            read_list(ompi, &mut self.description(ompi).iter(), MOST_DEPTH)
+        }
+    }
+}
+
+/// Tells of the death of datatypes, by moving them to a subclass that adds only a destructor. Unlike an attribute, that
+/// needs no MPI call and so can be done anywhere.
+pub struct Obituary {
+    on_death: unsafe extern "C" fn(*mut Object),
+    /// The address of the leaked `Class`, which Open MPI writes to.
+    class: OnceLock<usize>,
+}
+
+impl Obituary {
+    pub const fn new(on_death: unsafe extern "C" fn(*mut Object)) -> Obituary {
+        Obituary { on_death, class: OnceLock::new() }
+    }
+
+    /// # Safety
+    /// The datatype is live, and is always given to the same obituary.
+    pub unsafe fn subscribe(&self, ompi: &Ompi, datatype: Handle) {
+        // SAFETY: the caller's promise. Initialising a class again does nothing, except after a finalize.
+        unsafe {
+            let object = datatype.0 as *mut Object;
+            let class = *self.class.get_or_init(|| {
+                let (name, parent) = (c"ferry_datatype_t".as_ptr(), ompi.datatype_class);
+                let (construct, destruct) = (None, Some(self.on_death));
+                let class = Class { name, parent, construct, destruct, initialized: 0, ..ptr::read(parent) };
+                Box::into_raw(Box::new(class)) as usize
+            }) as *mut Class;
+            (ompi.initialize_class)(class);
+            if (*object).class == ompi.datatype_class {
+                (*object).class = class;
+            }
+        }
+    }
+}
