@@ -140,7 +140,7 @@ settings! {
         "Of two ranks on one GPU, the one that used it last issues the copies of both. auto: on where processes take turns on the GPU";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a rank issues a copy that it had handed to its peer";
-    PARK_US "park_us": Kind::Number(0, 1_000_000), 40,
+    PARK_US "park_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a small send that no receive has matched is copied to host memory and completes";
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }

@@ -15,7 +15,7 @@ pub struct Line(pub AtomicU64);
 pub struct Board {
     pub(super) jobs: [[AtomicU64; 4]; RING_JOBS],
     pub(super) jobs_done: [AtomicU64; RING_JOBS],
-    pub(super) batches_done: Line,
+    pub(super) batches_done: [Line; 2],
     pub(super) leaving: Line,
     pub(super) has_failed: Line,
 }
@@ -24,7 +24,7 @@ pub struct Board {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Mark {
-    /// A slot of the ring, or anything larger for the stream's count of batches.
+    /// A slot of the ring, or past those a stream's count of batches.
     pub word: u64,
     pub value: u64,
 }
@@ -39,7 +39,7 @@ pub enum Status {
 impl Board {
     #[inline]
     pub fn status(&self, mark: Mark) -> Status {
-        let word = self.jobs_done.get(mark.word as usize).unwrap_or(&self.batches_done.0);
+        let word = self.jobs_done.get(mark.word as usize).unwrap_or(&self.batches_done[mark.word as usize % 2].0);
         if word.load(Acquire) >= mark.value {
             Status::Done
         } else if self.has_failed.0.load(Acquire) != 0 {

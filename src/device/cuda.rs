@@ -19,7 +19,28 @@ functions!(Api {
     pop_context: ["cuCtxPopCurrent_v2"](&mut usize);
     copy: ["cuMemcpy"](usize, usize, usize);
     copy_async: ["cuMemcpyAsync"](usize, usize, usize, Stream);
+    copy_rows: ["cuMemcpy2DAsync_v2"](&RowCopy, Stream);
 });
+
+#[derive(Default)]
+#[repr(C)]
+struct RowCopyEnd {
+    column_and_row: [usize; 2],
+    memory_type: c_uint,
+    host: usize,
+    device: usize,
+    array: usize,
+    pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct RowCopy {
+    from: RowCopyEnd,
+    to: RowCopyEnd,
+    row_bytes: usize,
+    rows: usize,
+}
 
 const POINTER_CONTEXT: c_int = 1;
 const POINTER_MEMORY_TYPE: c_int = 2;
@@ -29,6 +50,7 @@ const POINTER_IS_MANAGED: c_int = 8;
 const POINTER_ORDINAL: c_int = 9;
 const POINTER_RANGE_START: c_int = 11;
 const POINTER_RANGE_SIZE: c_int = 12;
+const MEMORY_HOST: u64 = 1;
 const MEMORY_DEVICE: u64 = 2;
 const DEVICE_MPS_ENABLED: c_int = 133;
 const IPC_LAZY_PEER_ACCESS: c_uint = 1;
@@ -152,6 +174,12 @@ impl Vendor for Cuda {
         Some(Allocation { base: base as usize, size: size as usize, id, device, is_managed: managed != 0 })
     }
 
+    fn classify(&self, address: usize) -> Option<(i32, bool)> {
+        let [memory_type, managed, ordinal] =
+            self.query([POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL], address)?;
+        (memory_type == MEMORY_DEVICE || managed != 0).then_some((ordinal as i32, managed != 0))
+    }
+
     fn make_copies_synchronous(&self, allocation: &Allocation) {
         // Open MPI and UCX set this too, and programs that send right after a cudaMemcpy rely on it.
         if self.query([POINTER_SYNC_MEMOPS], allocation.base) == Some([0]) {
@@ -165,5 +193,18 @@ impl Vendor for Cuda {
             Some(stream) => call!(self, self.api.copy_async, to, from, bytes, stream),
             None => call!(self, self.api.copy, to, from, bytes),
         }
+    }
+
+    /// The driver gives a small flat upload to the compute engine, and one of two rows to a copy engine.
+    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+        let two_rows = |offset: usize, pitch: usize| {
+            let from =
+                RowCopyEnd { memory_type: MEMORY_HOST as c_uint, host: from + offset, pitch, ..Default::default() };
+            let to =
+                RowCopyEnd { memory_type: MEMORY_DEVICE as c_uint, device: to + offset, pitch, ..Default::default() };
+            call!(self, self.api.copy_rows, &RowCopy { from, to, row_bytes: pitch, rows: 2 }, stream)
+        };
+        two_rows(0, bytes / 2)?;
+        if bytes % 2 == 1 { two_rows(bytes - 2, 1) } else { Ok(()) }
     }
 }

@@ -90,16 +90,27 @@ fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
     })
 }
 
-/// The device allocation around an address, or `None` for host memory.
 #[inline]
-pub fn locate(address: usize) -> Option<Allocation> {
+fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
     if address == 0 {
         return None;
     }
     match IN_USE.get() {
-        Some(runtime) => runtime.locate(address),
-        None => candidates().find_map(|runtime| runtime.locate(address).inspect(|_| _ = settle_on(runtime))),
+        Some(runtime) => question(*runtime),
+        None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))),
     }
+}
+
+/// The device allocation around an address, or `None` for host memory.
+#[inline]
+pub fn locate(address: usize) -> Option<Allocation> {
+    ask(address, |runtime| runtime.locate(address))
+}
+
+/// The device of an address and whether it is managed, or `None` for host memory. Cheaper than `locate`.
+#[inline]
+pub fn classify(address: usize) -> Option<(i32, bool)> {
+    ask(address, |runtime| runtime.classify(address))
 }
 
 /// False in a process that has never given MPI a device buffer.

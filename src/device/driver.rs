@@ -116,12 +116,19 @@ pub trait Vendor: Sized + Sync + Send {
     fn select(&self, device: Device) -> Result<Option<Device>>;
     fn restore(&self, previous: Device);
     fn locate(&self, address: usize) -> Option<Allocation>;
+    fn classify(&self, address: usize) -> Option<(i32, bool)>;
     fn make_copies_synchronous(&self, _allocation: &Allocation) {}
     /// Blocking when there is no stream.
     ///
     /// # Safety
     /// As for `Runtime::copy_async`.
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()>;
+    /// # Safety
+    /// As for `Runtime::copy_async`.
+    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(to, from, bytes, Some(stream)) }
+    }
 }
 
 pub struct Driver<V> {
@@ -238,6 +245,10 @@ impl<V: Vendor> Runtime for Driver<V> {
         self.vendor.locate(address)
     }
 
+    fn classify(&self, address: usize) -> Option<(i32, bool)> {
+        self.vendor.classify(address)
+    }
+
     fn make_copies_synchronous(&self, allocation: &Allocation) {
         self.vendor.make_copies_synchronous(allocation);
     }
@@ -274,6 +285,11 @@ impl<V: Vendor> Runtime for Driver<V> {
     unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.vendor.copy(to, from, bytes, Some(stream)) }
+    }
+
+    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.upload_out_of_turn(to, from, bytes, stream) }
     }
 
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {

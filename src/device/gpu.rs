@@ -28,6 +28,8 @@ pub struct Gpu {
 static GPUS: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
 
 const WITNESS_BYTES: usize = 256;
+/// A plain upload of these sizes waits for this process's turn on a time-sliced GPU, and need not.
+const IN_TURN_UPLOADS: std::ops::Range<usize> = 2..32 << 10;
 
 impl Gpu {
     /// The GPU that owns an allocation.
@@ -197,8 +199,20 @@ impl Gpu {
             unsafe { bar::write(self, to, data) };
             return Ok(());
         }
+        let (from, bytes) = (data.as_ptr() as usize, data.len());
+        if self.info.time_sliced
+            && IN_TURN_UPLOADS.contains(&bytes)
+            && settings::MEMCPY_ASYNC.is_on()
+            && !allocation.is_managed
+        {
+            let _entered = self.enter()?;
+            // SAFETY: the host end is a slice, which outlives the wait.
+            if unsafe { self.runtime.upload_out_of_turn(to, from, bytes, self.stream) }.is_ok() {
+                return self.runtime.synchronize(self.stream);
+            }
+        }
         // SAFETY: the host end is a slice.
-        unsafe { self.copy(to, data.as_ptr() as usize, data.len()) }
+        unsafe { self.copy(to, from, bytes) }
     }
 
     /// Reads an allocation of this process into host memory.

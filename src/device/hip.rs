@@ -144,15 +144,18 @@ impl Vendor for Hip {
         }
     }
 
-    fn locate(&self, address: usize) -> Option<Allocation> {
+    fn classify(&self, address: usize) -> Option<(i32, bool)> {
         let mut attributes = PointerAttributes::default();
         // SAFETY: it fills the struct and does not touch the address. ROCm 5 fails for plain host memory.
         self.probe(&self.api.pointer_attributes, |query| unsafe { query(&mut attributes, address) })?;
         let is_managed = attributes.is_managed != 0;
-        if attributes.memory_type != self.conventions.memory_device && !is_managed {
-            return None;
-        }
-        let device = Device { ordinal: attributes.ordinal.max(0), context: 0 };
+        (attributes.memory_type == self.conventions.memory_device || is_managed)
+            .then_some((attributes.ordinal.max(0), is_managed))
+    }
+
+    fn locate(&self, address: usize) -> Option<Allocation> {
+        let (ordinal, is_managed) = self.classify(address)?;
+        let device = Device { ordinal, context: 0 };
         let (mut base, mut size, mut id) = (0, 0, 0);
         // SAFETY: they write two words, and the low half of a zeroed one.
         let is_known =

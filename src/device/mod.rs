@@ -1,6 +1,7 @@
 //! GPUs, with no knowledge of MPI.
 
 mod bar;
+mod batches;
 mod board;
 mod cuda;
 mod discover;
@@ -17,7 +18,7 @@ mod ring;
 mod runtime;
 
 pub use board::{Board, Line, Mark, Status};
-pub use discover::{any_runtime, has_met_a_buffer, load, locate, runtime};
+pub use discover::{any_runtime, classify, has_met_a_buffer, load, locate, runtime};
 pub use gpu::Gpu;
 pub use queue::{Queue, Reach};
 pub use runtime::*;

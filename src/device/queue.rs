@@ -1,16 +1,18 @@
 //! Asynchronous work on one GPU. Work is added, then flushed together; its end shows on a `Board` with no further call.
 
-use super::board::{Board, Mark, RING_JOBS, Status};
+use super::batches::Batches;
+use super::board::{Board, Mark};
 use super::gpu::Gpu;
 use super::ring::Ring;
 use super::runtime::{Backend, Error, Result, Stream};
 use crate::{explain, settings, stats, warn};
-use memoffset::offset_of;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// The kernel moves single bytes when the two ends are not even aligned alike to four, which is slow past this size.
 const MOST_MISALIGNED_BYTES: usize = 64 << 10;
+const LONG_COPY_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
@@ -27,13 +29,12 @@ pub struct Queue {
     board: &'static Board,
     /// `None` if it could not be pinned: a flush then waits for the work.
     board_address: Option<usize>,
-    stream: Stream,
+    /// Long copies take turns on the two, so that one runs in the gap between two of the other. All else uses the first.
+    batches: [Batches; 2],
+    long_copies: usize,
     /// The resident kernel has a stream to itself, so that other work does not wait for it to leave.
     resident_stream: Option<Stream>,
     ring: Option<Ring>,
-    /// The number of the batch that the next flush ends.
-    batch: u64,
-    has_unflushed_batch: bool,
 }
 
 impl Queue {
@@ -43,23 +44,30 @@ impl Queue {
         static QUEUES_MADE: AtomicU64 = AtomicU64::new(0);
         let first = QUEUES_MADE.fetch_add(1, Relaxed) << 44;
         board.has_failed.0.store(0, Release);
-        board.batches_done.0.store(first, Release);
 
         let create_stream = || gpu.enter().and_then(|_entered| gpu.runtime.create_stream()).ok();
-        let stream = gpu.can_keep_handles().then(create_stream).flatten().unwrap_or_default();
+        let batches = [0, 1].map(|index| {
+            Batches::new(gpu.can_keep_handles().then(create_stream).flatten().unwrap_or_default(), board, index, first)
+        });
         let board_address = gpu.can_keep_handles().then(|| Queue::pin(gpu, board)).flatten();
         let wants_resident =
             settings::RESIDENT.or_auto(gpu.runtime.backend() == Backend::Cuda) && board_address.is_some();
         let resident_stream = wants_resident.then(create_stream).flatten();
         let ring = board_address.filter(|_| settings::KERNELS.is_on()).and_then(|address| {
-            let ring =
-                Ring::new(gpu, board, address, resident_stream.unwrap_or(stream), resident_stream.is_some(), first);
+            let ring = Ring::new(
+                gpu,
+                board,
+                address,
+                resident_stream.unwrap_or(batches[0].stream),
+                resident_stream.is_some(),
+                first,
+            );
             ring.inspect_err(|error| {
                 explain!("the runtime makes every copy, since the copy kernel is not usable: {error}")
             })
             .ok()
         });
-        Queue { gpu, board, board_address, stream, resident_stream, ring, batch: first + 1, has_unflushed_batch: false }
+        Queue { gpu, board, board_address, batches, long_copies: 0, resident_stream, ring }
     }
 
     fn pin(gpu: &Gpu, board: &Board) -> Option<usize> {
@@ -70,17 +78,13 @@ impl Queue {
         pinned.inspect_err(|error| explain!("copies will block, since no memory can be pinned: {error}")).ok()
     }
 
-    fn batch_mark(&self, batch: u64) -> Mark {
-        Mark { word: RING_JOBS as u64, value: batch }
-    }
-
-    fn is_stream_idle(&self) -> bool {
-        self.board.status(self.batch_mark(self.batch - 1)) != Status::Pending
+    fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.batches.iter().map(|batches| batches.stream).chain(self.resident_stream)
     }
 
     /// Whether a copy added and flushed now would start without a launch, or without one behind earlier work.
     pub fn is_cheap_to_start(&self) -> bool {
-        self.ring.as_ref().is_some_and(|ring| ring.is_resident) || self.is_stream_idle()
+        self.ring.as_ref().is_some_and(|ring| ring.is_resident) || self.batches[0].is_idle()
     }
 
     pub fn has_room(&mut self) -> bool {
@@ -102,22 +106,24 @@ impl Queue {
             return if ring.is_resident { Ok(mark) } else { self.enqueue(|_| Ok(())) };
         }
         stats::DRIVER_COPIES.add(1);
-        let runtime = self.gpu.runtime;
+        let is_long = bytes >= LONG_COPY_BYTES;
+        self.long_copies += usize::from(is_long);
+        let (gpu, batches) = (self.gpu, &mut self.batches[if is_long { self.long_copies % 2 } else { 0 }]);
         // SAFETY: the caller's promise.
-        self.enqueue(|stream| unsafe { runtime.copy_async(to, from, bytes, stream) })
+        batches.add(gpu, |stream| unsafe { gpu.runtime.copy_async(to, from, bytes, stream) })
     }
 
     /// Adds whatever `work` puts on the stream. Such work runs in the order in which it is added.
     pub fn enqueue(&mut self, work: impl FnOnce(Stream) -> Result<()>) -> Result<Mark> {
-        let _entered = self.gpu.enter()?;
-        work(self.stream)?;
-        self.has_unflushed_batch = true;
-        Ok(self.batch_mark(self.batch))
+        self.batches[0].add(self.gpu, work)
     }
 
     /// Starts all that was added. Marks then end, as done or failed, whatever this process does next.
     pub fn flush(&mut self) {
-        if let Err(error) = self.serve_ring().and_then(|()| self.end_batch()) {
+        if let Err(error) = self
+            .serve_ring()
+            .and_then(|()| self.batches.iter_mut().try_for_each(|batches| batches.end(self.gpu, self.board_address)))
+        {
             self.fail(&error);
         }
     }
@@ -126,21 +132,6 @@ impl Queue {
         let Some(Err(error)) = self.ring.as_mut().map(Ring::serve) else { return Ok(()) };
         explain!("the runtime makes every copy from now on: {error}");
         self.ring.take().map_or(Ok(()), |mut ring| ring.finish_without_kernel())
-    }
-
-    fn end_batch(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.has_unflushed_batch) {
-            return Ok(());
-        }
-        let (runtime, batch) = (self.gpu.runtime, self.batch);
-        self.batch += 1;
-        let _entered = self.gpu.enter()?;
-        let word = self.board_address.map(|board| board + offset_of!(Board, batches_done));
-        if word.is_none_or(|word| runtime.write_after(self.stream, word, batch).is_err()) {
-            runtime.synchronize(self.stream)?;
-            self.board.batches_done.0.store(batch, Release);
-        }
-        Ok(())
     }
 
     #[cold]
@@ -155,7 +146,7 @@ impl Queue {
     /// Call while waiting for work. Returns whether nothing is left to wait for.
     pub fn settle(&mut self) -> bool {
         let has_failed = self.board.has_failed.0.load(Relaxed) != 0;
-        has_failed | (self.ring.as_mut().is_none_or(Ring::settle) & self.is_stream_idle())
+        has_failed | (self.ring.as_mut().is_none_or(Ring::settle) & self.batches.iter().all(Batches::is_idle))
     }
 
     /// Call now and then: a GPU that has faulted never writes to the board again.
@@ -163,11 +154,10 @@ impl Queue {
         if self.settle() {
             return;
         }
-        let (gpu, streams) = (self.gpu, [Some(self.stream), self.resident_stream]);
+        let gpu = self.gpu;
         let health = if gpu.is_alive() {
-            gpu.enter().and_then(|_entered| {
-                streams.into_iter().flatten().try_for_each(|stream| gpu.runtime.is_stream_idle(stream).map(drop))
-            })
+            gpu.enter()
+                .and_then(|_entered| self.streams().try_for_each(|stream| gpu.runtime.is_stream_idle(stream).map(drop)))
         } else {
             Err(Error::Unavailable("the device was reset".into()))
         };
@@ -182,11 +172,7 @@ impl Drop for Queue {
         let runtime = self.gpu.runtime;
         let Some(Ok(_entered)) = self.gpu.is_alive().then(|| self.gpu.enter()) else { return };
         // Nothing is left to do about a failure here.
-        for stream in [Some(self.stream), self.resident_stream]
-            .into_iter()
-            .flatten()
-            .filter(|stream| *stream != Stream::default())
-        {
+        for stream in self.streams().filter(|stream| *stream != Stream::default()) {
             let _ = runtime.synchronize(stream).and_then(|()| runtime.destroy_stream(stream));
         }
         let _ = self.ring.as_ref().map(|ring| runtime.free(ring.state_address()));

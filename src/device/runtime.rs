@@ -136,6 +136,10 @@ pub trait Runtime: Sync + Send {
 
     /// The device or managed allocation around an address. Plain and pinned host memory have none.
     fn locate(&self, address: usize) -> Option<Allocation>;
+    /// Whether `locate` would find an allocation: its device and whether it is managed. Every message asks this.
+    fn classify(&self, address: usize) -> Option<(i32, bool)> {
+        self.locate(address).map(|allocation| (allocation.device.ordinal, allocation.is_managed))
+    }
     /// Makes the application's blocking copies to an allocation end before they return, where that is optional.
     fn make_copies_synchronous(&self, allocation: &Allocation);
     fn allocate(&self, bytes: usize) -> Result<usize>;
@@ -154,6 +158,14 @@ pub trait Runtime: Sync + Send {
     /// # Safety
     /// An end in host memory is valid for `bytes` until the stream has done the copy.
     unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()>;
+    /// As `copy_async`, of at least two bytes from the host, by a way that needs no turn on a time-sliced GPU.
+    ///
+    /// # Safety
+    /// As for `copy_async`.
+    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_async(to, from, bytes, stream) }
+    }
     /// Writes a word of pinned or device memory once the stream's earlier work is done and visible.
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
 

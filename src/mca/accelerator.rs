@@ -81,10 +81,10 @@ fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
 extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
     let (Some(ordinal), Some(flags)) = (ordinal, flags) else { return ERR_BAD_PARAM };
     guard(ERROR, || {
-        let allocation = device::locate(address);
-        *ordinal = allocation.map_or(NO_DEVICE_ID, |allocation| allocation.device.ordinal);
-        *flags = if allocation.is_some_and(|allocation| allocation.is_managed) { ADDRESS_IS_UNIFIED } else { 0 };
-        allocation.is_some().into()
+        let found = device::classify(address);
+        *ordinal = found.map_or(NO_DEVICE_ID, |(ordinal, _)| ordinal);
+        *flags = if found.is_some_and(|(_, is_managed)| is_managed) { ADDRESS_IS_UNIFIED } else { 0 };
+        found.is_some().into()
     })
 }
 

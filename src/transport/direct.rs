@@ -2,9 +2,9 @@
 
 use super::buffer::DeviceAddress;
 use super::exports::SharedAddress;
-use super::node::{Completion, Lease, Node};
+use super::node::{Lease, Node};
 use super::ticket::{Phase, Use};
-use crate::device::{Reach, Status};
+use crate::device::{Board, Mark, Reach, Status};
 use crate::explain;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum End {
 #[derive(Default)]
 pub struct DirectCopy {
     lease: Option<Lease>,
-    completion: Option<Completion>,
+    watched: Option<(&'static Board, Mark)>,
 }
 
 impl DirectCopy {
@@ -47,7 +47,7 @@ impl DirectCopy {
             Ok(completion) => {
                 ticket.ticket.completion.set(completion);
                 ticket.set(Phase::Running);
-                *self = DirectCopy { lease: Some(lease), completion: Some(completion) };
+                *self = DirectCopy { lease: Some(lease), watched: node.watch(&completion) };
                 true
             }
             Err(error) => {
@@ -60,13 +60,16 @@ impl DirectCopy {
 
     /// Once true, `poll` no longer reads the ticket, whose cache line the other rank is using.
     pub fn is_running(&self) -> bool {
-        self.completion.is_some()
+        self.watched.is_some()
     }
 
     /// For a ticket that has been seen `Running`.
     pub fn poll(&mut self, node: &mut Node, ticket: Use) -> Status {
-        self.completion = self.completion.or_else(|| ticket.completion());
-        let status = self.completion.as_ref().map_or(Status::Pending, |completion| node.status(completion));
+        if self.watched.is_none() {
+            let Some(completion) = ticket.completion() else { return Status::Pending };
+            self.watched = node.watch(&completion);
+        }
+        let status = self.watched.map_or(Status::Failed, |(board, mark)| board.status(mark));
         if let Some(lease) = self.lease.take_if(|_| status != Status::Pending) {
             node.release(lease);
         }

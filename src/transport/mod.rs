@@ -22,6 +22,7 @@ pub use ticket::Token;
 use crate::device::{Error, Result};
 use receives::Receive;
 use sends::Sends;
+use slab::Slab;
 use worklist::{Step, Worklist};
 
 const HOUSEKEEPING_INTERVAL_US: u64 = 10_000;
@@ -38,7 +39,9 @@ fn report_failure(error: &Error) {
 /// The caller's requests are opaque here. It completes them after unlocking, since that may start further messages.
 pub struct Transport<SendRequest, ReceiveRequest> {
     sends: Sends<SendRequest>,
-    receives: Worklist<Receive<ReceiveRequest>>,
+    /// They are too large to move whenever an earlier one ends, so the worklist holds their keys.
+    receives: Slab<Receive<ReceiveRequest>>,
+    receiving: Worklist<usize>,
     housekeeping_at: u64,
     /// Last, since the others refer to its segments.
     pub node: Node,
@@ -46,7 +49,13 @@ pub struct Transport<SendRequest, ReceiveRequest> {
 
 impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequest> {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Transport { sends: Sends::default(), receives: Worklist::default(), housekeeping_at: 0, node: Node::new()? })
+        Ok(Transport {
+            sends: Sends::default(),
+            receives: Slab::new(),
+            receiving: Worklist::default(),
+            housekeeping_at: 0,
+            node: Node::new()?,
+        })
     }
 
     /// Starts a send, whose token must reach the `receiver` (any number that names it). A small eager send completes
@@ -69,20 +78,23 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
     pub fn accept(&mut self, token: Token, buffer: Buffer, request: impl FnOnce(usize) -> ReceiveRequest) -> bool {
         let Some(mut receive) = Receive::new(&mut self.node, token, buffer, request) else { return false };
         receive.begin(&mut self.node);
-        self.receives.push(receive);
+        self.receiving.push(self.receives.insert(receive));
         true
     }
 
     /// Returns whether anything moved.
     pub fn progress(&mut self, sent: &mut Outcomes<SendRequest>, received: &mut Outcomes<ReceiveRequest>) -> bool {
-        let has_received = self.receives.poll(|receive| {
+        let has_received = self.receiving.poll(|&mut key| {
             if received.is_full() {
                 return Step::Waiting;
             }
-            receive
-                .step(&mut self.node)
-                .map(|succeeded| received.push((receive.request, succeeded)))
-                .map_or_else(|step| step, |()| Step::Ended)
+            self.receives[key].step(&mut self.node).map_or_else(
+                |step| step,
+                |succeeded| {
+                    received.push((self.receives.remove(key).request, succeeded));
+                    Step::Ended
+                },
+            )
         });
         let has_moved = self.sends.progress(&mut self.node, sent) || has_received;
         if has_moved {

@@ -6,13 +6,16 @@ use super::exports::{Exports, SharedAddress};
 use super::mappings::{Mapper, MappingKey, Mappings};
 use super::segment::{BOARDS, Segment, SegmentKey};
 use super::staging::StagingArea;
-use crate::device::{self, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
+use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
 use crate::{explain, settings, stats};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// This rank's staging area and five peers': further peers' are read unpinned, which is slower.
 const MOST_PINNED_AREAS: usize = 6;
+
+/// A one-way stream flows faster when its receiver issues the copies, which after this many is worth a switch of the GPU.
+pub(super) const MOST_HANDED_OVER: i32 = 96;
 
 /// Names queued work so that any rank on the node can poll it. It is plain data.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +86,9 @@ pub struct Node {
     /// Staging areas by address, with the GPU that pinned each if that worked.
     pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
     /// Work has been queued on a GPU where it matters who used it last.
-    has_used_shared_gpu: bool,
+    pub(super) has_used_shared_gpu: bool,
+    /// By how many the copies that this rank has left to their senders outnumber its own sends.
+    pub(super) handed_over: i32,
 }
 
 impl Node {
@@ -98,6 +103,7 @@ impl Node {
             queues: Vec::new(),
             pinned_areas: Vec::new(),
             has_used_shared_gpu: false,
+            handed_over: 0,
         })
     }
 
@@ -201,11 +207,14 @@ impl Node {
         }
     }
 
+    /// Where a completion will show. `None` counts as a failure.
+    pub(super) fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
+        let segment = if completion.owner == self.key { self.own } else { self.segment(completion.owner)? };
+        Some((segment.boards.get(completion.board)?, completion.mark))
+    }
+
     pub fn status(&mut self, completion: &Completion) -> Status {
-        let segment = if completion.owner == self.key { Some(self.own) } else { self.segment(completion.owner) };
-        segment
-            .and_then(|segment| segment.boards.get(completion.board))
-            .map_or(Status::Failed, |board| board.status(completion.mark))
+        self.watch(completion).map_or(Status::Failed, |(board, mark)| board.status(mark))
     }
 
     pub(super) fn note_gpu_use(&self, time: u64) {

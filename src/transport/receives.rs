@@ -3,7 +3,7 @@
 use super::buffer::{Buffer, DeviceAddress, Place};
 use super::direct::{DirectCopy, End};
 use super::exports::SharedAddress;
-use super::node::{Node, now, takes_turns};
+use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::report_failure;
 use super::segment::Segment;
 use super::ticket::{PARKED_BYTES, Phase, Token, Use};
@@ -31,6 +31,7 @@ impl<Request> Receive<Request> {
     /// `None` if the sender's segment is out of reach. `request` is given the length of the message.
     pub fn new(node: &mut Node, token: Token, buffer: Buffer, request: impl FnOnce(usize) -> Request) -> Option<Self> {
         let sender = node.segment(token.segment())?;
+        sender.tickets[token.index()].prefetch();
         let ticket = Use::current(&sender.tickets[token.index()]);
         let message_bytes = ticket.ticket.bytes.get();
         Some(Receive {
@@ -117,8 +118,12 @@ impl<Request> Receive<Request> {
             && self.source.gpu == own.gpu.info.identity
             && node.gpu_used_at(sender) > node.gpu_used_at(this_rank)
         {
-            self.take_back_at = now() + settings::TAKE_BACK_US.get();
-            return true;
+            if node.handed_over < MOST_HANDED_OVER {
+                node.handed_over += 1;
+                self.take_back_at = now() + settings::TAKE_BACK_US.get();
+                return true;
+            }
+            node.handed_over = 0;
         }
         node.queue(own.gpu).is_ok_and(|queue| !queue.is_cheap_to_start() || !queue.has_room())
     }

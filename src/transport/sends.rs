@@ -3,7 +3,7 @@
 use super::buffer::Buffer;
 use super::direct::{DirectCopy, End};
 use super::exports::SharedAddress;
-use super::node::{Node, now, takes_turns};
+use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::staging::LANES;
 use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
 use super::worklist::{Step, Worklist};
@@ -93,7 +93,7 @@ impl<Request: Copy> Sends<Request> {
         receiver: usize,
         is_eager: bool,
     ) -> Option<Token> {
-        let &mut Receiver { has_gpu, has_declined, parked } = self.receivers.entry(receiver).or_default();
+        let &mut Receiver { has_gpu, has_declined, .. } = self.receivers.entry(receiver).or_default();
         if has_declined || (self.vacant.is_empty() && self.pending.len() == TICKETS) {
             return None;
         }
@@ -111,14 +111,15 @@ impl<Request: Copy> Sends<Request> {
             Some(Send { request, ticket, buffer, receiver, is_parked: false, direct, lane: None, staged_bytes: 0 });
 
         if buffer.device().is_some_and(|device| takes_turns(device.gpu)) {
+            node.handed_over = (node.handed_over - 1).max(-MOST_HANDED_OVER);
             let left_at = std::mem::replace(&mut self.active_at, now());
             if self.active_at - left_at > ABSENCE_US {
                 node.note_gpu_use(self.active_at);
             }
         }
         if is_eager && buffer.bytes() <= PARKED_BYTES {
-            // Waiting is no use if the receiver would need this rank's help, or is known to be behind.
-            if has_gpu && parked == 0 && source.can_be_mapped(buffer.bytes()) {
+            // Waiting is no use if the receiver would need this rank's help.
+            if has_gpu && source.can_be_mapped(buffer.bytes()) {
                 self.eager.push_back((index, ticket));
             } else {
                 self.park(node, index);
@@ -144,16 +145,18 @@ impl<Request: Copy> Sends<Request> {
         stats::STAGED_BYTES.add(send.buffer.bytes());
     }
 
-    /// Parks the oldest small send once no match has come for a while. Those behind it to the same rank follow at once.
+    /// Parks the oldest small send once no match has come for a while. Further ones to that rank follow without
+    /// the wait, but one a call: each blocks, and a receiver that is back matches them far faster.
     fn park_overdue(&mut self, node: &Node) {
         while let Some(&(index, ticket)) = self.eager.front() {
-            if let Some(send) = self.pending[index].as_ref().filter(|_| ticket.phase() == Phase::Offered) {
+            let unmatched = self.pending[index].as_ref().filter(|_| ticket.phase() == Phase::Offered);
+            if let Some(send) = unmatched {
                 let is_behind = self.receivers.get(&send.receiver).is_some_and(|receiver| receiver.parked > 0);
                 let time = now();
-                if !is_behind && time - *self.waiting_since.get_or_insert(time) < settings::PARK_US.get() {
-                    return;
+                if is_behind || time - *self.waiting_since.get_or_insert(time) >= settings::PARK_US.get() {
+                    self.park(node, index);
                 }
-                self.park(node, index);
+                return;
             }
             self.eager.pop_front();
             self.waiting_since = None;
@@ -201,15 +204,20 @@ impl<Request: Copy> Sends<Request> {
                 Err(step) => return step,
                 Ok(succeeded) => succeeded,
             };
-            outcomes.extend(send.request.map(|request| (request, succeeded)));
+            if let Some(request) = send.request {
+                outcomes.push((request, succeeded));
+            }
             self.free_lanes.extend(send.lane);
             self.vacant.extend(succeeded.then_some(index));
             self.pending[index] = None;
             Step::Ended
         });
         self.park_overdue(node);
-        let reported = self.completed.len().min(outcomes.remaining_capacity());
-        outcomes.extend(self.completed.drain(self.completed.len() - reported..));
+        while !outcomes.is_full()
+            && let Some(outcome) = self.completed.pop()
+        {
+            outcomes.push(outcome);
+        }
         has_moved
     }
 }
@@ -250,7 +258,11 @@ impl<Request> Send<Request> {
         }
         let (target, bytes) =
             (self.ticket.ticket.target.get(), self.ticket.ticket.accepted_bytes.get().min(self.buffer.bytes()));
-        if self.direct.start(node, self.ticket, End::Sender, own, &target, bytes) {
+        // Serving does not count as using the GPU, or a receiver that has taken over would lose it again to the backlog.
+        let had_used_gpu = node.has_used_shared_gpu;
+        let has_started = self.direct.start(node, self.ticket, End::Sender, own, &target, bytes);
+        node.has_used_shared_gpu = had_used_gpu;
+        if has_started {
             stats::SERVED_FOR_PEER.add(1);
         } else {
             self.ticket.set(Phase::Returned);

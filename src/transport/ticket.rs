@@ -98,6 +98,18 @@ pub struct Ticket {
     pub lane: Lane,
 }
 
+impl Ticket {
+    /// The receiver is about to read and then write the state. Asking for both at once saves a trip to the sender's cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which older processors take as no operation.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags, readonly))
+        };
+    }
+}
+
 /// One use of a ticket. The sender reuses a ticket once its copy is done, without waiting for the receiver to notice.
 #[derive(Clone, Copy)]
 pub struct Use {
