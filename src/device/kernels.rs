@@ -27,4 +27,5 @@ modules! {
     BENCH "bench",
     COPY "copy",
     PACK "pack",
+    REDUCE "reduce",
 }

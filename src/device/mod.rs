@@ -14,6 +14,7 @@ mod linger;
 #[cfg(feature = "link-hip")]
 mod linked_hip;
 mod queue;
+pub mod reduce;
 mod ring;
 mod runtime;
 

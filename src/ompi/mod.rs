@@ -6,6 +6,7 @@ pub mod datatype;
 mod library;
 pub mod ob1;
 pub mod object;
+mod op;
 pub mod parameters;
 
 pub use library::{Ompi, get};
