@@ -43,7 +43,8 @@ fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<V
     }
     let transport = transport.as_mut()?;
     let value = work(transport);
-    HAS_WORK.store(transport.flush(), Relaxed);
+    transport.flush();
+    HAS_WORK.store(true, Relaxed);
     Some(value)
 }
 
@@ -80,7 +81,8 @@ fn advance(is_housekeeping_turn: bool) -> bool {
         let Some(mut transport) = TRANSPORT.try_lock() else { return false };
         let Some(transport) = transport.as_mut() else { return false };
         let has_moved = transport.progress(&mut sent, &mut received);
-        HAS_WORK.store(transport.flush(), Relaxed);
+        transport.flush();
+        HAS_WORK.store(transport.settle(), Relaxed);
         if is_housekeeping_turn {
             transport.keep_house();
         }

@@ -103,10 +103,13 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
         has_moved
     }
 
-    /// Starts what has been queued. Must come before the caller returns to the application. Returns whether `progress`
-    /// has anything left to do.
-    pub fn flush(&mut self) -> bool {
+    /// Starts what has been queued. Must come before the caller returns to the application.
+    pub fn flush(&mut self) {
         self.node.flush();
+    }
+
+    /// Lets idle kernels leave, and returns whether `progress` has anything left to do.
+    pub fn settle(&mut self) -> bool {
         !self.node.settle() || !self.receives.is_empty() || !self.sends.is_empty()
     }
 

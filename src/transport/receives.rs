@@ -6,7 +6,7 @@ use super::exports::SharedAddress;
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::report_failure;
 use super::segment::Segment;
-use super::ticket::{PARKED_BYTES, Phase, Token, Use};
+use super::ticket::{PARKED_BYTES, Phase, Token, Use, prefetch_to_write};
 use super::worklist::Step;
 use crate::device::{Gpu, Result, Status};
 use crate::{settings, stats};
@@ -31,7 +31,7 @@ impl<Request> Receive<Request> {
     /// `None` if the sender's segment is out of reach. `request` is given the length of the message.
     pub fn new(node: &mut Node, token: Token, buffer: Buffer, request: impl FnOnce(usize) -> Request) -> Option<Self> {
         let sender = node.segment(token.segment())?;
-        sender.tickets[token.index()].prefetch();
+        prefetch_to_write(&sender.tickets[token.index()]);
         let ticket = Use::current(&sender.tickets[token.index()]);
         let message_bytes = ticket.ticket.bytes.get();
         Some(Receive {

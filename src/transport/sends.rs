@@ -110,7 +110,9 @@ impl<Request: Copy> Sends<Request> {
         self.pending[index] =
             Some(Send { request, ticket, buffer, receiver, is_parked: false, direct, lane: None, staged_bytes: 0 });
 
-        if buffer.device().is_some_and(|device| takes_turns(device.gpu)) {
+        if let Some(device) = buffer.device().filter(|device| takes_turns(device.gpu)) {
+            // The copy may be handed to this rank, and loading the kernel then would outlast the receiver's patience.
+            let _ = source.can_be_mapped(0).then(|| node.queue(device.gpu));
             node.handed_over = (node.handed_over - 1).max(-MOST_HANDED_OVER);
             let left_at = std::mem::replace(&mut self.active_at, now());
             if self.active_at - left_at > ABSENCE_US {

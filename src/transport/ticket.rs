@@ -81,6 +81,7 @@ impl<Value: Copy> Posted<Value> {
     }
 }
 
+/// What a receiver writes for a copy of its own is in the first cache line.
 #[repr(C, align(128))]
 pub struct Ticket {
     /// The number of uses, then the phase in the low byte.
@@ -89,25 +90,23 @@ pub struct Ticket {
     /// The receiver could fetch from the sender's GPU, whether or not it does this time.
     pub receiver_has_gpu: AtomicBool,
     pub bytes: Posted<usize>,
+    /// From `Open` or `Claimed` on: less than `bytes` if the receive is too short.
+    pub accepted_bytes: Posted<usize>,
     pub completion: Posted<Completion>,
     pub source: Posted<SharedAddress>,
     /// From `Open` on.
     pub target: Posted<SharedAddress>,
-    /// From `Open` or `Claimed` on: less than `bytes` if the receive is too short.
-    pub accepted_bytes: Posted<usize>,
     pub lane: Lane,
 }
 
-impl Ticket {
-    /// The receiver is about to read and then write the state. Asking for both at once saves a trip to the sender's cache.
-    #[inline]
-    pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a hint, which older processors take as no operation.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags, readonly))
-        };
-    }
+/// For a word that is about to be read and then written. Asking for both at once saves a trip to the other rank's cache.
+#[inline]
+pub fn prefetch_to_write<Shared>(shared: &Shared) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which older processors take as no operation.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) shared, options(nostack, preserves_flags, readonly))
+    };
 }
 
 /// One use of a ticket. The sender reuses a ticket once its copy is done, without waiting for the receiver to notice.
@@ -169,6 +168,7 @@ pub struct Inbox(AtomicU32);
 impl Inbox {
     /// Once for each use of a ticket.
     pub fn push(&self, index: usize, ticket: &Ticket) {
+        prefetch_to_write(self);
         let _ = self.0.fetch_update(Release, Relaxed, |top| {
             ticket.next_in_inbox.store(top, Relaxed);
             Some(index as u32 + 1)
