@@ -2,12 +2,14 @@
 
 mod array;
 mod cache;
+mod copy;
 mod layout;
 mod packer;
 mod side;
 
 pub use array::Array;
 pub use cache::layout_of;
+pub use copy::{End, copy};
 pub use layout::Layout;
 pub use packer::Packer;
 pub use side::Side;

@@ -142,6 +142,11 @@ impl Packer {
         self.bounce.get_or_init(pin).as_ref().map_err(Error::clone)
     }
 
+    /// Whether `read` and `write` have the pinned memory that they need.
+    pub fn reaches_host(&self) -> bool {
+        self.bounce().is_ok()
+    }
+
     /// Packs into host memory.
     ///
     /// # Safety

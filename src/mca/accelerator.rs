@@ -1,6 +1,6 @@
 //! The accelerator module: Open MPI's view of device memory. Streams and events are in streams.rs.
 
-use super::{guard, streams};
+use super::{guard, stand_in, streams};
 use crate::device::{self, Allocation, Error, Gpu, Runtime};
 use crate::ompi::abi::*;
 use crate::{explain, stats, warn};
@@ -81,6 +81,11 @@ fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
 extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
     let (Some(ordinal), Some(flags)) = (ordinal, flags) else { return ERR_BAD_PARAM };
     guard(ERROR, || {
+        // SAFETY: Open MPI has such an address only while it holds the stand-in.
+        if let Some((array, _)) = unsafe { stand_in::resolve(address) } {
+            (*ordinal, *flags) = (array.gpu.device.ordinal, 0);
+            return 1;
+        }
         let found = device::classify(address);
         *ordinal = found.map_or(NO_DEVICE_ID, |(ordinal, _)| ordinal);
         *flags = if found.is_some_and(|(_, is_managed)| is_managed) { ADDRESS_IS_UNIFIED } else { 0 };
@@ -131,11 +136,25 @@ impl Transfer {
                 }
             }
         };
-        // Open MPI aborts on this without saying why.
-        Ok(copied.inspect_err(|error| {
-            warn!("copying {bytes} bytes: {error}. Check that both buffers are allocated and that long.")
-        })?)
+        report_copy(copied, bytes)
     }
+}
+
+/// Open MPI aborts on a failed copy without saying why.
+fn report_copy(copied: device::Result<()>, bytes: usize) -> Outcome {
+    Ok(copied.inspect_err(|error| {
+        warn!("copying {bytes} bytes: {error}. Check that both buffers are allocated and that long.")
+    })?)
+}
+
+/// Makes a blocking copy, whose ends may overlap, if one of them is a stand-in.
+///
+/// # Safety
+/// Both ends are valid for `bytes`.
+pub unsafe fn copy_with_stand_in(to: usize, from: usize, bytes: usize) -> Option<Outcome> {
+    let has_stand_in = stand_in::is_stand_in(to) || stand_in::is_stand_in(from);
+    // SAFETY: the caller's promise.
+    has_stand_in.then(|| report_copy(unsafe { stand_in::copy(to, from, bytes) }, bytes))
 }
 
 unsafe extern "C" fn mem_copy(
@@ -147,7 +166,10 @@ unsafe extern "C" fn mem_copy(
     direction: c_int,
 ) -> c_int {
     // SAFETY: the caller gives valid buffers.
-    entry(|| unsafe { Transfer::check([to_ordinal, from_ordinal], to, from, direction)?.copy(to, from, bytes) })
+    entry(|| unsafe {
+        copy_with_stand_in(to, from, bytes)
+            .unwrap_or_else(|| Transfer::check([to_ordinal, from_ordinal], to, from, direction)?.copy(to, from, bytes))
+    })
 }
 
 unsafe extern "C" fn mem_move(
@@ -159,6 +181,10 @@ unsafe extern "C" fn mem_move(
     direction: c_int,
 ) -> c_int {
     entry(|| {
+        // SAFETY: the caller gives valid buffers.
+        if let Some(copied) = unsafe { copy_with_stand_in(to, from, bytes) } {
+            return copied;
+        }
         let transfer = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?;
         match transfer.gpu()? {
             Some(gpu) if to.abs_diff(from) < bytes => Ok(move_overlapping(gpu, to, from, bytes)?),

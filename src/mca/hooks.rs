@@ -40,6 +40,7 @@ impl Installed {
         unsafe {
             modules[0].inspect(|module| install::<0>(&mut (**module).data_path));
             modules[1].inspect(|module| install::<1>(&mut (**module).data_path));
+            super::pml::wrap_once_selected(ompi);
         }
         Some(Installed(modules))
     }

@@ -1,6 +1,6 @@
 //! This process's transport, and the passage of ob1's requests through it.
 
-use super::guard_or_abort;
+use super::{guard_or_abort, stand_in};
 use crate::device::Error;
 use crate::ompi::btl::Module;
 use crate::ompi::ob1::*;
@@ -119,13 +119,30 @@ unsafe fn buffer_of(request: *mut Request, step: unsafe fn(usize, *mut u8, usize
     let packer = Place::Packer(Packer { state: request as usize, step });
     // SAFETY: the caller's promise.
     let request = unsafe { &*request };
-    let place = match request.contiguous_start() {
-        Some(start) if request.bytes() == 0 || !request.convertor.is_on_device() => Place::Host(start),
-        Some(start) => DeviceAddress::locate(start).and_then(Result::ok).map_or(packer, Place::Device),
-        None => packer,
-    };
+    let bytes = request.bytes();
     // SAFETY: MPI lends the buffer to the request.
-    unsafe { Buffer::new(place, request.bytes()) }
+    unsafe {
+        match request.contiguous_start() {
+            Some(start) if bytes == 0 || !request.convertor.is_on_device() => Buffer::new(Place::Host(start), bytes),
+            Some(start) => device_buffer(start, bytes).unwrap_or(Buffer::new(packer, bytes)),
+            None => Buffer::new(packer, bytes),
+        }
+    }
+}
+
+/// What ob1 takes for contiguous device memory.
+///
+/// # Safety
+/// As for `Buffer::new`. A request holds the stand-in, if the address is of one.
+#[inline]
+unsafe fn device_buffer(start: usize, bytes: usize) -> Option<Buffer> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match stand_in::resolve(start) {
+            Some((array, offset)) => Buffer::of_array(array, offset, bytes),
+            None => Some(Buffer::new(Place::Device(DeviceAddress::locate(start)?.ok()?), bytes)),
+        }
+    }
 }
 
 /// `None` leaves the send to ob1.
@@ -168,9 +185,8 @@ pub unsafe fn receive_from_host(
     let request = unsafe { &*request };
     let bytes =
         bytes.min(request.contiguous_start().map_or(0, |first| (first + request.bytes()).saturating_sub(start)));
-    let Some(Ok(device)) = DeviceAddress::locate(start) else { return bytes == 0 };
     // SAFETY: those bytes are within the receive.
-    let target = unsafe { Buffer::new(Place::Device(device), bytes) };
+    let Some(target) = (unsafe { device_buffer(start, bytes) }) else { return bytes == 0 };
     let unreadable = || Error::Unavailable("the sender's memory cannot be read".into());
     let relayed = with_node(|node| {
         node.relay(&target, bytes, |offset, chunk| fetch(offset, chunk).then_some(()).ok_or_else(unreadable))

@@ -4,6 +4,8 @@ mod accelerator;
 mod component;
 mod hooks;
 pub mod messages;
+mod pml;
+mod stand_in;
 mod streams;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,7 +1,7 @@
 //! The accelerator module's streams and events. ob1 makes hundreds inside MPI_Init, before the application has chosen a
 //! device, so each gets its handle at its first use.
 
-use super::accelerator::{BAD_PARAM, Failure, Outcome, Transfer, check_device, chosen_gpu, entry};
+use super::accelerator::{BAD_PARAM, Failure, Outcome, Transfer, check_device, chosen_gpu, copy_with_stand_in, entry};
 use super::hooks::Installed;
 use crate::device::{self, Event, Gpu, Runtime, Stream};
 use crate::ompi::abi::*;
@@ -136,6 +136,10 @@ pub unsafe extern "C" fn mem_copy_async(
     entry(|| {
         // SAFETY: the caller holds the object.
         let state = unsafe { STREAMS.value(stream.cast()) }.ok_or(BAD_PARAM)?;
+        // SAFETY: the caller gives valid buffers.
+        if let Some(copied) = unsafe { copy_with_stand_in(to, from, bytes) } {
+            return copied;
+        }
         let transfer = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?;
         let gpu = if state.ordinal == NO_DEVICE_ID { transfer.gpu()? } else { chosen_gpu(state.ordinal)? };
         let Some(gpu) = gpu.or(state.stream.get().map(|(gpu, _)| gpu)) else {

@@ -1,16 +1,16 @@
 //! Open MPI's datatypes: their bounds, their description, and their death.
 
 use super::Ompi;
-use super::abi::{Class, Object};
-use super::ob1::Datatype;
+use super::abi::{Class, Object, SUCCESS};
+use super::ob1::{DATATYPE_NO_GAPS, Datatype};
 use memoffset::offset_of;
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::AcqRel};
 
 /// Of loops in a description.
 pub const MOST_DEPTH: usize = 32;
 
-const NO_GAPS: u16 = 0x20;
 const LOOP: u16 = 0;
 const END_LOOP: u16 = 1;
 
@@ -97,7 +97,7 @@ impl Handle {
     pub unsafe fn is_plain(self) -> bool {
         // SAFETY: the caller's promise.
         let front = unsafe { &self.head().front };
-        front.flags & NO_GAPS != 0 && front.true_lower_bound == 0
+        front.flags & DATATYPE_NO_GAPS != 0 && front.true_lower_bound == 0
     }
 
     pub unsafe fn size(self) -> usize {
@@ -131,6 +131,28 @@ impl Handle {
         // SAFETY: the caller's promise.
         let data = unsafe { self.description(ompi) }.iter().filter(|element| !matches!(element.kind, LOOP | END_LOOP));
         data.flat_map(|line| [line.displacement, line.displacement + (line.blocks as isize - 1) * line.stride])
+    }
+
+    /// Makes a newly constructed datatype, which nothing else uses yet, a committed run of bytes.
+    pub unsafe fn define_as_bytes(self, ompi: &Ompi, bytes: usize) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (ompi.add_to_datatype)(self.0, ompi.one_byte, bytes, 0, 1) == SUCCESS
+                && (ompi.commit_datatype)(self.0) == SUCCESS
+        }
+    }
+
+    /// Gives up a reference that the caller holds.
+    pub unsafe fn release(self) {
+        let object = self.0 as *mut Object;
+        // SAFETY: the caller's promise. The list of destructors ends in null, and Open MPI's objects come from malloc.
+        unsafe {
+            if AtomicI32::from_ptr(&raw mut (*object).references).fetch_sub(1, AcqRel) == 1 {
+                let destructors = (*(*object).class).destructors;
+                (0..).map_while(|index| *destructors.add(index)).for_each(|destruct| destruct(object));
+                libc::free(object.cast());
+            }
+        }
     }
 
     /// What an element consists of. `None` if it is deeper than `MOST_DEPTH`.

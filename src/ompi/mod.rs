@@ -8,6 +8,7 @@ pub mod ob1;
 pub mod object;
 mod op;
 pub mod parameters;
+pub mod pml;
 
 pub use library::{Ompi, get};
 

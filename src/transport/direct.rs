@@ -1,8 +1,8 @@
 //! The route from device to device: one copy, issued by whichever end claims the ticket.
 
-use super::buffer::DeviceAddress;
+use super::buffer::Buffer;
 use super::exports::SharedAddress;
-use super::node::{Lease, Node};
+use super::node::{Completion, Lease, Node};
 use super::ticket::{Phase, Use};
 use crate::device::{Board, Mark, Reach, Status};
 use crate::explain;
@@ -17,6 +17,7 @@ pub enum End {
 #[derive(Default)]
 pub struct DirectCopy {
     lease: Option<Lease>,
+    table_lease: Option<Lease>,
     watched: Option<(&'static Board, Mark)>,
 }
 
@@ -27,10 +28,14 @@ impl DirectCopy {
         node: &mut Node,
         ticket: Use,
         end: End,
-        own: &DeviceAddress,
+        buffer: &Buffer,
         other: &SharedAddress,
         bytes: usize,
     ) -> bool {
+        let Some(own) = buffer.device() else { return false };
+        if buffer.array().is_some() || other.span_bytes > 0 {
+            return self.start_by_layout(node, ticket, end, buffer, other, bytes).is_some();
+        }
         let Some(lease) = node.map(own.gpu, other, bytes) else { return false };
         let (to, from) = if end == End::Receiver { (own.address, lease.address) } else { (lease.address, own.address) };
         // A kernel that strays from an allocation takes the application's context down; the runtime's copy only fails.
@@ -45,9 +50,7 @@ impl DirectCopy {
         // SAFETY: neither request completes before the copy has ended, and the lease is kept as long.
         match unsafe { node.copy(own.gpu, to, from, bytes, reach) } {
             Ok(completion) => {
-                ticket.ticket.completion.set(completion);
-                ticket.set(Phase::Running);
-                *self = DirectCopy { lease: Some(lease), watched: node.watch(&completion) };
+                self.run(node, ticket, completion, lease);
                 true
             }
             Err(error) => {
@@ -56,6 +59,39 @@ impl DirectCopy {
                 false
             }
         }
+    }
+
+    /// One launch reads the sender's layout and writes the receiver's.
+    #[inline(never)]
+    fn start_by_layout(
+        &mut self,
+        node: &mut Node,
+        ticket: Use,
+        end: End,
+        buffer: &Buffer,
+        other: &SharedAddress,
+        bytes: usize,
+    ) -> Option<()> {
+        let (gpu, own) = (buffer.device()?.gpu, buffer.side()?);
+        let layout = if end == End::Receiver { &ticket.ticket.source_layout } else { &ticket.ticket.target_layout };
+        let leased = node.map_side(gpu, other, layout, bytes)?;
+        let (to, from) = if end == End::Receiver { (own, leased.side) } else { (leased.side, own) };
+        // SAFETY: as in `start`, and each request holds its layout.
+        let queued = unsafe { node.copy_sides(gpu, to, from, bytes) };
+        let Ok(completion) = queued.inspect_err(|error| explain!("staging {bytes} bytes: {error}")) else {
+            node.release_side(leased);
+            return None;
+        };
+        self.run(node, ticket, completion, leased.data);
+        self.table_lease = leased.table;
+        Some(())
+    }
+
+    #[inline]
+    fn run(&mut self, node: &mut Node, ticket: Use, completion: Completion, lease: Lease) {
+        ticket.ticket.completion.set(completion);
+        ticket.set(Phase::Running);
+        *self = DirectCopy { lease: Some(lease), table_lease: None, watched: node.watch(&completion) };
     }
 
     /// Once true, `poll` no longer reads the ticket, whose cache line the other rank is using.
@@ -72,6 +108,7 @@ impl DirectCopy {
         let status = self.watched.map_or(Status::Failed, |(board, mark)| board.status(mark));
         if let Some(lease) = self.lease.take_if(|_| status != Status::Pending) {
             node.release(lease);
+            self.table_lease.take().into_iter().for_each(|lease| node.release(lease));
         }
         status
     }

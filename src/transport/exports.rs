@@ -23,14 +23,27 @@ pub struct SharedAddress {
     /// In the owner's table of exports.
     pub slot: usize,
     pub handle: IpcHandle,
+    /// Zero for plain bytes. Otherwise the data has a layout, which spreads it over this many.
+    pub span_bytes: usize,
 }
 
 impl SharedAddress {
     pub fn nowhere(owner: SegmentKey) -> SharedAddress {
-        SharedAddress { owner, address: 0, gpu: 0, base: 0, size: 0, id: 0, slot: 0, handle: IpcHandle([0; 64]) }
+        SharedAddress {
+            owner,
+            address: 0,
+            gpu: 0,
+            base: 0,
+            size: 0,
+            id: 0,
+            slot: 0,
+            handle: IpcHandle([0; 64]),
+            span_bytes: 0,
+        }
     }
 
     pub fn can_be_mapped(&self, bytes: usize) -> bool {
+        let bytes = if self.span_bytes > 0 { self.span_bytes } else { bytes };
         let end = self.address.checked_sub(self.base).and_then(|offset| offset.checked_add(bytes));
         self.size > 0 && end.is_some_and(|end| end <= self.size)
     }

@@ -103,7 +103,7 @@ impl<Request> Receive<Request> {
 
     fn choose_route(&mut self, node: &mut Node) -> Step {
         match self.buffer.device().copied() {
-            Some(own) if self.should_wait(node, &own) => self.open(node, &own),
+            Some(own) if self.should_wait(node, &own) => self.open(node),
             _ => self.fetch(node, Phase::Offered),
         }
     }
@@ -129,8 +129,8 @@ impl<Request> Receive<Request> {
     }
 
     /// Leaves the copy to whichever rank comes first, so that it does not depend on this one staying in MPI.
-    fn open(&mut self, node: &mut Node, own: &DeviceAddress) -> Step {
-        let target = node.share(own);
+    fn open(&mut self, node: &mut Node) -> Step {
+        let target = node.share_buffer(&self.buffer, &self.ticket.ticket.target_layout);
         if !target.can_be_mapped(self.accepted_bytes()) {
             return self.fetch(node, Phase::Offered);
         }
@@ -159,7 +159,7 @@ impl<Request> Receive<Request> {
                 self.ticket.set(Phase::Done);
                 true
             }
-            Place::Device(own) => self.direct.start(node, self.ticket, End::Receiver, &own, &self.source, bytes),
+            Place::Device(_) => self.direct.start(node, self.ticket, End::Receiver, &self.buffer, &self.source, bytes),
             _ => self.fetch_to_host(node),
         };
         if !has_started {
@@ -173,6 +173,10 @@ impl<Request> Receive<Request> {
     /// Blocks, as any copy to pageable memory does, and ends the ticket. `false` if the source cannot be mapped.
     fn fetch_to_host(&mut self, node: &mut Node) -> bool {
         let bytes = self.accepted_bytes();
+        if self.source.span_bytes > 0 {
+            let fetched = self.gpu().and_then(|gpu| node.fetch_array(gpu, self.ticket.ticket, &self.buffer, bytes));
+            return fetched.map(|fetched| self.end_fetch(fetched)).is_some();
+        }
         let Some((gpu, lease)) = self.gpu().and_then(|gpu| Some((gpu, node.map(gpu, &self.source, bytes)?))) else {
             return false;
         };
@@ -185,8 +189,12 @@ impl<Request> Receive<Request> {
             }
         };
         node.release(lease);
-        self.ticket.set(if fetched.inspect_err(report_failure).is_ok() { Phase::Done } else { Phase::Failed });
+        self.end_fetch(fetched);
         true
+    }
+
+    fn end_fetch(&self, fetched: Result<()>) {
+        self.ticket.set(if fetched.inspect_err(report_failure).is_ok() { Phase::Done } else { Phase::Failed });
     }
 
     fn take_parked(&mut self) -> bool {

@@ -2,7 +2,6 @@
 
 use super::buffer::Buffer;
 use super::direct::{DirectCopy, End};
-use super::exports::SharedAddress;
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::staging::LANES;
 use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
@@ -101,8 +100,8 @@ impl<Request: Copy> Sends<Request> {
             self.pending.push(None);
             self.pending.len() - 1
         });
-        let source = buffer.device().map_or(SharedAddress::nowhere(node.key()), |device| node.share(device));
         let ticket = &node.own.tickets[index];
+        let source = node.share_buffer(&buffer, &ticket.source_layout);
         ticket.bytes.set(buffer.bytes());
         ticket.source.set(source);
         let ticket = Use::begin(ticket);
@@ -262,7 +261,7 @@ impl<Request> Send<Request> {
             (self.ticket.ticket.target.get(), self.ticket.ticket.accepted_bytes.get().min(self.buffer.bytes()));
         // Serving does not count as using the GPU, or a receiver that has taken over would lose it again to the backlog.
         let had_used_gpu = node.has_used_shared_gpu;
-        let has_started = self.direct.start(node, self.ticket, End::Sender, own, &target, bytes);
+        let has_started = self.direct.start(node, self.ticket, End::Sender, &self.buffer, &target, bytes);
         node.has_used_shared_gpu = had_used_gpu;
         if has_started {
             stats::SERVED_FOR_PEER.add(1);

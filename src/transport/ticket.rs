@@ -1,6 +1,7 @@
 //! A ticket: the state of one message, in its sender's segment, where both ends read and advance it.
 
 use super::exports::SharedAddress;
+use super::layouts::SharedLayout;
 use super::node::Completion;
 use super::segment::SegmentKey;
 use super::staging::Lane;
@@ -97,6 +98,9 @@ pub struct Ticket {
     /// From `Open` on.
     pub target: Posted<SharedAddress>,
     pub lane: Lane,
+    /// Touched only for an end that has `span_bytes`.
+    pub source_layout: Posted<SharedLayout>,
+    pub target_layout: Posted<SharedLayout>,
 }
 
 /// For a word that is about to be read and then written. Asking for both at once saves a trip to the other rank's cache.

@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod datatypes;
 mod ffi;
 mod open_mpi_abi;
 mod parameters;

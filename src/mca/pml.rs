@@ -1,0 +1,82 @@
+//! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
+
+use super::guard;
+use super::stand_in::StandIn;
+use crate::ompi::btl::Module;
+use crate::ompi::datatype::Handle;
+use crate::ompi::pml::*;
+use crate::ompi::{self, Ompi};
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static STOCK: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; _];
+static STOCK_ADD_PROCS: OnceLock<AddProcsFn> = OnceLock::new();
+
+macro_rules! wrappers {
+    ($($name:ident $index:ident($($argument:ident: $type:ty),*);)*) => {
+        $(unsafe extern "C" fn $name(buffer: usize, count: usize, datatype: Handle, $($argument: $type),*) -> c_int {
+            type Entry = unsafe extern "C" fn(usize, usize, Handle, $($type),*) -> c_int;
+
+            /// Out of line, so that the wrapper of a plain type is a test and a jump.
+            #[inline(never)]
+            unsafe extern "C" fn derived(buffer: usize, count: usize, datatype: Handle, $($argument: $type),*) -> c_int {
+                // SAFETY: MPI has checked the arguments. ob1 keeps a reference to the stand-in's type for its request.
+                unsafe {
+                    let stand_in = guard(None, || StandIn::new(buffer, count, datatype));
+                    let (buffer, datatype) = stand_in.as_ref().map_or((buffer, datatype), StandIn::buffer);
+                    stock()(buffer, count, datatype, $($argument),*)
+                }
+            }
+
+            #[inline(always)]
+            fn stock() -> Entry {
+                // SAFETY: it is the entry that this wrapper has replaced.
+                unsafe { std::mem::transmute::<usize, Entry>(STOCK[$index].load(Relaxed)) }
+            }
+
+            // SAFETY: the arguments are the entry's own. An empty message may come without a datatype.
+            unsafe {
+                let entry = if count == 0 || datatype.is_plain() { stock() } else { derived };
+                entry(buffer, count, datatype, $($argument),*)
+            }
+        })*
+
+        fn wrap(entries: &mut [usize; ENTRIES]) {
+            $(STOCK[$index].store(std::mem::replace(&mut entries[$index], $name as *const () as usize), Relaxed);)*
+        }
+    };
+}
+
+wrappers! {
+    irecv_init IRECV_INIT(source: c_int, tag: c_int, communicator: usize, request: usize);
+    irecv IRECV(source: c_int, tag: c_int, communicator: usize, request: usize);
+    recv RECV(source: c_int, tag: c_int, communicator: usize, status: usize);
+    isend_init ISEND_INIT(target: c_int, tag: c_int, mode: c_int, communicator: usize, request: usize);
+    isend ISEND(target: c_int, tag: c_int, mode: c_int, communicator: usize, request: usize);
+    send SEND(target: c_int, tag: c_int, mode: c_int, communicator: usize);
+    imrecv IMRECV(message: usize, request: usize);
+    mrecv MRECV(message: usize, status: usize);
+}
+
+/// Selecting the PML overwrites its table, so the wrappers go in at the first `add_procs` of the `self` BTL after that.
+///
+/// # Safety
+/// Called inside MPI_Init, before the PML is selected.
+pub unsafe fn wrap_once_selected(ompi: &Ompi) {
+    // SAFETY: the caller's promise means that nothing else uses the module.
+    if let Some(entry) = ompi.btl_module(c"self").map(|module| unsafe { (*module).add_procs() }) {
+        STOCK_ADD_PROCS.get_or_init(|| *entry);
+        *entry = add_procs;
+    }
+}
+
+unsafe extern "C" fn add_procs(module: *mut Module, count: usize, procs: usize, ends: usize, reached: usize) -> c_int {
+    let Some(&stock) = STOCK_ADD_PROCS.get() else { return ompi::abi::ERROR };
+    // SAFETY: with ob1 this is inside MPI_Init, so no message is under way. The arguments are the entry's own.
+    unsafe {
+        *(*module).add_procs() = stock;
+        guard(None, || ompi::get()?.ob1_entries()).into_iter().for_each(|entries| wrap(&mut *entries));
+        stock(module, count, procs, ends, reached)
+    }
+}

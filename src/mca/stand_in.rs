@@ -1,0 +1,120 @@
+//! Stand-ins: what Open MPI gets in place of a device buffer that is not plain bytes.
+//!
+//! A stand-in is a contiguous datatype of the same size, at an address that no process can have. `check_addr` calls that
+//! device memory, so Open MPI leaves every access to ferry, which reads the address as an array and a packed offset.
+//! No memory stands behind it.
+
+use crate::datatype::{self, Array, End};
+use crate::device::{self, Allocation};
+use crate::ompi::datatype::Handle;
+use crate::ompi::object::Subclass;
+use crate::ompi::{self, Ompi};
+use parking_lot::Mutex;
+use slab::Slab;
+use std::sync::Arc;
+
+/// An address is this bit, a slot, and an offset.
+const MARK: usize = 1 << 62;
+const OFFSET_BITS: u32 = 42;
+const SLOTS: usize = MARK >> OFFSET_BITS;
+
+/// The blocks of a type that spreads further may be unrelated variables, some on the host and some on a device.
+const FAR_FLUNG_BYTES: usize = 1 << 30;
+/// A pointer query each, which a host message with such a type pays.
+const MOST_LANDMARKS: usize = 64;
+
+static ARRAYS: Mutex<Slab<Arc<Array>>> = Mutex::new(Slab::new());
+static TYPES: Subclass<Slot> = Subclass::new(c"ferry_stand_in_t");
+
+/// It lives in the stand-in's datatype, and so until the last request has let go of that.
+struct Slot(usize);
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        ARRAYS.lock().remove(self.0);
+    }
+}
+
+pub struct StandIn {
+    address: usize,
+    datatype: Handle,
+}
+
+/// An allocation that holds some of the data. The buffer's own address may be far from any, as MPI_BOTTOM is.
+///
+/// # Safety
+/// The datatype is committed.
+unsafe fn find_allocation(ompi: &Ompi, buffer: usize, datatype: Handle) -> Option<Allocation> {
+    let locate = |displacement| device::locate(buffer.wrapping_add_signed(displacement));
+    // SAFETY: the caller's promise.
+    let (bounds, landmarks) = unsafe { (datatype.true_bounds(), datatype.landmarks(ompi)) };
+    let tries = if buffer == 0 || bounds.len() > FAR_FLUNG_BYTES { MOST_LANDMARKS } else { 0 };
+    locate(bounds.start).or_else(|| landmarks.take(tries).find_map(locate))
+}
+
+impl StandIn {
+    /// `None` leaves the buffer to Open MPI: it is on the host, empty, or past a limit.
+    ///
+    /// # Safety
+    /// The arguments are a valid buffer of an MPI call, and stay so while Open MPI uses the stand-in.
+    pub unsafe fn new(buffer: usize, count: usize, datatype: Handle) -> Option<StandIn> {
+        let ompi = ompi::get()?;
+        // SAFETY: the caller's promise.
+        let size = unsafe { datatype.size() };
+        count.checked_mul(size).filter(|bytes| (1..1 << OFFSET_BITS).contains(bytes))?;
+        // SAFETY: the caller's promise.
+        let array = unsafe {
+            let allocation = find_allocation(ompi, buffer, datatype)?;
+            Array::new(datatype::layout_of(datatype)?, buffer, count, allocation).ok()?
+        };
+        let slot = Some(Slot(ARRAYS.lock().insert(Arc::new(array)))).filter(|slot| slot.0 < SLOTS)?;
+        let address = MARK | slot.0 << OFFSET_BITS;
+        // SAFETY: the parent is always the datatype class, and the new type is this function's alone.
+        unsafe {
+            let stand_in =
+                StandIn { address, datatype: Handle(TYPES.create(ompi, ompi.datatype_class, slot)? as usize) };
+            stand_in.datatype.define_as_bytes(ompi, size).then_some(stand_in)
+        }
+    }
+
+    /// The address and datatype to pass on. The count stays as it was.
+    pub fn buffer(&self) -> (usize, Handle) {
+        (self.address, self.datatype)
+    }
+}
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        // SAFETY: this is the reference that `new` made.
+        unsafe { self.datatype.release() };
+    }
+}
+
+#[inline]
+pub fn is_stand_in(address: usize) -> bool {
+    address / MARK == 1
+}
+
+/// The array that an address of a stand-in is part of, and the offset into its packed bytes.
+///
+/// # Safety
+/// The stand-in outlives the reference.
+#[inline]
+pub unsafe fn resolve<'a>(address: usize) -> Option<(&'a Array, usize)> {
+    let slot = is_stand_in(address).then(|| (address - MARK) >> OFFSET_BITS)?;
+    let array = Arc::as_ptr(ARRAYS.lock().get(slot)?);
+    // SAFETY: the caller's promise.
+    Some((unsafe { &*array }, address % (1 << OFFSET_BITS)))
+}
+
+/// Copies between two addresses, of which either may be a stand-in's, and returns when the data has arrived.
+///
+/// # Safety
+/// Both are valid for `bytes`.
+pub unsafe fn copy(to: usize, from: usize, bytes: usize) -> device::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let end = |address| resolve(address).map_or(End::at(address), |(array, offset)| End::Array(array, offset));
+        datatype::copy(end(to), end(from), bytes)
+    }
+}

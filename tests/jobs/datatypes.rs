@@ -1,0 +1,63 @@
+//! Derived datatypes, from tests/mpi/datatypes.c.
+
+use crate::harness::{Job, KIB, MIB};
+
+/// What a rank sends in one of the cases of pairs. One message of the nine is plain at both ends.
+const PAIR_BYTES: u64 = 5 * MIB / 4;
+
+#[test]
+fn random_types_match_the_host() {
+    let outcome = Job::new("datatypes", &["random_types", "bottom", "truncated", "deep_type", "pack_and_unpack"]).run();
+    outcome.total_is("packed_bytes", MIB..).each_has("ipc_bytes", 500 * KIB..).each_has("tables", 50..).said_nothing();
+}
+
+#[test]
+fn one_launch_joins_two_layouts() {
+    let outcome = Job::new("datatypes", &["device_pairs"]).run();
+    outcome.each_has("ipc_bytes", 18 * PAIR_BYTES..=18 * PAIR_BYTES).each_has("staged_bytes", ..=0);
+    outcome.total_is("packed_bytes", 16 * PAIR_BYTES..=16 * PAIR_BYTES).total_is("launches", 16..=20);
+    outcome.each_has("layouts", 2..=2).each_has("tables", 1..=1);
+}
+
+#[test]
+fn the_sender_can_write_the_receivers_layout() {
+    let job = Job::new("datatypes", &["late_receiver"]).param("hand_over", 1).param("take_back_us", 1_000_000);
+    job.run().rank_has(0, "packed_bytes", 4 * 4000..=4 * 4000).rank_has(1, "packed_bytes", ..=0);
+}
+
+#[test]
+fn host_ends_are_packed_by_kernel() {
+    let outcome = Job::new("datatypes", &["host_to_device", "device_to_host"]).run();
+    outcome.each_has("packed_bytes", 12 * PAIR_BYTES..=12 * PAIR_BYTES).each_has("launches", ..400);
+}
+
+#[test]
+fn staging_and_the_network_pack_by_kernel() {
+    let job = Job::new("datatypes", &["device_pairs"]);
+    for job in [job.clone().param("ipc", 0), job.mca("btl", "self,tcp")] {
+        let outcome = job.run();
+        outcome.each_has("ipc_bytes", ..=0).each_has("packed_bytes", 12 * PAIR_BYTES..=12 * PAIR_BYTES);
+    }
+    Job::new("datatypes", &["random_types", "bottom"]).mca("btl", "self,tcp").run().said_nothing();
+}
+
+#[test]
+fn a_table_dies_with_its_type() {
+    let outcome = Job::new("datatypes", &["short_lived_types"]).param("table_bytes", "40k").run();
+    outcome.each_has("layouts", 50..=50).each_has("tables", 50..=50).each_has("staged_bytes", ..=0);
+}
+
+#[test]
+fn without_kernel_or_room_the_result_is_the_same() {
+    let job = Job::new("datatypes", &["random_types", "bottom"]).env("FERRY_TEST_ROUNDS", 12);
+    job.clone().param("kernels", 0).run().each_has("packed_bytes", ..=0).said_nothing();
+    job.param("table_bytes", "1k").run().said_nothing();
+}
+
+#[test]
+fn a_table_past_the_limit_is_named_and_arrives() {
+    let job = Job::new("datatypes", &["long_table"]).param("table_bytes", "1k").param("verbose", 1);
+    let outcome = job.run();
+    outcome.each_has("packed_bytes", ..=0);
+    assert!(outcome.messages().iter().any(|line| line.contains("raise accelerator_ferry_table_bytes")), "{outcome}");
+}
