@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod component;
+mod files;
 mod hooks;
 pub mod messages;
 mod pml;

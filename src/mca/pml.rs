@@ -1,7 +1,7 @@
 //! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
 
-use super::guard;
 use super::stand_in::StandIn;
+use super::{files, guard};
 use crate::ompi::btl::Module;
 use crate::ompi::datatype::Handle;
 use crate::ompi::pml::*;
@@ -76,7 +76,12 @@ unsafe extern "C" fn add_procs(module: *mut Module, count: usize, procs: usize, 
     // SAFETY: with ob1 this is inside MPI_Init, so no message is under way. The arguments are the entry's own.
     unsafe {
         *(*module).add_procs() = stock;
-        guard(None, || ompi::get()?.ob1_entries()).into_iter().for_each(|entries| wrap(&mut *entries));
+        guard(None, || {
+            let ompi = ompi::get()?;
+            wrap(&mut *ompi.ob1_entries()?);
+            files::wrap(ompi);
+            Some(())
+        });
         stock(module, count, procs, ends, reached)
     }
 }

@@ -50,8 +50,8 @@ symbols! {
     unpack "opal_convertor_unpack": Convert,
     opal_datatype_class "opal_datatype_t_class": *const Class,
     datatype_class "ompi_datatype_t_class": *const Class,
-    one_byte "opal_datatype_uint1": usize,
-    add_to_datatype "opal_datatype_add": unsafe extern "C" fn(usize, usize, usize, isize, isize) -> c_int,
+    one_byte "opal_datatype_uint1": *const c_void,
+    add_to_datatype "opal_datatype_add": unsafe extern "C" fn(usize, *const c_void, usize, isize, isize) -> c_int,
     commit_datatype "opal_datatype_commit": unsafe extern "C" fn(usize) -> c_int,
     basic_datatypes "opal_datatype_basicDatatypes": *const *const super::ob1::Datatype,
 }

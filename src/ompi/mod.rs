@@ -3,6 +3,7 @@
 pub mod abi;
 pub mod btl;
 pub mod datatype;
+pub mod io;
 mod library;
 pub mod ob1;
 pub mod object;

@@ -61,3 +61,18 @@ fn a_table_past_the_limit_is_named_and_arrives() {
     outcome.each_has("packed_bytes", ..=0);
     assert!(outcome.messages().iter().any(|line| line.contains("raise accelerator_ferry_table_bytes")), "{outcome}");
 }
+
+#[test]
+fn files_take_device_buffers_and_pack_them_by_kernel() {
+    // Nine ways to write and to read, for each of two derived types, and one with the shared pointer.
+    let packed = (2 * 9 + 1) * 2 * 24_000;
+    let job = Job::new("files", &["plain", "strided", "displaced", "shared_pointer"]);
+    job.clone().run().each_has("packed_bytes", packed..=packed).said_nothing();
+    job.ranks(3).mca("fcoll", "dynamic").run().total_is("packed_bytes", 3 * packed..).said_nothing();
+}
+
+#[test]
+fn external32_from_a_device_is_an_error_with_a_cure() {
+    let outcome = Job::new("files", &["external32"]).run();
+    assert!(outcome.messages().iter().any(|line| line.contains("Use a host buffer")), "{outcome}");
+}

@@ -1,0 +1,111 @@
+/* MPI-IO on device buffers. The host's twin goes through the same file with plain calls, and the two are compared. */
+#include "types.h"
+
+enum { INTS = 6000 };
+enum { AT, AT_ALL, INDIVIDUAL, ALL, NONBLOCKING, NONBLOCKING_ALL, NONBLOCKING_AT, SPLIT_AT, SPLIT, WAYS };
+
+/* The ranks' data is interleaved in runs of 100 ints. */
+static MPI_File open_interleaved(void) {
+    char name[64];
+    int job = getpid();
+    MPI_Bcast(&job, 1, MPI_INT, 0, WORLD);
+    snprintf(name, sizeof name, "%s/ferry-test-%d", P_tmpdir, job);
+    MPI_File file;
+    const int mode = MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE;
+    EXPECT_EQ(MPI_File_open(WORLD, name, mode, MPI_INFO_NULL, &file), MPI_SUCCESS);
+    MPI_File_set_errhandler(file, MPI_ERRORS_ARE_FATAL);
+    MPI_Datatype run = resized(column(1, 100, 100), 0, 100 * ranks * sizeof(int));
+    MPI_File_set_view(file, 100 * rank * sizeof(int), MPI_INT, run, "native", MPI_INFO_NULL);
+    MPI_Type_free(&run);
+    return file;
+}
+
+#define TRANSFER(verb)                                                                          \
+    static void verb##_file(int way, MPI_File file, void *at, int count, MPI_Datatype type) {   \
+        MPI_Request request = MPI_REQUEST_NULL;                                                 \
+        MPI_Status status;                                                                      \
+        MPI_File_seek(file, 0, MPI_SEEK_SET);                                                   \
+        switch (way) {                                                                          \
+        case AT: MPI_File_##verb##_at(file, 0, at, count, type, &status); break;                \
+        case AT_ALL: MPI_File_##verb##_at_all(file, 0, at, count, type, &status); break;        \
+        case INDIVIDUAL: MPI_File_##verb(file, at, count, type, &status); break;                \
+        case ALL: MPI_File_##verb##_all(file, at, count, type, &status); break;                 \
+        case NONBLOCKING: MPI_File_i##verb(file, at, count, type, &request); break;             \
+        case NONBLOCKING_ALL: MPI_File_i##verb##_all(file, at, count, type, &request); break;   \
+        case NONBLOCKING_AT: MPI_File_i##verb##_at(file, 0, at, count, type, &request); break;  \
+        case SPLIT_AT:                                                                          \
+            MPI_File_##verb##_at_all_begin(file, 0, at, count, type);                           \
+            MPI_File_##verb##_at_all_end(file, at, &status);                                    \
+            break;                                                                              \
+        default:                                                                                \
+            MPI_File_##verb##_all_begin(file, at, count, type);                                 \
+            MPI_File_##verb##_all_end(file, at, &status);                                       \
+        }                                                                                       \
+        if (request != MPI_REQUEST_NULL) MPI_Wait(&request, &status);                           \
+        EXPECT_EQ(received_bytes(&status), count * size_of(type));                              \
+        MPI_File_sync(file);                                                                    \
+        MPI_Barrier(WORLD);                                                                     \
+    }
+TRANSFER(read)
+TRANSFER(write)
+
+static void round_trips(int count, MPI_Datatype type) {
+    MPI_File file = open_interleaved();
+    for (int way = 0; way < WAYS; way++) {
+        STEP("way %d", way);
+        twins out = new_twins(DEVICE, type, count, 10 * way + rank + 1), in = new_twins(DEVICE, type, count, 0);
+        write_file(way, file, out.at, count, type);
+        read_file(AT, file, in.twin_at, count, type);
+        write_file(AT, file, out.twin_at, count, type);
+        read_file(way, file, in.at, count, type);
+        EXPECT_ALIKE(in);
+        EXPECT_ALIKE(out);
+    }
+    MPI_File_close(&file);
+}
+
+static void plain(void) { round_trips(INTS, MPI_INT); }
+
+static void strided(void) {
+    MPI_Datatype type = column(INTS / 6, 3, 5);
+    round_trips(2, type);
+    MPI_Type_free(&type);
+}
+
+/* The address that MPI is given lies far outside the allocation, as MPI_BOTTOM does. */
+static void displaced(void) {
+    MPI_Datatype inner = scattered(INTS), type;
+    MPI_Type_create_hindexed_block(1, 1, (MPI_Aint[]){(MPI_Aint)1 << 45}, inner, &type);
+    round_trips(1, committed(type));
+    MPI_Type_free(&type);
+    MPI_Type_free(&inner);
+}
+
+static void shared_pointer(void) {
+    MPI_File file = open_interleaved();
+    MPI_File_set_view(file, 0, MPI_BYTE, MPI_BYTE, "native", MPI_INFO_NULL);
+    MPI_Datatype type = scattered(INTS);
+    twins out = new_twins(DEVICE, type, 1, rank + 1), in = new_twins(DEVICE, type, 1, 0);
+    MPI_File_write_ordered(file, out.at, 1, type, MPI_STATUS_IGNORE);
+    MPI_File_sync(file);
+    MPI_File_seek_shared(file, 0, MPI_SEEK_SET);
+    MPI_File_read_ordered(file, in.at, 1, type, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(out.twin_at, 1, type, 0, 0, in.twin_at, 1, type, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
+    EXPECT_ALIKE(in);
+    EXPECT_ALIKE(out);
+    MPI_Type_free(&type);
+    MPI_File_close(&file);
+}
+
+static void external32(void) {
+    MPI_File file = open_interleaved();
+    MPI_File_set_errhandler(file, MPI_ERRORS_RETURN);
+    MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "external32", MPI_INFO_NULL);
+    twins data = new_twins(DEVICE, MPI_INT, 10, 1);
+    EXPECT_EQ(MPI_File_write_at(file, 0, data.at, 10, MPI_INT, MPI_STATUS_IGNORE), MPI_ERR_UNSUPPORTED_DATAREP);
+    EXPECT_EQ(MPI_File_write_at(file, 0, data.twin_at, 10, MPI_INT, MPI_STATUS_IGNORE), MPI_SUCCESS);
+    EXPECT_ALIKE(data);
+    MPI_File_close(&file);
+}
+
+CASES(CASE(plain), CASE(strided), CASE(displaced), CASE(shared_pointer), CASE(external32))
