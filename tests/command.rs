@@ -217,6 +217,14 @@ fn bench_measures_each_contender_on_its_own_path() {
 }
 
 #[test]
+fn bench_sends_datatypes_by_ferrys_kernel_and_by_hand_without_it() {
+    let typed = "$FERRY bench --emulate --json -b face-x,face-y-by-hand,scattered -s 8K -r 1 --milliseconds 2 --contenders ferry";
+    let tables = &json(&User::new().gets(typed))["tables"];
+    let has_no_layout = |columns: &_| each(columns, "stats")[0][0].as_str().unwrap().contains(" layouts=0 ");
+    assert_eq!(each(tables, "columns").into_iter().map(has_no_layout).collect::<Vec<_>>(), [false, true, false]);
+}
+
+#[test]
 fn bench_notices_one_missing_byte() {
     let user = User::new();
     let short_sends = "#include <mpi.h>
@@ -228,7 +236,7 @@ fn bench_notices_one_missing_byte() {
         }";
     user.write("short.c", short_sends);
     user.gets("OMPI_CC=cc mpicc -shared -fPIC short.c -o short.so");
-    for benchmark in ["latency", "bandwidth", "halo"] {
+    for benchmark in ["latency", "bandwidth", "halo", "face-x", "scattered"] {
         let job =
             format!("$FERRY run --emulate --oversubscribe -n 2 $FERRY bench-rank {benchmark} hip 1000 1 ./short.so");
         user.is_refused(&job, &["at 1000 bytes", "wrong data"]);

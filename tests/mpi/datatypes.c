@@ -192,6 +192,40 @@ static void late_receiver(void) {
     MPI_Type_free(&type);
 }
 
+/* Each rank's share is one element of a type: a column where it is sent, and scattered ints where it arrives. */
+static void collectives(void) {
+    enum { INTS = 3000 };
+    const MPI_Datatype from = column(INTS / 2, 2, 5), to = scattered(INTS);
+    int ones[ranks], backwards[ranks];
+    for (int i = 0; i < ranks; i++) ones[i] = 1, backwards[i] = ranks - 1 - i;
+    for (int call = 0; call < 11; call++) {
+        STEP("call %d", call);
+        twins outs = new_twins(DEVICE, from, ranks, rank + 1), ins = new_twins(DEVICE, to, ranks, 100 + rank);
+        for (int twin = 0; twin < 2; twin++) {
+            void *out = twin ? outs.twin_at : outs.at, *in = twin ? ins.twin_at : ins.at;
+            MPI_Request request = MPI_REQUEST_NULL;
+            switch (call) {
+            case 0: MPI_Bcast(rank == 1 ? out : in, ranks, rank == 1 ? from : to, 1, WORLD); break;
+            case 1: MPI_Gather(out, 1, from, in, 1, to, 1, WORLD); break;
+            case 2: MPI_Scatter(out, 1, from, in, 1, to, 1, WORLD); break;
+            case 3: MPI_Allgather(out, 1, from, in, 1, to, WORLD); break;
+            case 4: MPI_Alltoall(out, 1, from, in, 1, to, WORLD); break;
+            case 5: MPI_Gatherv(out, 1, from, in, ones, backwards, to, 1, WORLD); break;
+            case 6: MPI_Scatterv(out, ones, backwards, from, in, 1, to, 1, WORLD); break;
+            case 7: MPI_Allgatherv(out, 1, from, in, ones, backwards, to, WORLD); break;
+            case 8: MPI_Alltoallv(out, ones, backwards, from, in, ones, backwards, to, WORLD); break;
+            case 9: MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, in, 1, to, WORLD); break;
+            default: MPI_Ialltoall(out, 1, from, in, 1, to, WORLD, &request);
+            }
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        EXPECT_ALIKE(ins);
+        EXPECT_ALIKE(outs);
+    }
+    MPI_Type_free(&(MPI_Datatype){from});
+    MPI_Type_free(&(MPI_Datatype){to});
+}
+
 static void pack_and_unpack(void) {
     enum { INTS = 300, BYTES = 2 * INTS * sizeof(int) };
     MPI_Datatype types[] = {column(INTS / 3, 3, 5), scattered(INTS)};
@@ -213,5 +247,5 @@ static void pack_and_unpack(void) {
 }
 
 CASES(CASE(random_types), CASE(device_pairs), CASE(host_to_device), CASE(device_to_host), CASE(bottom), CASE(truncated),
-      CASE(short_lived_types), CASE(deep_type), CASE(long_table), CASE(late_receiver),
+      CASE(short_lived_types), CASE(deep_type), CASE(long_table), CASE(late_receiver), CASE(collectives),
       CASE(pack_and_unpack))

@@ -63,3 +63,23 @@ KERNEL(bench_stencil, StencilArgs) {
         to[cell] = pattern(word) + ages - (from[cell] - pattern(word)) + 1;
     }
 }
+
+/* The doubles of a grid that a message holds: at the listed `places` if there is a list, or else in rows. */
+typedef struct {
+    u64 grid, packed, places;
+    u32 doubles, row_length, row_stride, stride;
+} GatherArgs;
+
+DEVICE_FN u64 *grid_double(const GatherArgs *args, u32 index) {
+    const u32 place = args->places ? *AT(u32, args->places + index * sizeof(u32))
+                                   : index / args->row_length * args->row_stride + index % args->row_length * args->stride;
+    return AT(u64, args->grid + place * sizeof(u64));
+}
+
+KERNEL(bench_pack, GatherArgs) {
+    FOR_EACH(index, args.doubles) *AT(u64, args.packed + index * sizeof(u64)) = *grid_double(&args, (u32)index);
+}
+
+KERNEL(bench_unpack, GatherArgs) {
+    FOR_EACH(index, args.doubles) *grid_double(&args, (u32)index) = *AT(u64, args.packed + index * sizeof(u64));
+}

@@ -99,13 +99,35 @@ impl Gpu {
     /// # Safety
     /// `Args` is the kernel's struct, and the memory that it names is live.
     pub unsafe fn run_kernel<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
+        // SAFETY: by this function's contract, and the kernel has ended when it returns.
+        unsafe { self.launch(name, items, args) }?;
+        Ok(self.runtime.synchronize_device()?)
+    }
+
+    /// Waits for the stream alone, which is the quickest that an application can do.
+    ///
+    /// # Safety
+    /// As for [`Gpu::run_kernel`].
+    pub unsafe fn run_kernel_on_stream<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { self.launch(name, items, args) }?;
+        Ok(self.runtime.synchronize(self.stream)?)
+    }
+
+    unsafe fn launch<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
         let kernel = match self.kernels.borrow_mut().entry(name) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(place) => *place.insert(self.runtime.find_kernel(self.module, name)?),
         };
         let grid = Grid { blocks: items.div_ceil(THREADS).min(self.most_blocks) as u32, threads: THREADS as u32 };
-        // SAFETY: by this function's contract, and the kernel has ended when it returns.
-        unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), self.stream) }?;
+        // SAFETY: the callers wait for the kernel, and their contract covers its arguments.
+        Ok(unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), self.stream) }?)
+    }
+
+    pub fn upload(&self, to: Span, values: &[i32]) -> Result<()> {
+        let to = to.part(0, size_of_val(values));
+        // SAFETY: the host's end is the slice.
+        unsafe { self.runtime.copy(to.address as usize, values.as_ptr() as usize, to.bytes) }?;
         Ok(self.runtime.synchronize_device()?)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A new benchmark is a file with a [`Benchmark`], and an entry in [`BENCHMARKS`].
 
+mod datatypes;
 mod gpu;
 mod halo;
 pub mod job;
@@ -23,7 +24,19 @@ use self::sizes::Sizes;
 use crate::contender::{Choice, Contender, Role};
 use crate::open_mpi::OpenMpi;
 
-const BENCHMARKS: &[&Benchmark] = &[&point_to_point::LATENCY, &point_to_point::BANDWIDTH, &halo::HALO];
+const BENCHMARKS: &[&Benchmark] = &[
+    &point_to_point::LATENCY,
+    &point_to_point::BANDWIDTH,
+    &halo::HALO,
+    &datatypes::FACE_X,
+    &datatypes::FACE_X_BY_HAND,
+    &datatypes::FACE_Y,
+    &datatypes::FACE_Y_BY_HAND,
+    &datatypes::FACE_Z,
+    &datatypes::FACE_Z_BY_HAND,
+    &datatypes::SCATTER,
+    &datatypes::SCATTER_BY_HAND,
+];
 
 /// Measures one size and checks the data.
 type Measure<Where> = fn(&Where, usize) -> Result<f64>;

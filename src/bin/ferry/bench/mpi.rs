@@ -1,5 +1,7 @@
 //! The MPI calls of the benchmarks, from an Open MPI that is loaded at run time.
 
+pub mod types;
+
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::Path;
@@ -38,6 +40,10 @@ calls! {
     recv = "MPI_Recv"(u64, c_int, Handle, c_int, c_int, Handle, *mut c_void);
     isend = "MPI_Isend"(u64, c_int, Handle, c_int, c_int, Handle, *mut Handle);
     irecv = "MPI_Irecv"(u64, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    type_subarray = "MPI_Type_create_subarray"(c_int, *const c_int, *const c_int, *const c_int, c_int, Handle, *mut Handle);
+    type_indexed_block = "MPI_Type_create_indexed_block"(c_int, c_int, *const c_int, Handle, *mut Handle);
+    type_commit = "MPI_Type_commit"(*mut Handle);
+    type_free = "MPI_Type_free"(*mut Handle);
     waitall = "MPI_Waitall"(c_int, *mut Handle, *mut c_void);
     allreduce = "MPI_Allreduce"(*const c_void, *mut c_void, c_int, Handle, Handle, Handle);
 }
