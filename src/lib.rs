@@ -10,6 +10,7 @@ pub mod report;
 pub mod settings;
 pub mod stats;
 pub mod transport;
+mod window;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

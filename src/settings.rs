@@ -142,6 +142,9 @@ settings! {
         "Microseconds after which a rank issues a copy that it had handed to its peer";
     PARK_US "park_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a small send that no receive has matched is copied to host memory and completes";
+    WINDOW_BATCH "window_batch": Kind::Number(1, 256), 16, "Puts and Gets that follow each other closely start in batches of this many";
+    WINDOW_KERNEL_BYTES "window_kernel_bytes": Kind::Number(1, u64::MAX), 4096,
+        "From this many bytes on, a contiguous accumulate into device memory is reduced on the GPU";
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }
 

@@ -41,6 +41,8 @@ counters! {
     BAR_BYTES "bar_bytes",
     PINNED_BYTES "pinned_bytes",
     DEVICE_BYTES "device_bytes",
+    WINDOW_ORDERS "window_orders",
+    WINDOW_REDUCED_BYTES "window_reduced_bytes",
 }
 
 pub fn line(rank: u32) -> String {

@@ -4,6 +4,9 @@ use super::{accelerator, guard, messages};
 use crate::ompi::abi::{AcceleratorComponent, AcceleratorModule, Component, ERR_NOT_AVAILABLE, SUCCESS};
 use crate::{ompi, report, settings, stats};
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static IS_SELECTED: AtomicBool = AtomicBool::new(false);
 
 /// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
 #[unsafe(export_name = "mca_accelerator_ferry_component")]
@@ -20,7 +23,13 @@ extern "C" fn register() -> c_int {
 
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const AcceleratorModule {
+    IS_SELECTED.store(true, Relaxed);
     &accelerator::MODULE
+}
+
+/// Whether ferry is Open MPI's accelerator.
+pub fn is_selected() -> bool {
+    IS_SELECTED.load(Relaxed)
 }
 
 extern "C" fn finalize(_: *mut c_void) {

@@ -5,6 +5,7 @@ mod component;
 mod files;
 mod hooks;
 pub mod messages;
+pub mod osc;
 mod pml;
 mod stand_in;
 mod streams;

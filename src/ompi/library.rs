@@ -11,6 +11,10 @@ use std::sync::OnceLock;
 pub type ProgressFn = extern "C" fn() -> c_int;
 type Text = *const c_char;
 type Convert = unsafe extern "C" fn(*mut Convertor, &mut libc::iovec, &mut u32, &mut usize) -> i32;
+type Count = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
+type OnHandle = unsafe extern "C" fn(&mut usize) -> c_int;
+type FromFortran = extern "C" fn(c_int) -> usize;
+pub type StartMessage = unsafe extern "C" fn(usize, c_int, usize, c_int, c_int, usize, &mut usize) -> c_int;
 
 macro_rules! symbols {
     ($($field:ident $name:literal: $type:ty,)*) => {
@@ -54,6 +58,39 @@ symbols! {
     add_to_datatype "opal_datatype_add": unsafe extern "C" fn(usize, *const c_void, usize, isize, isize) -> c_int,
     commit_datatype "opal_datatype_commit": unsafe extern "C" fn(usize) -> c_int,
     basic_datatypes "opal_datatype_basicDatatypes": *const *const super::ob1::Datatype,
+    progress "opal_progress": extern "C" fn() -> c_int,
+    osc_framework "ompi_osc_base_framework": *const u8,
+    own_process "ompi_proc_local_proc": *const usize,
+    single_element "ompi_datatype_get_single_predefined_type_from_args": unsafe extern "C" fn(usize) -> usize,
+    describe_type "ompi_datatype_get_pack_description": unsafe extern "C" fn(usize, &mut usize) -> c_int,
+    description_length "ompi_datatype_pack_description_length": unsafe extern "C" fn(usize) -> usize,
+    build_type "ompi_datatype_create_from_packed_description": unsafe extern "C" fn(&mut usize, usize) -> usize,
+    copy_typed "ompi_datatype_sndrcv": unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> c_int,
+    type_f2c "PMPI_Type_f2c": FromFortran,
+    type_contiguous "PMPI_Type_contiguous": unsafe extern "C" fn(c_int, usize, &mut usize) -> c_int,
+    type_commit "PMPI_Type_commit": OnHandle,
+    op_c2f "PMPI_Op_c2f": unsafe extern "C" fn(usize) -> c_int,
+    op_f2c "PMPI_Op_f2c": FromFortran,
+    info_f2c "PMPI_Info_f2c": FromFortran,
+    errhandler_f2c "PMPI_Errhandler_f2c": FromFortran,
+    reduce_local "PMPI_Reduce_local": unsafe extern "C" fn(usize, usize, c_int, usize, usize) -> c_int,
+    comm_rank "PMPI_Comm_rank": Count,
+    comm_size "PMPI_Comm_size": Count,
+    comm_split "PMPI_Comm_split": unsafe extern "C" fn(usize, c_int, c_int, &mut usize) -> c_int,
+    comm_split_type "PMPI_Comm_split_type": unsafe extern "C" fn(usize, c_int, c_int, usize, &mut usize) -> c_int,
+    comm_set_errhandler "PMPI_Comm_set_errhandler": unsafe extern "C" fn(usize, usize) -> c_int,
+    comm_free "PMPI_Comm_free": OnHandle,
+    barrier "PMPI_Barrier": unsafe extern "C" fn(usize) -> c_int,
+    allgather "PMPI_Allgather": unsafe extern "C" fn(usize, c_int, usize, usize, c_int, usize, usize) -> c_int,
+    isend "PMPI_Isend": StartMessage,
+    irecv "PMPI_Irecv": StartMessage,
+    wait "PMPI_Wait": unsafe extern "C" fn(&mut usize, usize) -> c_int,
+    cancel "PMPI_Cancel": OnHandle,
+    grequest_start "PMPI_Grequest_start": unsafe extern "C" fn(*const (), *const (), *const (), usize, &mut usize) -> c_int,
+    grequest_complete "PMPI_Grequest_complete": unsafe extern "C" fn(usize) -> c_int,
+    win_allocate "PMPI_Win_allocate": unsafe extern "C" fn(usize, c_int, usize, usize, &mut usize, &mut usize) -> c_int,
+    finalized "PMPI_Finalized": extern "C" fn(&mut c_int) -> c_int,
+    win_free "PMPI_Win_free": OnHandle,
 }
 
 // SAFETY: the pointers are to Open MPI's globals, which any thread may use.

@@ -8,6 +8,7 @@ mod library;
 pub mod ob1;
 pub mod object;
 mod op;
+pub mod osc;
 pub mod parameters;
 pub mod pml;
 

@@ -62,6 +62,15 @@ pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
 pub const DATATYPE_NO_GAPS: u16 = 0x20;
 pub const CONVERTOR_ON_DEVICE: u32 = 0x0040_0000;
 
+impl Datatype {
+    /// Whether so many elements are one run of bytes.
+    #[inline]
+    pub fn is_contiguous(&self, count: usize) -> bool {
+        let enough = if count == 1 { DATATYPE_NO_GAPS | DATATYPE_CONTIGUOUS } else { DATATYPE_NO_GAPS };
+        self.flags & enough != 0
+    }
+}
+
 #[repr(C)]
 pub struct Convertor {
     object: Object,
@@ -101,8 +110,7 @@ impl Request {
     pub fn contiguous_start(&self) -> Option<usize> {
         // SAFETY: a request holds a reference to its datatype.
         let datatype = unsafe { &*self.datatype };
-        let enough = if self.count == 1 { DATATYPE_NO_GAPS | DATATYPE_CONTIGUOUS } else { DATATYPE_NO_GAPS };
-        (datatype.flags & enough != 0).then(|| self.address.wrapping_add_signed(datatype.true_lower_bound))
+        datatype.is_contiguous(self.count).then(|| self.address.wrapping_add_signed(datatype.true_lower_bound))
     }
 }
 

@@ -6,6 +6,7 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 /// A subclass of one of Open MPI's classes. A `Value` follows the parent's fields, and is dropped with the object.
 pub struct Subclass<Value> {
@@ -77,5 +78,32 @@ impl<Value> Subclass<Value> {
     pub unsafe fn value<'a>(&self, object: *const Object) -> Option<&'a Value> {
         // SAFETY: the caller's promise, and the class shows that `create` made it.
         unsafe { (object.as_ref()?.class as usize == *self.class.get()?).then(|| &*Self::place_of_value(object)) }
+    }
+}
+
+/// # Safety
+/// The object is live.
+unsafe fn references<'a>(object: *mut Object) -> &'a AtomicI32 {
+    // SAFETY: the caller's promise. Where there are threads, Open MPI changes the count atomically too.
+    unsafe { AtomicI32::from_ptr(&raw mut (*object).references) }
+}
+
+/// # Safety
+/// The object is live.
+pub unsafe fn retain(object: *mut Object) {
+    // SAFETY: the caller's promise.
+    unsafe { references(object) }.fetch_add(1, Ordering::Relaxed);
+}
+
+/// # Safety
+/// The caller owns a reference to the object.
+pub unsafe fn release(object: *mut Object) {
+    // SAFETY: the caller's promise. A class's list of destructors ends in null.
+    unsafe {
+        if references(object).fetch_sub(1, Ordering::AcqRel) == 1 {
+            let destructors = (*(*object).class).destructors;
+            (0..).map_while(|index| *destructors.add(index)).for_each(|destruct| destruct(object));
+            libc::free(object.cast());
+        }
     }
 }

@@ -6,6 +6,7 @@ mod harness;
 
 mod datatypes;
 mod ffi;
+mod one_sided;
 mod open_mpi_abi;
 mod parameters;
 mod reported;

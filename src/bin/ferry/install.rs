@@ -7,7 +7,7 @@ use std::{env, fs, os};
 
 use anyhow::{Context, Result, ensure};
 
-const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so"];
+const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so", "mca_osc_ferry.so"];
 
 const EMULATOR_NAMES: &[&str] = &[
     "libamdhip64.so",

@@ -1,0 +1,171 @@
+//! Communicators and requests.
+
+use super::data::int;
+use super::{Data, Outcome, Type, Win, checked, mpi};
+use crate::ompi::library::StartMessage;
+use arrayvec::ArrayVec;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::Acquire};
+
+const ANY_SOURCE: c_int = -1;
+const TYPE_SHARED: c_int = 0;
+const FORTRAN_INFO_NULL: c_int = 0;
+const FORTRAN_ERRORS_RETURN: c_int = 2;
+const STATUS_IGNORE: usize = 0;
+/// Of the word in a request that is 1 once it has completed.
+const COMPLETE_OFFSET: usize = 88;
+
+pub fn progress() {
+    (mpi().progress)();
+}
+
+/// Whether MPI calls fail by now. Open MPI frees the windows that are left only after that.
+pub fn has_ended() -> bool {
+    // Only the count of sessions tells of a program without MPI_Init, but a build may hide it.
+    if let Some(sessions) = mpi().symbol("ompi_instance_count") {
+        // SAFETY: it is an int that Open MPI changes atomically.
+        return unsafe { AtomicI32::from_ptr(sessions.cast()) }.load(Acquire) == 0;
+    }
+    let mut is_finalized = 0;
+    (mpi().finalized)(&mut is_finalized);
+    is_finalized != 0
+}
+
+/// A live `MPI_Comm`.
+#[derive(Clone, Copy)]
+pub struct Comm(pub(super) usize);
+
+impl Comm {
+    /// # Safety
+    /// The communicator outlives the value.
+    pub unsafe fn new(handle: usize) -> Comm {
+        Comm(handle)
+    }
+
+    fn number(self, query: unsafe extern "C" fn(usize, &mut c_int) -> c_int) -> c_int {
+        let mut number = 0;
+        // SAFETY: the communicator is live.
+        unsafe { query(self.0, &mut number) };
+        number
+    }
+
+    pub fn rank(self) -> c_int {
+        self.number(mpi().comm_rank)
+    }
+
+    pub fn size(self) -> usize {
+        self.number(mpi().comm_size) as usize
+    }
+
+    /// The same ranks in a communicator that returns its errors. A split, unlike a dup, calls no attribute's callback.
+    pub fn private_copy(self) -> Outcome<Comm> {
+        let mut copy = 0;
+        // SAFETY: both communicators are live.
+        unsafe {
+            checked((mpi().comm_split)(self.0, 0, 0, &mut copy))?;
+            checked((mpi().comm_set_errhandler)(copy, (mpi().errhandler_f2c)(FORTRAN_ERRORS_RETURN)))
+                .and(Ok(Comm(copy)))
+        }
+    }
+
+    /// The ranks on this rank's node.
+    pub fn neighbours(self) -> Outcome<Vec<c_int>> {
+        let mut node = Comm(0);
+        // SAFETY: the communicator is live, and the new one is not used after it is freed.
+        unsafe {
+            checked((mpi().comm_split_type)(self.0, TYPE_SHARED, 0, (mpi().info_f2c)(FORTRAN_INFO_NULL), &mut node.0))?;
+            let ranks = node.gather_all(self.rank());
+            node.free().and(ranks)
+        }
+    }
+
+    /// # Safety
+    /// It is one of ferry's own, and is not used again.
+    pub unsafe fn free(mut self) -> Outcome {
+        // SAFETY: the caller's promise.
+        checked(unsafe { (mpi().comm_free)(&mut self.0) })
+    }
+
+    pub fn barrier(self) -> Outcome {
+        // SAFETY: the communicator is live.
+        checked(unsafe { (mpi().barrier)(self.0) })
+    }
+
+    /// Every rank's value, which must hold no pointer that is followed.
+    pub fn gather_all<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
+        let mut all = vec![own; self.size()];
+        let (bytes, byte) = (int(size_of::<Plain>()), Type::byte().0);
+        let (from, to) = ((&raw const own) as usize, all.as_mut_ptr() as usize);
+        // SAFETY: there is room for a value from each rank.
+        checked(unsafe { (mpi().allgather)(from, bytes, byte, to, bytes, byte, self.0) }).and(Ok(all))
+    }
+
+    /// A window of host memory whose unit is a byte, and this rank's base in it.
+    pub fn allocate_window(self, bytes: usize) -> Outcome<(Win, usize)> {
+        let (mut win, mut base) = (0, 0);
+        // SAFETY: the communicator is live.
+        checked(unsafe {
+            (mpi().win_allocate)(bytes, 1, (mpi().info_f2c)(FORTRAN_INFO_NULL), self.0, &mut base, &mut win)
+        })?;
+        Ok((Win(win), base))
+    }
+}
+
+/// Requests that are waited for together. Their buffers must stay until `poll` has given an outcome.
+#[derive(Default)]
+pub struct Requests {
+    handles: ArrayVec<usize, 5>,
+    error: Option<c_int>,
+}
+
+impl Requests {
+    pub fn add(&mut self, handle: usize) {
+        self.handles.push(handle);
+    }
+
+    fn start(&mut self, call: StartMessage, data: Data, peer: c_int, tag: c_int, comm: Comm) {
+        let mut handle = 0;
+        // SAFETY: whoever made the data vouches for it.
+        let code =
+            unsafe { call(data.address(), int(data.count()), data.datatype().0, peer, tag, comm.0, &mut handle) };
+        // The peer counts on the message, so there is no way back.
+        assert!(checked(code).is_ok(), "a window's message could not start (MPI error {code})");
+        self.add(handle);
+    }
+
+    pub fn send(&mut self, data: Data, peer: c_int, tag: c_int, comm: Comm) {
+        self.start(mpi().isend, data, peer, tag, comm);
+    }
+
+    /// From any rank if there is no `peer`.
+    pub fn receive(&mut self, data: Data, peer: Option<c_int>, tag: c_int, comm: Comm) {
+        self.start(mpi().irecv, data, peer.unwrap_or(ANY_SOURCE), tag, comm);
+    }
+
+    /// The outcome, once all have completed. Unlike MPI_Test it makes no progress, so an idle call is a load or two.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Outcome> {
+        // SAFETY: a request lives until it is waited for, and other threads set the word atomically.
+        let is_complete =
+            |handle: &mut usize| unsafe { &*((*handle + COMPLETE_OFFSET) as *const AtomicUsize) }.load(Acquire) == 1;
+        while self.handles.last_mut().is_some_and(is_complete) {
+            self.wait_for_last();
+        }
+        self.handles.is_empty().then(|| self.error.take().map_or(Ok(()), Err))
+    }
+
+    fn wait_for_last(&mut self) {
+        // SAFETY: the request is live.
+        let code = self.handles.pop().map(|mut handle| unsafe { (mpi().wait)(&mut handle, STATUS_IGNORE) });
+        self.error = self.error.or(code.and_then(|code| checked(code).err()));
+    }
+
+    /// For receives that nothing will match.
+    pub fn cancel(&mut self) {
+        while let Some(handle) = self.handles.last_mut() {
+            // SAFETY: the request is live.
+            unsafe { (mpi().cancel)(handle) };
+            self.wait_for_last();
+        }
+    }
+}

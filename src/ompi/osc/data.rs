@@ -1,0 +1,201 @@
+//! Typed buffers.
+
+use super::{ERR_COUNT, Operator, Outcome, checked, mpi};
+use crate::ompi::abi::Object;
+use crate::ompi::datatype::Handle;
+use crate::ompi::ob1::Datatype;
+use crate::ompi::object;
+use std::ffi::c_int;
+use std::ops::Range;
+
+pub(super) fn int(count: usize) -> c_int {
+    count.try_into().expect("a count fits in an int")
+}
+
+/// A live `MPI_Datatype`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Type(pub(super) usize);
+
+impl Type {
+    pub fn byte() -> Type {
+        const FORTRAN_BYTE: c_int = 1;
+        Type((mpi().type_f2c)(FORTRAN_BYTE))
+    }
+
+    pub fn handle(self) -> Handle {
+        Handle(self.0)
+    }
+
+    #[inline]
+    fn fields(&self) -> &Datatype {
+        // SAFETY: the type is live.
+        unsafe { &*(self.0 as *const Datatype) }
+    }
+
+    #[inline]
+    pub fn size(self) -> usize {
+        self.fields().size
+    }
+
+    pub fn extent(self) -> isize {
+        // SAFETY: the type is live.
+        unsafe { self.handle().extent() }
+    }
+
+    /// The one predefined type that this is made of, or a byte if there are several.
+    pub fn element(self) -> Type {
+        // SAFETY: the type is live.
+        Some(unsafe { (mpi().single_element)(self.0) }).filter(|element| *element != 0).map_or_else(Type::byte, Type)
+    }
+
+    pub fn hold(self) -> HeldType {
+        // SAFETY: the type is live.
+        unsafe { object::retain(self.0 as *mut Object) };
+        HeldType(self)
+    }
+
+    pub fn repeated(self, count: usize) -> Outcome<HeldType> {
+        let mut repeated = 0;
+        // SAFETY: the type is live.
+        unsafe {
+            checked((mpi().type_contiguous)(int(count), self.0, &mut repeated))?;
+            checked((mpi().type_commit)(&mut repeated)).and(Ok(HeldType(Type(repeated))))
+        }
+    }
+
+    /// Bytes from which another process can build the type. They live as long as it does.
+    pub fn description(self) -> Outcome<Data> {
+        let mut address = 0;
+        // SAFETY: the type is live, and owns what this returns.
+        unsafe {
+            checked((mpi().describe_type)(self.0, &mut address))?;
+            Ok(Data::new(address, (mpi().description_length)(self.0), Type::byte()))
+        }
+    }
+}
+
+/// A reference that keeps a type alive.
+pub struct HeldType(Type);
+
+impl HeldType {
+    /// # Safety
+    /// These are the bytes of a `Type::description`.
+    pub unsafe fn from_description(description: &[u64]) -> Option<HeldType> {
+        // SAFETY: the caller's promise. The process is only looked at for its byte order, which is taken to be ours.
+        let built = unsafe { (mpi().build_type)(&mut (description.as_ptr() as usize), *mpi().own_process) };
+        let built = Some(Type(built)).filter(|built| built.0 != 0)?;
+        // A predefined type comes without a reference.
+        Some(if built.element() == built { built.hold() } else { HeldType(built) })
+    }
+
+    pub fn get(&self) -> Type {
+        self.0
+    }
+}
+
+impl Drop for HeldType {
+    fn drop(&mut self) {
+        // SAFETY: this is the reference that it holds.
+        unsafe { object::release(self.0.0 as *mut Object) };
+    }
+}
+
+/// The address, count and datatype of an MPI call.
+#[derive(Clone, Copy)]
+pub struct Data {
+    address: usize,
+    count: usize,
+    datatype: Type,
+}
+
+impl Data {
+    /// # Safety
+    /// For as long as the data, or what is derived from it, is read or written, its memory and its type are valid.
+    #[inline]
+    pub unsafe fn new(address: usize, count: usize, datatype: Type) -> Data {
+        Data { address, count, datatype }
+    }
+
+    /// # Safety
+    /// As for `new`, and any bytes that are written are a valid value.
+    pub unsafe fn of_slice<Plain: Copy>(values: &mut [Plain]) -> Data {
+        Data { address: values.as_mut_ptr() as usize, count: size_of_val(values), datatype: Type::byte() }
+    }
+
+    /// The same shape at another address.
+    ///
+    /// # Safety
+    /// As for `new`.
+    #[inline]
+    pub unsafe fn at(self, address: usize) -> Data {
+        Data { address, ..self }
+    }
+
+    #[inline]
+    pub fn emptied(self) -> Data {
+        Data { count: 0, ..self }
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    #[inline]
+    pub fn datatype(&self) -> Type {
+        self.datatype
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        if self.count == 0 { 0 } else { self.count.saturating_mul(self.datatype.size()) }
+    }
+
+    /// A byte of the first element, unless there is no data.
+    #[inline]
+    pub fn first_byte(&self) -> Option<usize> {
+        (self.bytes() > 0).then(|| self.address.wrapping_add_signed(self.datatype.fields().true_lower_bound))
+    }
+
+    #[inline]
+    pub fn contiguous_start(&self) -> Option<usize> {
+        self.first_byte().filter(|_| self.datatype.fields().is_contiguous(self.count))
+    }
+
+    /// From the lowest byte to the highest, relative to the address. It is wide, so that nonsense cannot wrap around.
+    #[inline]
+    pub fn span(&self) -> Range<i128> {
+        // SAFETY: the type is live.
+        let Range { start, end } = unsafe { self.datatype.handle().true_bounds() };
+        let to_last = (self.count as i128 - 1) * self.datatype.extent() as i128;
+        start as i128 + to_last.min(0)..end as i128 + to_last.max(0)
+    }
+
+    /// Some of the bytes of contiguous data, as whole elements.
+    pub fn piece(&self, bytes: Range<usize>) -> Option<Data> {
+        let datatype = self.datatype.element();
+        let count = (bytes.end.min(self.bytes()) - bytes.start) / datatype.size();
+        Some(Data { address: self.contiguous_start()? + bytes.start, count, datatype })
+    }
+
+    /// Copies between any types and kinds of memory, as a message would, one block at a time.
+    pub fn copy_to(&self, to: &Data) -> Outcome {
+        c_int::try_from(self.count.max(to.count)).or(Err(ERR_COUNT))?;
+        let copy = mpi().copy_typed;
+        // SAFETY: both are valid.
+        checked(unsafe { copy(self.address, self.count, self.datatype.0, to.address, to.count, to.datatype.0) })
+    }
+
+    /// Applies an operator to host data of one predefined type.
+    pub fn reduce_into(&self, to: &Data, operator: Operator) -> Outcome {
+        let count = int(self.count.min(to.count));
+        // SAFETY: both are valid.
+        checked(unsafe { (mpi().reduce_local)(self.address, to.address, count, self.datatype.0, operator.0) })
+    }
+}

@@ -1,0 +1,239 @@
+//! Puts and Gets within a node: the origin copies to or from a mapping of the target's memory.
+
+use super::is_on_device;
+use super::staging::{self, Staging, report};
+use crate::datatype::{Layout, Packer, Side};
+use crate::device::{Gpu, Reach, Status};
+use crate::mca::messages::with_node;
+use crate::ompi::abi::MPI_ERR_OTHER;
+use crate::ompi::osc::{Access, Data, Kind, Outcome, Promise, Type};
+use crate::transport::{Completion, DeviceAddress, Lease, Node, SharedAddress};
+use crate::{settings, stats};
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+/// Well within the copy kernel's ring, which messages use too.
+const MOST_COPIES: usize = 512;
+/// So much data is worth a launch of its own.
+const BATCH_BYTES: usize = 4 << 20;
+
+struct Flat {
+    gpu: &'static Gpu,
+    to: usize,
+    from: usize,
+    bytes: usize,
+    reach: Reach,
+}
+
+enum State {
+    Gathered(Flat),
+    Started(Outcome<Completion>),
+}
+
+struct Copy {
+    state: State,
+    lease: Lease,
+    promise: Option<Promise>,
+    /// The kernel reads their tables, though the application may free its types.
+    _layouts: Option<[Arc<Layout>; 2]>,
+}
+
+/// One Put or Get.
+struct Transfer<'a> {
+    access: &'a Access,
+    shared: &'a SharedAddress,
+    is_put: bool,
+    /// The origin's buffer.
+    own: &'a Data,
+    bytes: usize,
+}
+
+/// Copies that follow each other closely are started together, since a start may cost a launch.
+#[derive(Default)]
+pub struct Copies {
+    /// Oldest first.
+    queue: VecDeque<Copy>,
+    /// So many at the end of the queue, with so many bytes, have not been started.
+    gathered: usize,
+    gathered_bytes: usize,
+    ended: u64,
+}
+
+impl Transfer<'_> {
+    /// A lease that starts at the lowest byte of the target's data.
+    #[inline]
+    fn map(&self, node: &mut Node, gpu: &'static Gpu) -> Option<Lease> {
+        let span = self.access.target.span();
+        let address = self.shared.address.wrapping_add_signed(span.start as isize);
+        node.map(gpu, &SharedAddress { address, ..*self.shared }, (span.end - span.start) as usize)
+    }
+
+    /// The target's data as the pack kernel takes it.
+    fn map_side(&self, node: &mut Node, gpu: &'static Gpu, layout: &Layout) -> Option<(Lease, Side)> {
+        let lease = self.map(node, gpu)?;
+        let base = lease.address.wrapping_sub(self.access.target.span().start as usize);
+        match lease.suits_kernels.then(|| layout.side(gpu, base)) {
+            Some(Ok(side)) => Some((lease, side)),
+            _ => {
+                node.release(lease);
+                None
+            }
+        }
+    }
+
+    /// The destination and the source.
+    #[inline]
+    fn orient<End>(&self, own: End, target: End) -> (End, End) {
+        if self.is_put { (target, own) } else { (own, target) }
+    }
+
+    /// A host buffer and derived types: packs or unpacks on each side, and waits.
+    fn copy_through_host(&self) -> Option<()> {
+        let (gpu, layout) = (Gpu::any_in_use()?, staging::layout(&self.access.target)?);
+        let packer = Packer::of(gpu).ok()?;
+        let packed = Staging::new(Type::byte(), self.bytes).ok()?;
+        let (lease, side) = with_node(|node| self.map_side(node, gpu, &layout))??;
+        // SAFETY: the staging has these bytes, and the side is mapped.
+        let copied = unsafe {
+            let bytes = std::slice::from_raw_parts_mut(packed.data().address() as *mut u8, self.bytes);
+            if self.is_put {
+                self.own.copy_to(&packed.data()).is_ok() && packer.write(side, bytes).is_ok()
+            } else {
+                packer.read(side, bytes).is_ok() && packed.data().copy_to(self.own).is_ok()
+            }
+        };
+        with_node(|node| node.release(lease));
+        copied.then(|| _ = Promise::settle(Promise::new(self.access), Ok(())))
+    }
+}
+
+impl Copies {
+    /// How many copies have been added so far.
+    pub fn added(&self) -> u64 {
+        self.ended + self.queue.len() as u64
+    }
+
+    /// They end in the order in which they were added.
+    pub fn ended(&self) -> u64 {
+        self.ended
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.queue.len() < MOST_COPIES
+    }
+
+    /// `false` leaves a Put or Get to the target.
+    #[inline]
+    pub fn add(&mut self, access: &Access, shared: &SharedAddress) -> bool {
+        let is_put = matches!(access.kind, Kind::Put);
+        let (own, bytes) =
+            if is_put { (&access.origin, access.origin.bytes()) } else { (&access.result, access.target.bytes()) };
+        let transfer = Transfer { access, shared, is_put, own, bytes };
+        let added = match own.contiguous_start().zip(access.target.contiguous_start()) {
+            Some((start, _)) => self.add_flat(&transfer, start),
+            None if is_on_device(own) => self.add_typed(&transfer),
+            None => transfer.copy_through_host(),
+        };
+        added.inspect(|()| stats::IPC_BYTES.add(bytes)).is_some()
+    }
+
+    #[inline]
+    fn add_flat(&mut self, transfer: &Transfer, own: usize) -> Option<()> {
+        let bytes = transfer.bytes;
+        // A kernel that strays from an allocation takes the application's context down; the runtime's copy only fails.
+        let (gpu, own_suits_kernels) = match DeviceAddress::locate(own) {
+            Some(at) => at.map(|at| (at.gpu, !at.allocation.is_managed && at.allocation.contains(own, bytes))).ok()?,
+            None => (Gpu::any_in_use()?, false),
+        };
+        with_node(|node| {
+            let lease = transfer.map(node, gpu)?;
+            let (to, from) = transfer.orient(own, lease.address);
+            let reach = if !(own_suits_kernels && lease.suits_kernels) {
+                Reach::RuntimeOnly
+            } else if transfer.is_put && transfer.shared.gpu != gpu.info.identity {
+                Reach::OutOfDevice
+            } else {
+                Reach::IntoOwnMemory
+            };
+            let state = State::Gathered(Flat { gpu, to, from, bytes, reach });
+            self.queue.push_back(Copy { state, lease, promise: Promise::new(transfer.access), _layouts: None });
+            self.gathered += 1;
+            self.gathered_bytes += bytes;
+            let is_batch_full = self.gathered >= settings::WINDOW_BATCH.bytes() || self.gathered_bytes >= BATCH_BYTES;
+            if is_batch_full || self.queue.len() == 1 {
+                self.start(node);
+            }
+            Some(())
+        })?
+    }
+
+    fn add_typed(&mut self, transfer: &Transfer) -> Option<()> {
+        let (own, layout) = (staging::device_array(transfer.own)?, staging::layout(&transfer.access.target)?);
+        let (packer, own_side) = own.kernel?;
+        with_node(|node| {
+            let (lease, side) = transfer.map_side(node, own.gpu, &layout)?;
+            let (to, from) = transfer.orient(own_side, side);
+            self.start(node);
+            // SAFETY: MPI lends the origin's buffer until the copy is reported. The lease and the layouts are kept as long.
+            let Ok(completion) =
+                node.enqueue(own.gpu, |stream| unsafe { packer.launch(to, from, transfer.bytes, stream) })
+            else {
+                node.release(lease);
+                return None;
+            };
+            let (state, promise) = (State::Started(Ok(completion)), Promise::new(transfer.access));
+            self.queue.push_back(Copy { state, lease, promise, _layouts: Some([own.layout, layout]) });
+            Some(())
+        })?
+    }
+
+    fn start(&mut self, node: &mut Node) {
+        for copy in self.queue.range_mut(self.queue.len() - self.gathered..) {
+            if let State::Gathered(Flat { gpu, to, from, bytes, reach }) = copy.state {
+                // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
+                copy.state = State::Started(unsafe { node.copy(gpu, to, from, bytes, reach) }.map_err(report));
+            }
+        }
+        (self.gathered, self.gathered_bytes) = (0, 0);
+    }
+
+    /// Starts what has gathered, and returns whether any copy has ended. An error that no request reports goes to `error`.
+    pub fn poll(&mut self, error: &mut Option<c_int>) -> bool {
+        if self.queue.is_empty() {
+            return false;
+        }
+        let ended_before = self.ended;
+        let mut promised = Vec::new();
+        with_node(|node| {
+            self.start(node);
+            while let Some(outcome) = self.queue.front().and_then(|copy| copy.outcome(node)) {
+                let Some(Copy { lease, promise, .. }) = self.queue.pop_front() else { break };
+                node.release(lease);
+                self.ended += 1;
+                match promise {
+                    Some(promise) => promised.push((promise, outcome)),
+                    None => *error = outcome.err().or(*error),
+                }
+            }
+        });
+        // Not while the node is lent: the application may act on a request at once.
+        promised.into_iter().for_each(|(promise, outcome)| _ = Promise::settle(Some(promise), outcome));
+        self.ended > ended_before
+    }
+}
+
+impl Copy {
+    fn outcome(&self, node: &mut Node) -> Option<Outcome> {
+        match &self.state {
+            State::Gathered(_) => None,
+            State::Started(Err(error)) => Some(Err(*error)),
+            State::Started(Ok(completion)) => match node.status(completion) {
+                Status::Pending => None,
+                Status::Done => Some(Ok(())),
+                Status::Failed => Some(Err(MPI_ERR_OTHER)),
+            },
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Where an access lands: what every rank knows of the others' memory.
+
+use super::directory::Directory;
+use crate::mca::messages::with_node;
+use crate::ompi::osc::{Access, Comm, Creation, Data, ERR_RMA_RANGE, Outcome};
+use crate::transport::{DeviceAddress, SegmentKey, SharedAddress};
+use crate::warn;
+use std::ffi::c_int;
+use std::ops::Range;
+
+/// A rank's part of a window, or one attachment.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Region {
+    pub base: usize,
+    pub bytes: usize,
+}
+
+impl Region {
+    /// Whether it holds a span around an address.
+    #[inline]
+    pub fn holds(&self, address: i128, span: &Range<i128>) -> bool {
+        self.base as i128 <= address + span.start && address + span.end <= self.base as i128 + self.bytes as i128
+    }
+}
+
+/// How peers on the node reach device memory at an address, if they can.
+pub fn share(address: usize) -> SharedAddress {
+    let at = DeviceAddress::locate(address).and_then(Result::ok);
+    at.and_then(|at| with_node(|node| node.share(&at))).unwrap_or(SharedAddress::nowhere(SegmentKey(0)))
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Part {
+    region: Region,
+    unit: u32,
+    is_on_device: bool,
+}
+
+/// For windows that have device memory, or may get some.
+struct Peers {
+    /// Carries the orders.
+    comm: Comm,
+    /// In ascending order.
+    neighbours: Vec<c_int>,
+}
+
+pub struct Memory {
+    /// Empty in a dynamic window.
+    parts: Vec<Part>,
+    /// The start of each part, if any is on a device.
+    shared: Vec<SharedAddress>,
+    directory: Option<Directory>,
+    peers: Option<Peers>,
+}
+
+pub enum Place {
+    /// Or in a dynamic window, anywhere but in attached device memory.
+    Host,
+    Device {
+        comm: Comm,
+        /// With the target's own address.
+        data: Data,
+        /// The same address, if the target is on this node.
+        shared: Option<SharedAddress>,
+    },
+}
+
+impl Memory {
+    /// Collective.
+    pub fn new(creation: &Creation, is_on_device: bool) -> Outcome<Memory> {
+        let mut memory = Memory { parts: Vec::new(), shared: Vec::new(), directory: None, peers: None };
+        let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
+        if !creation.is_dynamic() {
+            memory.parts = creation.comm.gather_all(Part { region, unit: creation.unit.get() as u32, is_on_device })?;
+            if !memory.parts.iter().any(|part| part.is_on_device) {
+                return Ok(memory);
+            }
+        }
+        let comm = creation.comm.private_copy()?;
+        memory.peers = Some(Peers { comm, neighbours: comm.neighbours()? });
+        if creation.is_dynamic() {
+            memory.directory = Some(Directory::new(comm)?);
+        } else {
+            memory.shared = comm.gather_all(share(region.base))?;
+        }
+        Ok(memory)
+    }
+
+    /// Collective.
+    pub fn free(self) -> Outcome {
+        let outcome = self.directory.map_or(Ok(()), Directory::free);
+        // SAFETY: the window is the last to use its communicator.
+        outcome.and(self.peers.map_or(Ok(()), |peers| unsafe { peers.comm.free() }))
+    }
+
+    pub fn comm(&self) -> Option<Comm> {
+        self.peers.as_ref().map(|peers| peers.comm)
+    }
+
+    #[inline]
+    pub fn directory(&self) -> Option<&Directory> {
+        self.directory.as_ref()
+    }
+
+    /// Whether any rank is known to have, or to have had, device memory in the window.
+    #[inline]
+    pub fn has_met_device(&self) -> bool {
+        self.directory.as_ref().map_or(!self.shared.is_empty(), Directory::has_met_device)
+    }
+
+    #[inline]
+    pub fn find(&self, access: &Access) -> Outcome<Place> {
+        let (rank, target) = (access.rank, &access.target);
+        let (address, shared) = match &self.directory {
+            Some(directory) => (target.address(), directory.find(rank, target)?),
+            None => {
+                let Part { region, unit, is_on_device } = self.parts[rank as usize];
+                let offset = target.address() as isize as i128 * i128::from(unit);
+                let (address, span) = (region.base as i128 + offset, target.span());
+                if !region.holds(address, &span) {
+                    let (first, end, bytes) = (offset + span.start, offset + span.end, region.bytes);
+                    warn!(
+                        "an access to bytes {first} to {end} is outside rank {rank}'s window of {bytes}. \
+                         Check the displacement, which counts units of {unit}, and the target's count and datatype."
+                    );
+                    return Err(ERR_RMA_RANGE);
+                }
+                (address as usize, is_on_device.then(|| self.shared[rank as usize]))
+            }
+        };
+        let (Some(shared), Some(peers)) = (shared, &self.peers) else { return Ok(Place::Host) };
+        let shared = peers.neighbours.binary_search(&rank).ok().map(|_| SharedAddress { address, ..shared });
+        // SAFETY: it is in the target's window, and is only used there or through a mapping.
+        Ok(Place::Device { comm: peers.comm, data: unsafe { target.at(address) }, shared })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn a_region_holds_a_span_if_it_holds_each_byte(
+            base in prop_oneof![0..8usize, usize::MAX - 16..usize::MAX - 8],
+            bytes in 0..8usize,
+            (offset, start, length) in (-4..12i128, -6..6i128, 1..6i128),
+        ) {
+            let address = base as i128 + offset;
+            let is_inside = |byte| usize::try_from(address + byte).is_ok_and(|byte| (base..base + bytes).contains(&byte));
+            let span = start..start + length;
+            prop_assert_eq!(Region { base, bytes }.holds(address, &span), span.clone().all(is_inside));
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! One-sided communication with device memory. docs/one-sided.md has the design.
+//!
+//! Every window belongs to a stock component, which keeps the epochs and the locks and serves targets in host memory.
+//! ferry lies over it: it serves targets in device memory, and stages device buffers for the stock component.
+
+mod copies;
+mod directory;
+mod memory;
+mod order;
+mod origin;
+mod reduce;
+mod server;
+mod staging;
+
+use crate::device;
+use crate::ompi::osc::{self, *};
+use memory::{Memory, Place};
+use origin::Origin;
+use parking_lot::Mutex;
+use server::Server;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The windows that have ever needed progress. Whoever holds the lock makes it, so that it never nests.
+static WATCHED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
+
+pub struct Window {
+    pub stock: Stock,
+    memory: Memory,
+    origin: Mutex<Origin>,
+    /// Once this rank has device memory in the window.
+    server: Mutex<Option<Server>>,
+    /// Until then, synchronisation is the stock component's alone.
+    is_watched: AtomicBool,
+}
+
+fn is_on_device(data: &Data) -> bool {
+    data.first_byte().and_then(device::locate).is_some()
+}
+
+/// Moves every window's work on, and returns whether any did.
+pub fn progress() -> bool {
+    WATCHED.try_lock().is_some_and(|watched| {
+        watched.iter().fold(false, |has_moved, window| {
+            let has_served =
+                window.server.try_lock().is_some_and(|mut server| server.as_mut().is_some_and(Server::poll));
+            has_moved | has_served | window.origin.try_lock().is_some_and(|mut origin| origin.poll())
+        })
+    })
+}
+
+impl Window {
+    /// Collective. The window is given to `creation.win`, whose entries the caller replaces.
+    pub fn create(creation: &Creation) -> Outcome {
+        let is_on_device = creation.given_base().and_then(device::locate).is_some();
+        let stock = creation.select_stock(is_on_device)?;
+        // SAFETY: the window is not the application's yet.
+        let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
+        let memory = Memory::new(creation, is_on_device).inspect_err(undo)?;
+        let (origin, server, is_watched) = Default::default();
+        // SAFETY: as above.
+        let window = unsafe {
+            stock.win.set_state(Box::new(Window { stock, memory, origin, server, is_watched }));
+            Window::of(stock.win)
+        };
+        if is_on_device {
+            window.start_serving();
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `create` made the window, and it is not freed while the reference is used.
+    #[inline]
+    pub unsafe fn of(win: Win) -> &'static Window {
+        // SAFETY: the caller's promise.
+        unsafe { win.state() }
+    }
+
+    /// Collective. Returns the stock window, which the caller frees.
+    ///
+    /// # Safety
+    /// `create` made the window, and nothing uses it any more.
+    pub unsafe fn close(win: Win) -> (Stock, Outcome) {
+        // SAFETY: the caller's promise.
+        let window = unsafe { Window::of(win) };
+        let unwatch = || WATCHED.lock().retain(|watched| !std::ptr::eq(*watched, window));
+        if osc::has_ended() {
+            unwatch();
+            // SAFETY: the list held the last other reference. The state stays, since a receive may be posted into it.
+            return (Box::leak(unsafe { win.take_state::<Window>() }).stock, Ok(()));
+        }
+        // Past the barrier, every order has been answered.
+        let outcome = window.synchronize(None, |_| Ok(())).and(window.memory.comm().map_or(Ok(()), Comm::barrier));
+        while window.server.lock().as_ref().is_some_and(Server::is_busy) {
+            osc::progress();
+        }
+        unwatch();
+        // SAFETY: the list held the last other reference.
+        let Window { stock, memory, server, .. } = *unsafe { win.take_state() };
+        drop(server);
+        (stock, outcome.and(memory.free()))
+    }
+
+    #[inline]
+    fn watch(&'static self) {
+        if !self.is_watched.load(Relaxed) && !self.is_watched.swap(true, Relaxed) {
+            WATCHED.lock().push(self);
+            crate::mca::osc::start_progress();
+        }
+    }
+
+    fn start_serving(&'static self) {
+        if let Some(comm) = self.memory.comm() {
+            self.server.lock().get_or_insert_with(|| Server::new(comm));
+            self.watch();
+        }
+    }
+
+    /// `None` leaves the region to the stock component.
+    pub fn attach(&'static self, base: usize, bytes: usize) -> Option<Outcome> {
+        let directory = self.memory.directory().filter(|_| device::locate(base).is_some())?;
+        self.start_serving();
+        Some(directory.attach(base, bytes))
+    }
+
+    /// Returns whether the region was in device memory.
+    pub fn detach(&self, base: usize) -> bool {
+        self.memory.directory().is_some_and(|directory| directory.detach(base))
+    }
+
+    #[inline]
+    pub fn access(&'static self, access: &Access) -> Outcome {
+        if access.target.bytes() == 0 {
+            return self.stock.issue(access);
+        }
+        if !self.memory.has_met_device() && !access.buffers().into_iter().any(is_on_device) {
+            // A dynamic window looks for device memory only once the stock component has not found an address.
+            let outcome = self.stock.issue(access);
+            if outcome.is_ok() || !self.memory.directory().is_some_and(|directory| directory.lists(access)) {
+                return outcome;
+            }
+        }
+        self.route(access)
+    }
+
+    fn route(&'static self, access: &Access) -> Outcome {
+        let Place::Device { comm, data, shared } = self.memory.find(access)? else {
+            if !access.buffers().into_iter().any(is_on_device) {
+                return self.stock.issue(access);
+            }
+            self.watch();
+            return origin::stage(&self.origin, &self.stock, access);
+        };
+        self.stock.check_epoch(access)?;
+        check_buffers(access)?;
+        self.watch();
+        let access = Access { target: data, ..*access };
+        if let Some(shared) = shared
+            && origin::copy(&self.origin, &access, &shared)
+        {
+            return Ok(());
+        }
+        origin::send_order(&self.origin, comm, &access)
+    }
+
+    /// Completes the operations on one rank, or on all, around the stock call that does the same for its own.
+    #[inline]
+    pub fn synchronize(&self, rank: Option<c_int>, stock_call: impl FnOnce(&Table) -> Outcome) -> Outcome {
+        if !self.is_watched.load(Relaxed) {
+            return stock_call(&self.stock.table);
+        }
+        let horizon = origin::wait_for(&self.origin, rank);
+        stock_call(&self.stock.table)?;
+        self.origin.lock().finish(rank, horizon)
+    }
+
+    /// For calls with which a rank may poll its own window.
+    pub fn serve(&self) {
+        if self.is_watched.load(Relaxed) {
+            osc::progress();
+        }
+    }
+}
+
+/// What MPI's own checks let through, but would fail in the middle of a transfer.
+#[inline]
+fn check_buffers(access: &Access) -> Outcome {
+    let is_fetch = !matches!(access.kind, Kind::Put | Kind::Accumulate(_));
+    if access.origin.bytes() > access.target.bytes() || (is_fetch && access.target.bytes() > access.result.bytes()) {
+        Err(ERR_TRUNCATE)
+    } else if access.buffers().iter().any(|data| data.first_byte() == Some(0)) {
+        Err(ERR_BUFFER)
+    } else if access.operator().is_some_and(|operator| !(1..=Operator::NO_OP).contains(&operator.number())) {
+        Err(ERR_OP)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! One-sided communication, from tests/mpi/one_sided.c and one_sided_types.c.
+
+use crate::harness::{Job, MIB};
+
+const OPERATIONS: [&str; 3] = ["device_windows", "mixed_windows", "unshareable_windows"];
+const TYPES: [&str; 5] = ["typed_put_and_get", "typed_accumulate", "typed_host_windows", "bottom", "unusual_elements"];
+
+#[test]
+fn the_reported_case_passes() {
+    Job::new("reported", &["one_sided"]).ranks(3).run().said_nothing();
+}
+
+#[test]
+fn put_and_get_go_by_ipc_without_the_target() {
+    let outcome = Job::new("one_sided", &["put_and_get", "absent_target"]).run();
+    outcome.rank_has(0, "ipc_bytes", 6 * MIB..=6 * MIB).rank_has(1, "ipc_bytes", 4 * MIB..=4 * MIB);
+    outcome.each_has("staged_bytes", ..=0).each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
+fn every_operation_in_every_epoch() {
+    for ranks in [1, 3] {
+        Job::new("one_sided", &OPERATIONS).ranks(ranks).run().each_has("window_orders", 1..).said_nothing();
+    }
+}
+
+#[test]
+fn a_long_accumulate_is_reduced_on_the_gpu() {
+    let outcome = Job::new("one_sided", &["long_accumulate"]).ranks(3).run();
+    // Three origins send three pieces each.
+    outcome.rank_has(0, "window_orders", 9..=9).rank_has(0, "window_reduced_bytes", 30_000_012..=30_000_012);
+    outcome.each_has("staged_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn device_buffers_are_staged_for_host_windows() {
+    let outcome = Job::new("one_sided", &["host_windows_with_device_buffers"]).run();
+    outcome.each_has("staged_bytes", MIB..).each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
+fn host_windows_leave_the_gpu_alone() {
+    let job = Job::new("one_sided", &["host_only"]);
+    for job in [job.clone(), job.without_gpu()] {
+        let outcome = job.run();
+        for key in ["ipc_bytes", "staged_bytes", "device_bytes", "window_orders"] {
+            outcome.each_has(key, ..=0).said_nothing();
+        }
+    }
+}
+
+#[test]
+fn atomics_and_locks_exclude_each_other() {
+    Job::new("one_sided", &["contended_counter", "exclusive_lock", "never_freed"]).ranks(3).run().said_nothing();
+}
+
+#[test]
+fn a_bad_access_is_an_error_and_changes_nothing() {
+    let outcome = Job::new("one_sided", &["mistakes", "attachments_come_and_go"]).run();
+    for cause in ["outside rank 1's window of 65536", "they overlap attached memory"] {
+        assert!(outcome.messages().iter().any(|message| message.contains(cause)), "{outcome}");
+    }
+}
+
+#[test]
+fn derived_puts_and_gets_go_by_kernel() {
+    let outcome = Job::new("one_sided_types", &["typed_put_and_get", "bottom"]).run();
+    let bytes = 4 * 9 * 2 * 4800 + 1024;
+    outcome.each_has("ipc_bytes", bytes..=bytes).each_has("packed_bytes", bytes / 2..);
+    outcome.each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
+fn derived_types_arrive_by_every_route() {
+    let job = Job::new("one_sided_types", &TYPES);
+    job.clone().run().said_nothing();
+    job.clone().param("ipc", 0).run().each_has("ipc_bytes", ..=0);
+    job.param("kernels", 0).run().each_has("launches", ..=0);
+}
+
+#[test]
+fn the_target_serves_what_cannot_be_mapped() {
+    let job = Job::new("one_sided", &["put_and_get", "device_windows"]);
+    for job in [job.clone().param("ipc", 0), job.param("ipc", 0).mca("btl", "self,tcp")] {
+        job.run().each_has("ipc_bytes", ..=0).each_has("window_orders", 4096..).said_nothing();
+    }
+}
+
+#[test]
+fn a_gpu_each() {
+    emulator_only!();
+    let job = Job::new("one_sided", &["put_and_get"]).emulator("DEVICES", 2);
+    let outcome = job.clone().rank_env(1, "FERRY_TEST_DEVICE", 1).run();
+    outcome.each_has("ipc_bytes", 4 * MIB..=4 * MIB).each_has("window_orders", ..=0);
+    let hidden = job.rank_env(0, "HIP_VISIBLE_DEVICES", 0).rank_env(1, "HIP_VISIBLE_DEVICES", 1);
+    hidden.run().each_has("ipc_bytes", ..=0).each_has("window_orders", 4096..=4096);
+}
+
+#[test]
+fn a_list_without_a_stock_component_is_explained() {
+    let outcome = Job::new("one_sided", &["put_and_get"]).mca("osc", "ferry").try_run();
+    assert!(!outcome.status.success() && outcome.stderr.contains("Use --mca osc ferry,sm,rdma"), "{outcome}");
+}
