@@ -1,8 +1,10 @@
-/* The accelerator framework of Open MPI 5.0. libopen-pal exports the selected table as `opal_accelerator`,
- * and its component as `opal_accelerator_base_selected_component`. */
+/* The accelerator framework of Open MPI 5.0, or of 6.0 if OPAL_SERIES is 6. libopen-pal exports the selected table as
+ * `opal_accelerator`, and its component as `opal_accelerator_base_selected_component`. */
 #pragma once
 #include "component.h"
 #include "object.h"
+
+#include <stdbool.h>
 
 enum { MCA_ACCELERATOR_NO_DEVICE_ID = -1, MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY = 1 };
 
@@ -29,10 +31,35 @@ typedef struct {
     uint8_t bus_id, device_id, function_id;
 } opal_accelerator_pci_attr_t;
 
+#if OPAL_SERIES == 6
+#define MCA_ACCELERATOR_STREAM_DEFAULT ((opal_accelerator_stream_t *)2)
+enum { IPC_MAX_HANDLE_SIZE = 64 };
+
 typedef struct {
-#define ENTRY(name, ...) int (*name)(__VA_ARGS__);
+    opal_object_t super;
+    size_t size;
+    uint8_t handle[IPC_MAX_HANDLE_SIZE];
+    void *dev_ptr; /* Where the handle is open. Destructing it closes that. */
+} opal_accelerator_ipc_handle_t;
+
+typedef struct {
+    opal_object_t super;
+    size_t size;
+    uint8_t handle[IPC_MAX_HANDLE_SIZE];
+} opal_accelerator_ipc_event_handle_t;
+
+typedef struct {
+    char *im_name;
+    bool im_no_restrictors;
+    int im_num_restrictors;
+    char *im_restrictors[3];
+} ompi_memkind_t;
+#endif
+
+typedef struct {
+#define ENTRY_OF(result, name, ...) result (*name)(__VA_ARGS__);
 #include "accelerator_entries.h"
-#undef ENTRY
+#undef ENTRY_OF
 } opal_accelerator_base_module_t;
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* OPAL's reference-counted objects, as in a build of Open MPI 5.0 without --enable-debug. */
+/* OPAL's reference-counted objects, as in a build of Open MPI without --enable-debug. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -11,6 +11,7 @@ enum {
     OPAL_ERR_RESOURCE_BUSY = -4,
     OPAL_ERR_BAD_PARAM = -5,
     OPAL_ERR_NOT_SUPPORTED = -8,
+    OPAL_ERR_WOULD_BLOCK = -10,
     OPAL_ERR_NOT_AVAILABLE = -16,
 };
 
@@ -31,9 +32,14 @@ typedef struct opal_class_t {
     size_t cls_sizeof;
 } opal_class_t;
 
-/* Open MPI inlines its release, so every object must come from malloc. */
+/* Ends an object that lives in the caller's storage. */
+static inline void opal_object_destruct(opal_object_t *object) {
+    for (opal_object_hook_t *hook = object->obj_class->cls_destruct_array; *hook; hook++) (*hook)(object);
+}
+
+/* Open MPI inlines its release, so every object that is released must come from malloc. */
 static inline void opal_object_release(opal_object_t *object) {
     if (__atomic_sub_fetch(&object->obj_reference_count, 1, __ATOMIC_ACQ_REL)) return;
-    for (opal_object_hook_t *hook = object->obj_class->cls_destruct_array; *hook; hook++) (*hook)(object);
+    opal_object_destruct(object);
     free(object);
 }

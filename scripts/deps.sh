@@ -26,6 +26,41 @@ conda_environment() {
     echo "$prefix $*" >"$prefix/.packages"
 }
 
+# debian_suite SUITE: reads the lists of another Debian suite from the system's mirror, into a state of apt's that is
+# kept in .deps/. The two functions below need it.
+debian_suite() {
+    local apt=$DEPS/apt-$1 mirror
+    # shellcheck disable=SC2016 # apt expands this.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | sed -n 1p) || return
+    mkdir -p "$apt"/{lists,archives}/partial
+    printf '%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n' \
+        deb "$mirror" "$1" deb-src "$mirror" "$1" >"$apt/sources.list"
+    cat >"$apt/conf" <<END
+#clear APT::Update;
+#clear Acquire::IndexTargets::deb::DEP-11;
+Acquire { Languages "none"; GzipIndexes "false"; };
+APT::Sandbox::User "$(id -un)";
+Dir::Etc { SourceList "$apt/sources.list"; SourceParts "-"; };
+Dir::State "$apt" { status "/dev/null"; };
+Dir::Cache "$apt" { pkgcache "packages.bin"; };
+END
+    debian_apt "$1" -qq --error-on=any update
+}
+
+# debian_apt SUITE ARGUMENT...
+debian_apt() {
+    apt-get -c "$DEPS/apt-$1/conf" "${@:2}"
+}
+
+# debian_unpack SUITE FOLDER PACKAGE...
+debian_unpack() (
+    mkdir -p "$2"
+    cd "$2" || exit
+    debian_apt "$1" -qq download "${@:3}"
+    for package in *.deb; do dpkg-deb --extract "$package" .; done
+    rm ./*.deb
+)
+
 need_compilers() {
     command -v cargo >/dev/null || fail "cargo is not on PATH. Install Rust with rustup."
     command -v cc >/dev/null || fail "there is no C compiler. On Debian, \`apt install build-essential\` installs one."

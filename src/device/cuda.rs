@@ -84,6 +84,8 @@ impl Cuda {
 impl Vendor for Cuda {
     const BACKEND: Backend = Backend::Cuda;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = 16;
+    const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = 36;
+    const MEMORY_BUS_BITS_ATTRIBUTE: c_int = 37;
 
     fn load(lookup: Lookup, _library: &Path, version: c_int) -> Result<Self> {
         Ok(Cuda { api: Api::load(lookup, 0)?, version, retained: Mutex::default() })

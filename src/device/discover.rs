@@ -7,7 +7,7 @@ use super::hip::Hip;
 use super::runtime::{Allocation, Backend, Error, Result, Runtime};
 use crate::{explain, loaded, settings, warn};
 use libloading::os::unix::Library;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,7 +15,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 static IN_USE: OnceLock<&'static dyn Runtime> = OnceLock::new();
 /// For each back end whose library is loaded: its runtime, if usable.
 static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; Backend::ALL.len()] = [const { OnceLock::new() }; _];
-static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(u64::MAX);
+static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(NEVER_SEARCHED);
+const NEVER_SEARCHED: u64 = u64::MAX;
 
 fn library_names(backend: Backend) -> (&'static str, &'static [&'static str]) {
     match backend {
@@ -127,4 +128,23 @@ pub fn runtime() -> Option<&'static dyn Runtime> {
 /// As `runtime`, for questions about devices, which a loaded runtime can answer before the application uses it.
 pub fn any_runtime() -> Option<&'static dyn Runtime> {
     runtime().or_else(|| candidates().find(|runtime| runtime.device_count().is_ok_and(|count| count > 0)))
+}
+
+/// The back end that will serve this process's buffers, as far as that shows without starting a runtime. Applications ask
+/// before their first GPU call, and in Python before any runtime is loaded.
+pub fn expected_backend() -> Option<Backend> {
+    let wanted = settings::BACKEND.text();
+    let with_driver = || {
+        let nodes = [(Backend::Cuda, "/dev/nvidiactl"), (Backend::Hip, "/dev/kfd")];
+        let is_allowed = |backend: Backend| wanted == "auto" || wanted == backend.name();
+        nodes
+            .into_iter()
+            .find_map(|(backend, node)| (is_allowed(backend) && Path::new(node).exists()).then_some(backend))
+    };
+    let is_unloaded = |backend: &Backend| CANDIDATES[*backend as usize].get().is_none();
+    let named = || Backend::ALL.into_iter().filter(is_unloaded).find(|backend| wanted == backend.name());
+    // Not `candidates`: MPI_Init has libraries left to load, and any load after the first `generation` slows it for good.
+    search(NEVER_SEARCHED);
+    let loaded = IN_USE.get().copied().or_else(|| CANDIDATES.iter().find_map(|candidate| *candidate.get()?));
+    loaded.map(|runtime| runtime.backend()).or_else(with_driver).or_else(named)
 }

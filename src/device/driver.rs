@@ -65,6 +65,8 @@ functions!(Common {
     synchronize_device: ["hipDeviceSynchronize", "cuCtxSynchronize"]();
     allocate: ["hipMalloc", "cuMemAlloc_v2"](&mut usize, usize);
     free: ["hipFree", "cuMemFree_v2"](usize);
+    allocate_on: ["hipMallocAsync", "cuMemAllocAsync"](&mut usize, usize, Stream);
+    free_on: ["hipFreeAsync", "cuMemFreeAsync"](usize, Stream);
     memory_info: ["hipMemGetInfo", "cuMemGetInfo_v2"](&mut usize, &mut usize);
     pin: ["hipHostRegister", "cuMemHostRegister_v2"](usize, usize, c_uint);
     unpin: ["hipHostUnregister", "cuMemHostUnregister"](usize);
@@ -79,6 +81,9 @@ functions!(Common {
     destroy_event: ["hipEventDestroy", "cuEventDestroy_v2"](Event);
     record_event: ["hipEventRecord", "cuEventRecord"](Event, Stream);
     query_event: ["hipEventQuery", "cuEventQuery"](Event);
+    wait_for_event: ["hipStreamWaitEvent", "cuStreamWaitEvent"](Stream, Event, c_uint);
+    export_event: ["hipIpcGetEventHandle", "cuIpcGetEventHandle"](&mut IpcHandle, Event);
+    open_event: ["hipIpcOpenEventHandle", "cuIpcOpenEventHandle"](&mut Event, IpcHandle);
     export: ["hipIpcGetMemHandle", "cuIpcGetMemHandle"](&mut IpcHandle, usize);
     open_mapping: ["hipIpcOpenMemHandle", "cuIpcOpenMemHandle_v2"](&mut usize, IpcHandle, c_uint);
     close_mapping: ["hipIpcCloseMemHandle", "cuIpcCloseMemHandle"](usize);
@@ -90,15 +95,19 @@ functions!(Common {
 });
 
 // These values are the same for both vendors.
+pub const ALREADY_MAPPED: c_int = 208;
 pub const NOT_READY: c_int = 600;
 pub const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
+pub const EVENT_BETWEEN_PROCESSES: c_uint = 4;
 
 /// What HIP and CUDA do differently. Methods that `Runtime` also has mean the same here.
 pub trait Vendor: Sized + Sync + Send {
     const BACKEND: Backend;
     const MULTIPROCESSORS_ATTRIBUTE: c_int;
+    const MEMORY_KILOHERTZ_ATTRIBUTE: c_int;
+    const MEMORY_BUS_BITS_ATTRIBUTE: c_int;
 
     fn load(lookup: Lookup, library: &Path, version: c_int) -> Result<Self>;
     fn version(&self) -> (u32, u32);
@@ -217,6 +226,13 @@ impl<V: Vendor> Runtime for Driver<V> {
         Ok(info)
     }
 
+    fn memory_bandwidth(&self, ordinal: i32) -> Result<u64> {
+        let kilohertz = self.attribute(V::MEMORY_KILOHERTZ_ATTRIBUTE, ordinal)?;
+        let bits = self.attribute(V::MEMORY_BUS_BITS_ATTRIBUTE, ordinal)?;
+        // Data moves on both edges of the clock.
+        Ok((2 * 1000 * kilohertz * bits / 8) as u64)
+    }
+
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool> {
         output!(self.can_access_peer(ordinal, peer)).map(|can: c_int| can != 0)
     }
@@ -259,6 +275,14 @@ impl<V: Vendor> Runtime for Driver<V> {
 
     fn free(&self, address: usize) -> Result<()> {
         call!(self.vendor, self.api.free, address)
+    }
+
+    fn allocate_on(&self, stream: Stream, bytes: usize) -> Result<usize> {
+        output!(self.allocate_on(bytes, stream))
+    }
+
+    fn free_on(&self, stream: Stream, address: usize) -> Result<()> {
+        call!(self.vendor, self.api.free_on, address, stream)
     }
 
     fn memory_info(&self) -> Result<(usize, usize)> {
@@ -330,6 +354,23 @@ impl<V: Vendor> Runtime for Driver<V> {
     fn has_happened(&self, event: Event) -> Result<bool> {
         // SAFETY: it takes only a handle.
         self.is_ready(self.api.query_event.name, unsafe { (self.api.query_event.function)(event) })
+    }
+
+    fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
+        call!(self.vendor, self.api.wait_for_event, stream, event, 0)
+    }
+
+    fn create_shared_event(&self) -> Result<Event> {
+        output!(self.create_event(EVENT_WITHOUT_TIMING | EVENT_BETWEEN_PROCESSES))
+    }
+
+    fn export_event(&self, event: Event) -> Result<IpcHandle> {
+        let mut handle = IpcHandle([0; 64]);
+        call!(self.vendor, self.api.export_event, &mut handle, event).map(|()| handle)
+    }
+
+    fn open_event(&self, handle: &IpcHandle) -> Result<Event> {
+        output!(self.open_event(*handle))
     }
 
     fn export(&self, base: usize) -> Result<IpcHandle> {

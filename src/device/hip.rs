@@ -38,6 +38,8 @@ pub const ROCM_5: Conventions = Conventions { memory_device: 1, ipc_lazy_peer_ac
 pub const ROCM_6_AND_LATER: Conventions = Conventions { memory_device: 2, ipc_lazy_peer_access: 1 };
 
 pub const POINTER_BUFFER_ID: c_int = 7;
+pub const DEVICE_MEMORY_BUS_BITS: c_int = 59;
+pub const DEVICE_MEMORY_KILOHERTZ: c_int = 60;
 pub const DEVICE_MULTIPROCESSORS: c_int = 63;
 pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
@@ -73,6 +75,8 @@ impl Hip {
 impl Vendor for Hip {
     const BACKEND: Backend = Backend::Hip;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = DEVICE_MULTIPROCESSORS;
+    const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = DEVICE_MEMORY_KILOHERTZ;
+    const MEMORY_BUS_BITS_ATTRIBUTE: c_int = DEVICE_MEMORY_BUS_BITS;
 
     fn load(lookup: Lookup, library: &Path, version: c_int) -> Result<Self> {
         let version = (version as u32 / 10_000_000, version as u32 / 100_000 % 100);

@@ -25,6 +25,7 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipModuleGetFunction hipModuleLaunchKernel hipModuleLoadData hipPeekAtLastError hipPointerGetAttribute
         hipPointerGetAttributes hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy
         hipStreamQuery hipStreamSynchronize hipStreamWriteValue64
+        hipFreeAsync hipIpcGetEventHandle hipIpcOpenEventHandle hipMallocAsync hipStreamWaitEvent
     }
 }
 
@@ -33,6 +34,8 @@ const _: () = {
     assert!(hip::ROCM_5.ipc_lazy_peer_access == hiprt::hipIpcMemLazyEnablePeerAccess);
     assert!(hip::POINTER_BUFFER_ID == hiprt::hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID as c_int);
     assert!(hip::DEVICE_MULTIPROCESSORS == Attribute::hipDeviceAttributeMultiprocessorCount as c_int);
+    assert!(hip::DEVICE_MEMORY_BUS_BITS == Attribute::hipDeviceAttributeMemoryBusWidth as c_int);
+    assert!(hip::DEVICE_MEMORY_KILOHERTZ == Attribute::hipDeviceAttributeMemoryClockRate as c_int);
     assert!(hip::DEVICE_HDP_FLUSH_REGISTER == Attribute::hipDeviceAttributeHdpMemFlushCntl as c_int);
     assert!(hip::DEVICE_IS_LARGE_BAR == Attribute::hipDeviceAttributeIsLargeBar as c_int);
     assert!(hip::COPY_ANY_DIRECTION == hiprt::hipMemcpyKind::hipMemcpyDefault as c_int);

@@ -19,7 +19,7 @@ mod ring;
 mod runtime;
 
 pub use board::{Board, Line, Mark, Status};
-pub use discover::{any_runtime, classify, has_met_a_buffer, load, locate, runtime};
+pub use discover::{any_runtime, classify, expected_backend, has_met_a_buffer, load, locate, runtime};
 pub use gpu::Gpu;
 pub use queue::{Queue, Reach};
 pub use runtime::*;

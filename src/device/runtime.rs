@@ -124,6 +124,8 @@ pub trait Runtime: Sync + Send {
     /// Starts the runtime, without making a context.
     fn device_count(&self) -> Result<i32>;
     fn describe(&self, ordinal: i32) -> Result<DeviceInfo>;
+    /// The peak, in bytes a second.
+    fn memory_bandwidth(&self, ordinal: i32) -> Result<u64>;
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool>;
     /// Makes a context on the device if there is none.
     fn open_device(&self, ordinal: i32) -> Result<Device>;
@@ -144,6 +146,9 @@ pub trait Runtime: Sync + Send {
     fn make_copies_synchronous(&self, allocation: &Allocation);
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn free(&self, address: usize) -> Result<()>;
+    /// Memory that exists for the work put on the stream from now on.
+    fn allocate_on(&self, stream: Stream, bytes: usize) -> Result<usize>;
+    fn free_on(&self, stream: Stream, address: usize) -> Result<()>;
     /// Free and total bytes.
     fn memory_info(&self) -> Result<(usize, usize)>;
     /// Pins host memory for all devices, and returns the address that kernels use for it.
@@ -178,6 +183,12 @@ pub trait Runtime: Sync + Send {
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record_event(&self, event: Event, stream: Stream) -> Result<()>;
     fn has_happened(&self, event: Event) -> Result<bool>;
+    /// Holds the stream's later work until the event's latest recording has happened.
+    fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()>;
+    /// An event that `export_event` takes.
+    fn create_shared_event(&self) -> Result<Event>;
+    fn export_event(&self, event: Event) -> Result<IpcHandle>;
+    fn open_event(&self, handle: &IpcHandle) -> Result<Event>;
 
     fn export(&self, base: usize) -> Result<IpcHandle>;
     /// Maps another process's allocation, and returns the address of its base.

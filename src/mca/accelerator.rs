@@ -1,6 +1,6 @@
-//! The accelerator module: Open MPI's view of device memory. Streams and events are in streams.rs.
+//! The accelerator module: Open MPI's view of device memory. Streams, events and IPC have files of their own.
 
-use super::{guard, stand_in, streams};
+use super::{events, guard, ipc, stand_in, streams, support};
 use crate::device::{self, Allocation, Error, Gpu, Runtime};
 use crate::ompi::abi::*;
 use crate::{explain, stats, warn};
@@ -9,9 +9,9 @@ use std::ffi::c_int;
 pub static MODULE: AcceleratorModule = AcceleratorModule {
     check_addr,
     create_stream: streams::create_stream,
-    create_event: streams::create_event,
-    record_event: streams::record_event,
-    query_event: streams::query_event,
+    create_event: events::create_local_event,
+    record_event: events::record_event,
+    query_event: events::query_event,
     mem_copy_async: streams::mem_copy_async,
     mem_copy,
     mem_move,
@@ -24,6 +24,42 @@ pub static MODULE: AcceleratorModule = AcceleratorModule {
     get_device_pci_attr,
     device_can_access_peer,
     get_buffer_id,
+};
+
+pub static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
+    check_addr,
+    create_stream: streams::create_stream,
+    sync_stream: streams::sync_stream,
+    create_event: events::create_event,
+    record_event: events::record_event,
+    query_event: events::query_event,
+    wait_event: events::wait_event,
+    mem_copy_async: streams::mem_copy_async,
+    mem_copy,
+    mem_move_async: streams::mem_move_async,
+    mem_move,
+    mem_alloc,
+    mem_release,
+    mem_alloc_stream: streams::mem_alloc_stream,
+    mem_release_stream: streams::mem_release_stream,
+    get_address_range,
+    is_ipc_enabled: ipc::is_ipc_enabled,
+    get_ipc_handle: ipc::get_ipc_handle,
+    import_ipc_handle: ipc::import_ipc_handle,
+    open_ipc_handle: ipc::open_ipc_handle,
+    compare_ipc_handles: ipc::compare_ipc_handles,
+    get_ipc_event_handle: ipc::get_ipc_event_handle,
+    import_ipc_event_handle: ipc::import_ipc_event_handle,
+    open_ipc_event_handle: ipc::open_ipc_event_handle,
+    host_register,
+    host_unregister,
+    get_device,
+    get_device_pci_attr,
+    device_can_access_peer,
+    get_buffer_id,
+    num_devices,
+    get_mem_bw,
+    get_memkind: support::get_memkind,
 };
 
 /// Below this distance between its ends, an overlapping move goes through the host rather than in many small copies.
@@ -71,7 +107,11 @@ pub fn chosen_gpu(ordinal: c_int) -> Outcome<Option<&'static Gpu>> {
     Ok(Some(Gpu::on(current.map_or_else(|| runtime.open_device(ordinal), Ok)?)?))
 }
 
-fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
+pub fn required_gpu(ordinal: c_int) -> Outcome<&'static Gpu> {
+    chosen_gpu(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))
+}
+
+pub fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
     check_device(ordinal)?;
     device::locate(address).ok_or(BAD_PARAM)
 }
@@ -172,7 +212,7 @@ unsafe extern "C" fn mem_copy(
     })
 }
 
-unsafe extern "C" fn mem_move(
+pub unsafe extern "C" fn mem_move(
     to_ordinal: c_int,
     from_ordinal: c_int,
     to: usize,
@@ -194,14 +234,19 @@ unsafe extern "C" fn mem_move(
     })
 }
 
-/// Copies in pieces that do not overlap their targets, starting at the end that is overwritten first.
+/// The offset and length of each piece of a move, starting at the end that is overwritten first.
+pub fn pieces(to: usize, from: usize, bytes: usize, piece: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut offsets = (0..if to == from { 0 } else { bytes }).step_by(piece);
+    std::iter::from_fn(move || if to < from { offsets.next() } else { offsets.next_back() })
+        .map(move |offset| (offset, piece.min(bytes - offset)))
+}
+
+/// Copies in pieces that do not overlap their targets.
 fn move_overlapping(gpu: &Gpu, to: usize, from: usize, bytes: usize) -> device::Result<()> {
     let distance = to.abs_diff(from);
     let piece = distance.max(MOVE_CHUNK_BYTES);
     let mut bounce = vec![0u8; if distance < piece { piece.min(bytes) } else { 0 }];
-    let mut offsets = (0..if distance == 0 { 0 } else { bytes }).step_by(piece);
-    while let Some(offset) = if to < from { offsets.next() } else { offsets.next_back() } {
-        let length = piece.min(bytes - offset);
+    for (offset, length) in pieces(to, from, bytes, piece) {
         let by_way_of = if bounce.is_empty() { from + offset } else { bounce.as_mut_ptr() as usize };
         // SAFETY: the only host memory is `bounce`, which holds a piece.
         unsafe {
@@ -217,7 +262,7 @@ fn move_overlapping(gpu: &Gpu, to: usize, from: usize, bytes: usize) -> device::
 extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usize) -> c_int {
     entry(|| {
         let address = address.filter(|_| bytes > 0).ok_or(BAD_PARAM)?;
-        let gpu = chosen_gpu(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))?;
+        let gpu = required_gpu(ordinal)?;
         let _entered = gpu.enter()?;
         *address = gpu.runtime.allocate(bytes).map_err(Failure::from).map_err(|_| Failure(ERR_OUT_OF_RESOURCE))?;
         Ok(())
@@ -295,6 +340,20 @@ extern "C" fn device_can_access_peer(can_access: Option<&mut c_int>, ordinal: c_
 extern "C" fn get_buffer_id(ordinal: c_int, address: usize, id: Option<&mut u64>) -> c_int {
     entry(|| {
         *id.ok_or(BAD_PARAM)? = allocation_at(ordinal, address)?.id;
+        Ok(())
+    })
+}
+
+extern "C" fn num_devices(count: Option<&mut c_int>) -> c_int {
+    entry(|| {
+        *count.ok_or(BAD_PARAM)? = device::any_runtime().map_or(Ok(0), |runtime| runtime.device_count())?;
+        Ok(())
+    })
+}
+
+extern "C" fn get_mem_bw(ordinal: c_int, gigabytes_per_second: Option<&mut f32>) -> c_int {
+    entry(|| {
+        *gigabytes_per_second.ok_or(BAD_PARAM)? = runtime_of(ordinal)?.memory_bandwidth(ordinal)? as f32 / 1e9;
         Ok(())
     })
 }

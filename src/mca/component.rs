@@ -1,7 +1,8 @@
 //! The accelerator component's life: registration, selection and finalize.
 
 use super::{accelerator, guard, messages};
-use crate::ompi::abi::{AcceleratorComponent, AcceleratorModule, Component, ERR_NOT_AVAILABLE, SUCCESS};
+use crate::ompi::Release;
+use crate::ompi::abi::{AcceleratorComponent, Component, ERR_NOT_AVAILABLE, SUCCESS};
 use crate::{ompi, report, settings, stats};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,7 +11,7 @@ static IS_SELECTED: AtomicBool = AtomicBool::new(false);
 
 /// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
 #[unsafe(export_name = "mca_accelerator_ferry_component")]
-static mut COMPONENT: AcceleratorComponent = AcceleratorComponent {
+pub static mut COMPONENT: AcceleratorComponent = AcceleratorComponent {
     base: Component::new("opal", "accelerator", [1, 0, 0], register),
     data: [0; _],
     init,
@@ -22,9 +23,9 @@ extern "C" fn register() -> c_int {
 }
 
 /// ferry is selected even without a GPU, since the application may load its runtime later.
-extern "C" fn init() -> *const AcceleratorModule {
+extern "C" fn init() -> *const c_void {
     IS_SELECTED.store(true, Relaxed);
-    &accelerator::MODULE
+    Release::current().pick((&raw const accelerator::MODULE).cast(), (&raw const accelerator::MODULE_6).cast())
 }
 
 /// Whether ferry is Open MPI's accelerator.

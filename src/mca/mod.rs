@@ -2,13 +2,17 @@
 
 mod accelerator;
 mod component;
+mod events;
 mod files;
 mod hooks;
+mod ipc;
 pub mod messages;
 pub mod osc;
 mod pml;
+mod preload;
 mod stand_in;
 mod streams;
+mod support;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -1,37 +1,44 @@
-//! The accelerator module's streams and events. ob1 makes hundreds inside MPI_Init, before the application has chosen a
-//! device, so each gets its handle at its first use.
+//! The accelerator module's streams. ob1 makes its streams and hundreds of events inside MPI_Init, before the application
+//! has chosen a device, so each gets its handle at its first use.
 
-use super::accelerator::{BAD_PARAM, Failure, Outcome, Transfer, check_device, chosen_gpu, copy_with_stand_in, entry};
+use super::accelerator::{
+    BAD_PARAM, Failure, Outcome, Transfer, allocation_at, check_device, chosen_gpu, copy_with_stand_in, entry,
+    mem_move, pieces, required_gpu,
+};
 use super::hooks::Installed;
-use crate::device::{self, Event, Gpu, Runtime, Stream};
+use super::support;
+use crate::device::{self, Gpu, Runtime, Stream};
 use crate::ompi::abi::*;
 use crate::ompi::object::Subclass;
 use crate::ompi::{self, Ompi};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 
+/// The most device memory that an overlapping move on a stream borrows.
+const MOVE_SCRATCH_BYTES: usize = 16 << 20;
+
 /// A runtime's handle, once there is one.
-struct Lazy<Handle: Copy> {
+pub struct Lazy<Handle: Copy> {
     made: Mutex<Option<(&'static Gpu, Handle)>>,
     destroy: fn(&dyn Runtime, Handle) -> device::Result<()>,
 }
 
 impl<Handle: Copy> Lazy<Handle> {
-    fn new(destroy: fn(&dyn Runtime, Handle) -> device::Result<()>) -> Self {
+    pub fn new(destroy: fn(&dyn Runtime, Handle) -> device::Result<()>) -> Self {
         Lazy { made: Mutex::new(None), destroy }
     }
 
     /// A handle does not survive a reset of its device.
-    fn get(&self) -> Option<(&'static Gpu, Handle)> {
+    pub fn get(&self) -> Option<(&'static Gpu, Handle)> {
         self.made.lock().filter(|(gpu, _)| gpu.is_alive())
     }
 
     /// Makes the handle on `gpu`, unless there is one that `suits`.
-    fn get_or_make(
+    pub fn get_or_make(
         &self,
         gpu: &'static Gpu,
         suits: impl Fn(&Gpu) -> bool,
-        make: fn(&dyn Runtime) -> device::Result<Handle>,
+        make: impl FnOnce(&dyn Runtime) -> device::Result<Handle>,
     ) -> Outcome<(&'static Gpu, Handle)> {
         let mut made = self.made.lock();
         if let Some(usable) = made.filter(|(old, _)| old.is_alive() && suits(old)) {
@@ -40,6 +47,10 @@ impl<Handle: Copy> Lazy<Handle> {
         self.discard(made.take());
         let _entered = gpu.enter()?;
         Ok(*made.insert((gpu, make(gpu.runtime)?)))
+    }
+
+    pub fn forget(&self) {
+        self.discard(self.made.lock().take());
     }
 
     fn discard(&self, made: Option<(&'static Gpu, Handle)>) {
@@ -52,11 +63,11 @@ impl<Handle: Copy> Lazy<Handle> {
 
 impl<Handle: Copy> Drop for Lazy<Handle> {
     fn drop(&mut self) {
-        self.discard(self.made.lock().take());
+        self.forget();
     }
 }
 
-struct StreamState {
+pub struct StreamState {
     ordinal: c_int,
     stream: Lazy<Stream>,
     /// ob1 makes its first stream after the BTLs are chosen and releases it before they close.
@@ -64,9 +75,48 @@ struct StreamState {
 }
 
 static STREAMS: Subclass<StreamState> = Subclass::new(c"ferry_stream_t");
-static EVENTS: Subclass<Lazy<Event>> = Subclass::new(c"ferry_event_t");
 
-fn create(
+#[derive(Clone, Copy)]
+pub enum AnyStream<'a> {
+    /// The runtime's own, of whichever GPU the call concerns.
+    Default,
+    Created(&'a StreamState),
+}
+
+impl AnyStream<'_> {
+    /// # Safety
+    /// The caller holds the object, if there is one.
+    pub unsafe fn of(stream: *mut HandleObject) -> Outcome<Self> {
+        if stream as usize == DEFAULT_STREAM {
+            return Ok(AnyStream::Default);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { STREAMS.value(stream.cast()) }.map(AnyStream::Created).ok_or(BAD_PARAM)
+    }
+
+    /// `None` if there can be no work on the stream.
+    pub fn if_used(self, ordinal: c_int) -> Outcome<Option<(&'static Gpu, Stream)>> {
+        match self {
+            AnyStream::Default => Ok(chosen_gpu(ordinal)?.map(|gpu| (gpu, Stream::default()))),
+            AnyStream::Created(state) => Ok(state.stream.get()),
+        }
+    }
+
+    /// A stream that has no GPU yet, and was not created for one, takes this one.
+    pub fn on(self, gpu: &'static Gpu) -> Outcome<(&'static Gpu, Stream)> {
+        let AnyStream::Created(state) = self else { return Ok((gpu, Stream::default())) };
+        let gpu = if state.ordinal == NO_DEVICE_ID { gpu } else { required_gpu(state.ordinal)? };
+        state.stream.get_or_make(gpu, |_| true, |runtime| runtime.create_stream())
+    }
+
+    fn synchronize(self) -> Outcome {
+        let Some((gpu, stream)) = self.if_used(NO_DEVICE_ID)? else { return Ok(()) };
+        let _entered = gpu.enter()?;
+        Ok(gpu.runtime.synchronize(stream)?)
+    }
+}
+
+pub fn create(
     ordinal: c_int,
     created: Option<&mut *mut HandleObject>,
     make: impl FnOnce(&'static Ompi) -> Option<*mut Object>,
@@ -81,6 +131,7 @@ fn create(
 
 pub extern "C" fn create_stream(ordinal: c_int, stream: Option<&mut *mut HandleObject>) -> c_int {
     create(ordinal, stream, |ompi| {
+        support::declare(ompi);
         let stream = Lazy::new(|runtime, stream| runtime.destroy_stream(stream));
         // SAFETY: the parent is always the stream class.
         unsafe {
@@ -89,39 +140,9 @@ pub extern "C" fn create_stream(ordinal: c_int, stream: Option<&mut *mut HandleO
     })
 }
 
-pub extern "C" fn create_event(ordinal: c_int, event: Option<&mut *mut HandleObject>) -> c_int {
-    // SAFETY: the parent is always the event class.
-    create(ordinal, event, |ompi| unsafe {
-        EVENTS.create(ompi, ompi.event_class, Lazy::new(|runtime, event| runtime.destroy_event(event)))
-    })
-}
-
-pub unsafe extern "C" fn record_event(ordinal: c_int, event: *mut HandleObject, stream: *mut HandleObject) -> c_int {
-    entry(|| {
-        // SAFETY: the caller holds both objects.
-        let (event, state) =
-            unsafe { EVENTS.value(event.cast()).zip(STREAMS.value(stream.cast())) }.ok_or(BAD_PARAM)?;
-        check_device(ordinal)?;
-        let Some((gpu, stream)) = state.stream.get() else {
-            // Nothing has been put on the stream, so the event has happened.
-            event.discard(event.made.lock().take());
-            return Ok(());
-        };
-        let (_, event) = event.get_or_make(gpu, |old| std::ptr::eq(old, gpu), |runtime| runtime.create_event())?;
-        let _entered = gpu.enter()?;
-        Ok(gpu.runtime.record_event(event, stream)?)
-    })
-}
-
-pub unsafe extern "C" fn query_event(ordinal: c_int, event: *mut HandleObject) -> c_int {
-    entry(|| {
-        // SAFETY: the caller holds the object.
-        let event = unsafe { EVENTS.value(event.cast()) }.ok_or(BAD_PARAM)?;
-        check_device(ordinal)?;
-        let Some((gpu, event)) = event.get() else { return Ok(()) };
-        let _entered = gpu.enter()?;
-        gpu.runtime.has_happened(event)?.then_some(()).ok_or(Failure(ERR_RESOURCE_BUSY))
-    })
+pub unsafe extern "C" fn sync_stream(stream: *mut HandleObject) -> c_int {
+    // SAFETY: the caller holds the object.
+    entry(|| unsafe { AnyStream::of(stream) }?.synchronize())
 }
 
 pub unsafe extern "C" fn mem_copy_async(
@@ -135,22 +156,92 @@ pub unsafe extern "C" fn mem_copy_async(
 ) -> c_int {
     entry(|| {
         // SAFETY: the caller holds the object.
-        let state = unsafe { STREAMS.value(stream.cast()) }.ok_or(BAD_PARAM)?;
+        let stream = unsafe { AnyStream::of(stream) }?;
         // SAFETY: the caller gives valid buffers.
         if let Some(copied) = unsafe { copy_with_stand_in(to, from, bytes) } {
             return copied;
         }
         let transfer = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?;
-        let gpu = if state.ordinal == NO_DEVICE_ID { transfer.gpu()? } else { chosen_gpu(state.ordinal)? };
-        let Some(gpu) = gpu.or(state.stream.get().map(|(gpu, _)| gpu)) else {
+        let used = match transfer.gpu()? {
+            Some(gpu) => Some(stream.on(gpu)?),
+            None => stream.if_used(NO_DEVICE_ID)?,
+        };
+        let Some((gpu, stream)) = used else {
             // SAFETY: the caller gives valid buffers. Both are on the host, and no earlier work is there to wait for.
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes) };
             return Ok(());
         };
-        let (gpu, stream) = state.stream.get_or_make(gpu, |_| true, |runtime| runtime.create_stream())?;
         let _entered = gpu.enter()?;
         transfer.count(bytes);
         // SAFETY: the caller keeps the buffers valid until a later event has happened.
         Ok(unsafe { gpu.runtime.copy_async(to, from, bytes, stream) }?)
+    })
+}
+
+pub unsafe extern "C" fn mem_move_async(
+    to_ordinal: c_int,
+    from_ordinal: c_int,
+    to: usize,
+    from: usize,
+    bytes: usize,
+    stream: *mut HandleObject,
+    direction: c_int,
+) -> c_int {
+    if to.abs_diff(from) >= bytes {
+        // SAFETY: the caller's arguments, for ends that do not overlap.
+        return unsafe { mem_copy_async(to_ordinal, from_ordinal, to, from, bytes, stream, direction) };
+    }
+    entry(|| {
+        // SAFETY: the caller holds the object.
+        let stream = unsafe { AnyStream::of(stream) }?;
+        if let Some(gpu) = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?.gpu()? {
+            let (gpu, stream) = stream.on(gpu)?;
+            let (_entered, runtime, piece) = (gpu.enter()?, gpu.runtime, bytes.min(MOVE_SCRATCH_BYTES));
+            if let Ok(scratch) = runtime.allocate_on(stream, piece) {
+                // SAFETY: all three lie in device memory.
+                let queued = pieces(to, from, bytes, piece).try_for_each(|(offset, length)| unsafe {
+                    runtime.copy_async(scratch, from + offset, length, stream)?;
+                    runtime.copy_async(to + offset, scratch, length, stream)
+                });
+                return Ok(queued.and(runtime.free_on(stream, scratch))?);
+            }
+        }
+        // Host memory, or no scratch to be had: the move is made now, after the stream's earlier work.
+        stream.synchronize()?;
+        // SAFETY: the caller's arguments.
+        match unsafe { mem_move(to_ordinal, from_ordinal, to, from, bytes, direction) } {
+            SUCCESS => Ok(()),
+            code => Err(Failure(code)),
+        }
+    })
+}
+
+pub unsafe extern "C" fn mem_alloc_stream(
+    ordinal: c_int,
+    address: Option<&mut usize>,
+    bytes: usize,
+    stream: *mut HandleObject,
+) -> c_int {
+    entry(|| {
+        let address = address.filter(|_| bytes > 0).ok_or(BAD_PARAM)?;
+        // SAFETY: the caller holds the object.
+        let (gpu, stream) = unsafe { AnyStream::of(stream) }?.on(required_gpu(ordinal)?)?;
+        let _entered = gpu.enter()?;
+        let allocated = gpu.runtime.allocate_on(stream, bytes).map_err(Failure::from);
+        *address = allocated.map_err(|_| Failure(ERR_OUT_OF_RESOURCE))?;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn mem_release_stream(ordinal: c_int, address: usize, stream: *mut HandleObject) -> c_int {
+    entry(|| {
+        // SAFETY: the caller holds the object.
+        let stream = unsafe { AnyStream::of(stream) }?;
+        if address == 0 {
+            return check_device(ordinal);
+        }
+        let (gpu, stream) = stream.on(Gpu::of(&allocation_at(ordinal, address)?)?)?;
+        let _entered = gpu.enter()?;
+        Ok(gpu.runtime.free_on(stream, address)?)
     })
 }

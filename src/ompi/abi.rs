@@ -2,12 +2,14 @@
 
 use memoffset::offset_of;
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 
 pub const SUCCESS: c_int = 0;
 pub const ERROR: c_int = -1;
 pub const ERR_OUT_OF_RESOURCE: c_int = -2;
 pub const ERR_RESOURCE_BUSY: c_int = -4;
 pub const ERR_BAD_PARAM: c_int = -5;
+pub const ERR_WOULD_BLOCK: c_int = -10;
 pub const ERR_NOT_AVAILABLE: c_int = -16;
 pub const MPI_ERR_OTHER: c_int = 16;
 
@@ -70,7 +72,7 @@ pub struct Component {
 /// What follows `Component` in every framework's own struct.
 pub type ComponentData = [u32; 9];
 
-const fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub(super) const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut field = [0; N];
     field.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
     field
@@ -117,7 +119,8 @@ impl Component {
 pub struct AcceleratorComponent {
     pub base: Component,
     pub data: ComponentData,
-    pub init: extern "C" fn() -> *const AcceleratorModule,
+    /// Gives the table of this release.
+    pub init: extern "C" fn() -> *const c_void,
     /// Also called as a general clean-up, so its argument means nothing.
     pub finalize: extern "C" fn(*mut c_void),
 }
@@ -126,7 +129,7 @@ pub struct AcceleratorComponent {
 #[repr(C)]
 pub struct HandleObject {
     pub object: Object,
-    /// Points to the runtime's handle.
+    /// The component's own.
     pub handle: *mut c_void,
 }
 
@@ -138,6 +141,29 @@ pub struct PciAttributes {
     pub function: u8,
 }
 
+/// Stands for the runtime's default stream, in place of an object's address.
+pub const DEFAULT_STREAM: usize = 2;
+
+pub type IpcBytes = [u8; 64];
+
+/// An event handle, and the front of a memory handle, which ends in the address that it is open at.
+#[repr(C)]
+pub struct IpcObject {
+    pub object: Object,
+    pub size: usize,
+    pub bytes: IpcBytes,
+}
+
+/// `ompi_memkind_t`. The strings come from malloc.
+#[repr(C)]
+pub struct MemoryKind {
+    pub name: *mut c_char,
+    pub is_unrestricted: bool,
+    pub restrictor_count: c_int,
+    pub restrictors: [*mut c_char; 3],
+}
+
+type CopyOnStream = unsafe extern "C" fn(c_int, c_int, usize, usize, usize, *mut HandleObject, c_int) -> c_int;
 type Copy = unsafe extern "C" fn(c_int, c_int, usize, usize, usize, c_int) -> c_int;
 
 /// `opal_accelerator_base_module_t` of Open MPI 5.0. Buffer addresses are `usize`.
@@ -148,7 +174,7 @@ pub struct AcceleratorModule {
     pub create_event: extern "C" fn(c_int, Option<&mut *mut HandleObject>) -> c_int,
     pub record_event: unsafe extern "C" fn(c_int, *mut HandleObject, *mut HandleObject) -> c_int,
     pub query_event: unsafe extern "C" fn(c_int, *mut HandleObject) -> c_int,
-    pub mem_copy_async: unsafe extern "C" fn(c_int, c_int, usize, usize, usize, *mut HandleObject, c_int) -> c_int,
+    pub mem_copy_async: CopyOnStream,
     pub mem_copy: Copy,
     pub mem_move: Copy,
     pub mem_alloc: extern "C" fn(c_int, Option<&mut usize>, usize) -> c_int,
@@ -162,7 +188,46 @@ pub struct AcceleratorModule {
     pub get_buffer_id: extern "C" fn(c_int, usize, Option<&mut u64>) -> c_int,
 }
 
+/// The same in 6.0, where the framework's version does not show the change.
+#[repr(C)]
+pub struct AcceleratorModule6 {
+    pub check_addr: extern "C" fn(usize, Option<&mut c_int>, Option<&mut u64>) -> c_int,
+    pub create_stream: extern "C" fn(c_int, Option<&mut *mut HandleObject>) -> c_int,
+    pub sync_stream: unsafe extern "C" fn(*mut HandleObject) -> c_int,
+    pub create_event: extern "C" fn(c_int, Option<&mut *mut HandleObject>, bool) -> c_int,
+    pub record_event: unsafe extern "C" fn(c_int, *mut HandleObject, *mut HandleObject) -> c_int,
+    pub query_event: unsafe extern "C" fn(c_int, *mut HandleObject) -> c_int,
+    pub wait_event: unsafe extern "C" fn(c_int, *mut HandleObject, *mut HandleObject) -> c_int,
+    pub mem_copy_async: CopyOnStream,
+    pub mem_copy: Copy,
+    pub mem_move_async: CopyOnStream,
+    pub mem_move: Copy,
+    pub mem_alloc: extern "C" fn(c_int, Option<&mut usize>, usize) -> c_int,
+    pub mem_release: extern "C" fn(c_int, usize) -> c_int,
+    pub mem_alloc_stream: unsafe extern "C" fn(c_int, Option<&mut usize>, usize, *mut HandleObject) -> c_int,
+    pub mem_release_stream: unsafe extern "C" fn(c_int, usize, *mut HandleObject) -> c_int,
+    pub get_address_range: extern "C" fn(c_int, usize, Option<&mut usize>, Option<&mut usize>) -> c_int,
+    pub is_ipc_enabled: extern "C" fn() -> bool,
+    pub get_ipc_handle: unsafe extern "C" fn(c_int, usize, *mut IpcObject) -> c_int,
+    pub import_ipc_handle: unsafe extern "C" fn(c_int, Option<&IpcBytes>, *mut IpcObject) -> c_int,
+    pub open_ipc_handle: unsafe extern "C" fn(c_int, *mut IpcObject, Option<&mut usize>) -> c_int,
+    pub compare_ipc_handles: extern "C" fn(Option<&IpcBytes>, Option<&IpcBytes>) -> c_int,
+    pub get_ipc_event_handle: unsafe extern "C" fn(*mut HandleObject, *mut IpcObject) -> c_int,
+    pub import_ipc_event_handle: unsafe extern "C" fn(Option<&IpcBytes>, *mut IpcObject) -> c_int,
+    pub open_ipc_event_handle: unsafe extern "C" fn(*mut IpcObject, *mut HandleObject) -> c_int,
+    pub host_register: extern "C" fn(c_int, usize, usize) -> c_int,
+    pub host_unregister: extern "C" fn(c_int, usize) -> c_int,
+    pub get_device: extern "C" fn(Option<&mut c_int>) -> c_int,
+    pub get_device_pci_attr: extern "C" fn(c_int, Option<&mut PciAttributes>) -> c_int,
+    pub device_can_access_peer: extern "C" fn(Option<&mut c_int>, c_int, c_int) -> c_int,
+    pub get_buffer_id: extern "C" fn(c_int, usize, Option<&mut u64>) -> c_int,
+    pub num_devices: extern "C" fn(Option<&mut c_int>) -> c_int,
+    pub get_mem_bw: extern "C" fn(c_int, Option<&mut f32>) -> c_int,
+    pub get_memkind: extern "C" fn(Option<&mut MaybeUninit<MemoryKind>>),
+}
+
 const _: () = {
+    assert!(size_of::<AcceleratorModule6>() == 264 && size_of::<IpcObject>() == 88);
     assert!(size_of::<Object>() == 16 && size_of::<ListItem>() == 40);
     assert!(size_of::<Class>() == 64 && offset_of!(Class, size) == 56);
     assert!(size_of::<Component>() == 224 && offset_of!(Component, name) == 84);

@@ -1,6 +1,7 @@
 //! Finds the Open MPI that loaded ferry, and checks that it is one whose layouts ferry knows.
 
-use super::abi::{AcceleratorModule, Class, List, Object};
+use super::Release;
+use super::abi::{AcceleratorModule, AcceleratorModule6, Class, List, Object};
 use super::btl::{Descriptor, Trigger};
 use super::ob1::{Convertor, RdmaFragment, Request};
 use crate::{loaded, report};
@@ -29,7 +30,7 @@ macro_rules! symbols {
                 Ok(Ompi {
                     $($field: {
                         let address = loaded::symbol(&library, $name).ok_or(concat!("it has no ", $name))?;
-                        // SAFETY: the row gives the symbol's type in the versions that `check_version` lets through.
+                        // SAFETY: the row gives the symbol's type in the releases that ferry knows.
                         unsafe { std::mem::transmute::<*mut c_void, $type>(address) }
                     },)*
                     library,
@@ -111,19 +112,20 @@ impl Ompi {
         loaded::symbol(&self.library, name)
     }
 
-    fn sizes(&self) -> Vec<Size> {
+    fn sizes(&self, release: Release) -> Vec<Size> {
         let class = |symbol, known| {
             // SAFETY: `Class` has had this layout in every release.
             let found = self.symbol(symbol).map_or(0, |class| unsafe { (*class.cast::<Class>()).size });
             Size { symbol, known, found }
         };
         let vtable = self.symbol("opal_accelerator").map_or(0, symbol_size);
+        let entries = release.pick(size_of::<AcceleratorModule>(), size_of::<AcceleratorModule6>());
         let mut sizes = vec![
-            Size { symbol: "opal_accelerator", found: vtable, known: size_of::<AcceleratorModule>() },
+            Size { symbol: "opal_accelerator", found: vtable, known: entries },
             class("opal_object_t_class", size_of::<Object>()),
-            class("opal_convertor_t_class", size_of::<Convertor>()),
+            class("opal_convertor_t_class", Convertor::size(release)),
             class("mca_btl_base_descriptor_t_class", size_of::<Descriptor>()),
-            class("mca_pml_base_request_t_class", size_of::<Request>()),
+            class("mca_pml_base_request_t_class", Request::size(release)),
         ];
         // Not visible where ob1 is a plug-in; `RdmaFragment::identify` looks at each fragment's class as well.
         sizes.extend(Some(class("mca_pml_ob1_rdma_frag_t_class", RdmaFragment::SIZE)).filter(|size| size.found != 0));
@@ -153,10 +155,6 @@ fn library_version(library: &Library) -> Option<String> {
     text.split([',', '\n']).next().map(String::from)
 }
 
-fn check_version(version: &str) -> Result<(), String> {
-    if version.starts_with("Open MPI v5.0.") { Ok(()) } else { Err("ferry does not know that release".into()) }
-}
-
 fn check_sizes(sizes: &[Size]) -> Result<(), String> {
     match sizes.iter().find(|size| size.found != size.known) {
         Some(Size { symbol, found, known }) => Err(format!("its {symbol} has {found} bytes where ferry knows {known}")),
@@ -164,13 +162,32 @@ fn check_sizes(sizes: &[Size]) -> Result<(), String> {
     }
 }
 
+pub fn is_loaded() -> bool {
+    ["libmpi.so", "libopen_mpi.so"].into_iter().any(|name| loaded::library(name).is_some())
+}
+
+/// 6.0 keeps only the MPI functions in libmpi, which ompi_info and programs built for the standard ABI do not load.
+fn libmpi() -> Library {
+    let beside_the_rest = || {
+        let (_, rest) = loaded::library("libopen_mpi.so")?;
+        // SAFETY: it is the front of a library that is already loaded, and has no initialisers of its own.
+        unsafe { Library::new(rest.with_file_name("libmpi.so.40")) }.ok()
+    };
+    loaded::library("libmpi.so").map(|(library, _)| library).or_else(beside_the_rest).unwrap_or_else(Library::this)
+}
+
+fn check(library: Library, version: &str) -> Result<Ompi, String> {
+    let release = Release::of(version).ok_or("ferry does not know that release")?;
+    release.make_current();
+    let ompi = Ompi::bind(library)?;
+    check_sizes(&ompi.sizes(release)).map(|()| ompi)
+}
+
 fn find() -> Result<Ompi, String> {
-    let library = loaded::library("libmpi.so").map_or_else(Library::this, |(library, _)| library);
+    const CURE: &str = "Use a build of Open MPI 5.0 or 6.0 without --enable-debug, such as conda-forge's";
+    let library = libmpi();
     let version = library_version(&library).unwrap_or_else(|| "a process without libmpi".into());
-    let checked = check_version(&version).and_then(|()| Ompi::bind(library));
-    checked.and_then(|ompi| check_sizes(&ompi.sizes()).map(|()| ompi)).map_err(|reason| {
-        format!("staying off in {version}: {reason}. Use a build of Open MPI 5.0 without --enable-debug, such as conda-forge's.")
-    })
+    check(library, &version).map_err(|reason| format!("staying off in {version}: {reason}. {CURE}."))
 }
 
 /// `None`, after one message, if this Open MPI must not be touched.
@@ -187,14 +204,6 @@ pub fn get() -> Option<&'static Ompi> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_known_releases_pass() {
-        assert!(check_version("Open MPI v5.0.11").is_ok());
-        for version in ["Open MPI v4.1.6", "Open MPI v5.1.0", "MPICH Version: 4.2"] {
-            assert!(check_version(version).is_err(), "{version}");
-        }
-    }
 
     #[test]
     fn a_debug_build_is_declined_by_name() {

@@ -3,6 +3,7 @@
 pub mod abi;
 pub mod btl;
 pub mod datatype;
+pub mod framework;
 pub mod io;
 mod library;
 pub mod ob1;
@@ -11,8 +12,10 @@ mod op;
 pub mod osc;
 pub mod parameters;
 pub mod pml;
+mod release;
 
-pub use library::{Ompi, get};
+pub use library::{Ompi, get, is_loaded};
+pub use release::Release;
 
 /// This process's rank in its job, as the launcher gave it. It is known before MPI_Init and after MPI_Finalize.
 pub fn launch_rank() -> u32 {

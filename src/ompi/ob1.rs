@@ -1,8 +1,8 @@
 //! pml/ob1: its requests and wire headers, and how to make it complete a request whose data ferry has moved.
 
-use super::Ompi;
 use super::abi::{MPI_ERR_OTHER, Object, SUCCESS};
 use super::btl::{Arrival, Descriptor, Endpoint, Module, Segment, SendCallback};
+use super::{Ompi, Release};
 use memoffset::offset_of;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
@@ -60,7 +60,6 @@ pub struct Datatype {
 
 pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
 pub const DATATYPE_NO_GAPS: u16 = 0x20;
-pub const CONVERTOR_ON_DEVICE: u32 = 0x0040_0000;
 
 impl Datatype {
     /// Whether so many elements are one run of bytes.
@@ -71,18 +70,31 @@ impl Datatype {
     }
 }
 
+/// `opal_convertor_t` at 6.0's size. 5.0's is a word longer, and has its fields in another order.
 #[repr(C)]
 pub struct Convertor {
     object: Object,
-    remote_architecture: u32,
-    pub flags: u32,
-    rest: [usize; 32],
+    fields: [u32; 64],
 }
 
 impl Convertor {
+    pub const fn size(release: Release) -> usize {
+        release.pick(280, 272)
+    }
+
+    pub const fn flags_offset(release: Release) -> usize {
+        release.pick(20, 112)
+    }
+
+    pub const fn on_device_flag(release: Release) -> u32 {
+        release.pick(0x0040_0000, 0x1000_0000)
+    }
+
     #[inline]
     pub fn is_on_device(&self) -> bool {
-        self.flags & CONVERTOR_ON_DEVICE != 0
+        let release = Release::current();
+        let index = (Self::flags_offset(release) - offset_of!(Convertor, fields)) / size_of::<u32>();
+        self.fields[index] & Self::on_device_flag(release) != 0
     }
 }
 
@@ -94,23 +106,45 @@ pub struct Request {
     before_datatype: [u32; 27],
     pub datatype: *const Datatype,
     pub convertor: Convertor,
-    pub address: usize,
-    pub count: usize,
-    rest: [usize; 3],
+    /// The address and the count come first, after the rest of a longer convertor.
+    tail: [usize; 5],
 }
 
 impl Request {
+    pub const fn size(release: Release) -> usize {
+        Self::address_offset(release) + size_of::<[usize; 5]>()
+    }
+
+    pub const fn address_offset(release: Release) -> usize {
+        offset_of!(Request, convertor) + Convertor::size(release)
+    }
+
+    #[inline]
+    fn after_convertor(&self, index: usize) -> usize {
+        self.tail[(Self::address_offset(Release::current()) - offset_of!(Request, tail)) / size_of::<usize>() + index]
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.after_convertor(0)
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.after_convertor(1)
+    }
+
     /// The size of the message, or the room in the receive.
     pub fn bytes(&self) -> usize {
         // SAFETY: a request holds a reference to its datatype.
-        self.count * unsafe { (*self.datatype).size }
+        self.count() * unsafe { (*self.datatype).size }
     }
 
     /// The first byte of the data, if it is all in one piece.
     pub fn contiguous_start(&self) -> Option<usize> {
         // SAFETY: a request holds a reference to its datatype.
         let datatype = unsafe { &*self.datatype };
-        datatype.is_contiguous(self.count).then(|| self.address.wrapping_add_signed(datatype.true_lower_bound))
+        datatype.is_contiguous(self.count()).then(|| self.address().wrapping_add_signed(datatype.true_lower_bound))
     }
 }
 
@@ -141,9 +175,9 @@ impl RdmaFragment {
 }
 
 const _: () = {
-    assert!(size_of::<Convertor>() == 280 && offset_of!(Convertor, flags) == 20);
-    assert!(size_of::<Request>() == 512 && offset_of!(Request, error) == 72 && offset_of!(Request, datatype) == 184);
-    assert!(offset_of!(Request, address) == 472 && offset_of!(RdmaFragment, request) == 168);
+    assert!(size_of::<Convertor>() == Convertor::size(Release::V6) && Request::size(Release::V5) == 512);
+    assert!(offset_of!(Request, error) == 72 && offset_of!(Request, datatype) == 184);
+    assert!(offset_of!(RdmaFragment, request) == 168);
     assert!(offset_of!(Datatype, size) == 24 && offset_of!(Datatype, true_lower_bound) == 32);
 };
 

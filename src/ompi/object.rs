@@ -13,16 +13,23 @@ pub struct Subclass<Value> {
     name: &'static CStr,
     /// The address of the leaked `Class`, which Open MPI writes to.
     class: OnceLock<usize>,
+    adds_field: bool,
     value: PhantomData<fn() -> Value>,
 }
 
 impl<Value> Subclass<Value> {
     pub const fn new(name: &'static CStr) -> Self {
-        Subclass { name, class: OnceLock::new(), value: PhantomData }
+        Subclass { name, class: OnceLock::new(), adds_field: true, value: PhantomData }
+    }
+
+    /// A subclass no larger than its parent, whose last field the value takes.
+    pub const fn in_last_field(name: &'static CStr) -> Self {
+        const { assert!(size_of::<Value>() == size_of::<usize>()) };
+        Subclass { name, class: OnceLock::new(), adds_field: false, value: PhantomData }
     }
 
     /// # Safety
-    /// `object` was made by `create`.
+    /// `object` is of this class.
     unsafe fn place_of_value(object: *const Object) -> *mut Value {
         // SAFETY: the value is the last thing in the object.
         unsafe { object.byte_add((*(*object).class).size - size_of::<Value>()).cast_mut().cast() }
@@ -35,38 +42,52 @@ impl<Value> Subclass<Value> {
         }));
     }
 
+    /// # Safety
+    /// `parent` is one of Open MPI's classes, the same in every call.
+    unsafe fn class(&self, parent: *const Class) -> *mut Class {
+        const { assert!(align_of::<Value>() <= align_of::<libc::max_align_t>()) };
+        // SAFETY: the caller's promise.
+        let inherited = unsafe { (*parent).size }.next_multiple_of(align_of::<Value>());
+        *self.class.get_or_init(|| {
+            Box::into_raw(Box::new(Class {
+                name: self.name.as_ptr(),
+                parent,
+                construct: None,
+                destruct: Some(Self::destruct),
+                initialized: 0,
+                depth: 0,
+                constructors: ptr::null(),
+                destructors: ptr::null(),
+                size: inherited + if self.adds_field { size_of::<Value>() } else { 0 },
+            })) as usize
+        }) as *mut Class
+    }
+
+    /// Makes an object with one reference in the caller's storage.
+    ///
+    /// # Safety
+    /// `parent` is one of Open MPI's classes, the same in every call, and `object` has room for this class.
+    pub unsafe fn construct(&self, ompi: &Ompi, parent: *const Class, object: *mut Object, value: Value) {
+        // SAFETY: the caller's promise. Initialising a class again does nothing, except after a finalize, and leaves a list
+        // of constructors that ends in null.
+        unsafe {
+            let class = self.class(parent);
+            (ompi.initialize_class)(class);
+            object.write(Object { class, references: 1 });
+            (0..).map_while(|index| *(*class).constructors.add(index)).for_each(|construct| construct(object));
+            Self::place_of_value(object).write(value);
+        }
+    }
+
     /// A new object with one reference, or `None` when memory has run out.
     ///
     /// # Safety
     /// `parent` is one of Open MPI's classes, the same in every call.
     pub unsafe fn create(&self, ompi: &Ompi, parent: *const Class, value: Value) -> Option<*mut Object> {
-        const { assert!(align_of::<Value>() <= align_of::<libc::max_align_t>()) };
-        // SAFETY: the caller's promise.
-        let size = unsafe { (*parent).size }.next_multiple_of(align_of::<Value>()) + size_of::<Value>();
-        let class = *self.class.get_or_init(|| {
-            let (constructors, destructors) = (ptr::null(), ptr::null());
-            let (name, destruct) = (self.name.as_ptr(), Some(Self::destruct as _));
-            let class = Class {
-                name,
-                parent,
-                construct: None,
-                destruct,
-                initialized: 0,
-                depth: 0,
-                constructors,
-                destructors,
-                size,
-            };
-            Box::into_raw(Box::new(class)) as usize
-        }) as *mut Class;
-        // SAFETY: Open MPI frees objects with `free`. Initialising a class again does nothing, except after a finalize,
-        // and leaves a list of constructors that ends in null.
+        // SAFETY: the caller's promise. Open MPI frees objects with `free`.
         unsafe {
-            (ompi.initialize_class)(class);
-            let object = ptr::NonNull::new(libc::calloc(1, size).cast::<Object>())?.as_ptr();
-            object.write(Object { class, references: 1 });
-            (0..).map_while(|index| *(*class).constructors.add(index)).for_each(|construct| construct(object));
-            Self::place_of_value(object).write(value);
+            let object = ptr::NonNull::new(libc::calloc(1, (*self.class(parent)).size).cast::<Object>())?.as_ptr();
+            self.construct(ompi, parent, object, value);
             Some(object)
         }
     }
@@ -76,7 +97,7 @@ impl<Value> Subclass<Value> {
     /// # Safety
     /// `object` is null or an object that outlives the reference.
     pub unsafe fn value<'a>(&self, object: *const Object) -> Option<&'a Value> {
-        // SAFETY: the caller's promise, and the class shows that `create` made it.
+        // SAFETY: the caller's promise, and the class shows what it is.
         unsafe { (object.as_ref()?.class as usize == *self.class.get()?).then(|| &*Self::place_of_value(object)) }
     }
 }

@@ -9,13 +9,13 @@
 #define IDENTITY(prefix)                                                                                  \
     FIELD(mca_base_component_t, prefix##_major_version) FIELD(mca_base_component_t, prefix##_minor_version) \
     FIELD(mca_base_component_t, prefix##_release_version)
-#define ENTRY(name, ...)                        \
+#define ENTRY_OF(result, name, ...)             \
     FIELD(opal_accelerator_base_module_t, name) \
-    _Static_assert(_Generic(((opal_accelerator_base_module_t *)0)->name, int (*)(__VA_ARGS__): 1, default: 0), #name);
+    _Static_assert(_Generic(((opal_accelerator_base_module_t *)0)->name, result (*)(__VA_ARGS__): 1, default: 0), #name);
 
 int main(void) {
     VALUE(OPAL_SUCCESS) VALUE(OPAL_ERROR) VALUE(OPAL_ERR_OUT_OF_RESOURCE) VALUE(OPAL_ERR_RESOURCE_BUSY)
-    VALUE(OPAL_ERR_BAD_PARAM) VALUE(OPAL_ERR_NOT_SUPPORTED) VALUE(OPAL_ERR_NOT_AVAILABLE)
+    VALUE(OPAL_ERR_BAD_PARAM) VALUE(OPAL_ERR_NOT_SUPPORTED) VALUE(OPAL_ERR_WOULD_BLOCK) VALUE(OPAL_ERR_NOT_AVAILABLE)
 
     VALUE(sizeof(opal_object_t)) FIELD(opal_object_t, obj_class) FIELD(opal_object_t, obj_reference_count)
     VALUE(sizeof(opal_class_t)) FIELD(opal_class_t, cls_name) FIELD(opal_class_t, cls_parent)
@@ -42,6 +42,16 @@ int main(void) {
     VALUE(sizeof(opal_accelerator_base_component_t)) FIELD(opal_accelerator_base_component_t, base_data)
     FIELD(opal_accelerator_base_component_t, accelerator_init)
     FIELD(opal_accelerator_base_component_t, accelerator_finalize)
+
+#if OPAL_SERIES == 6
+    VALUE(MCA_ACCELERATOR_STREAM_DEFAULT) VALUE(IPC_MAX_HANDLE_SIZE)
+    VALUE(sizeof(opal_accelerator_ipc_handle_t)) FIELD(opal_accelerator_ipc_handle_t, size)
+    FIELD(opal_accelerator_ipc_handle_t, handle) FIELD(opal_accelerator_ipc_handle_t, dev_ptr)
+    VALUE(sizeof(opal_accelerator_ipc_event_handle_t)) FIELD(opal_accelerator_ipc_event_handle_t, size)
+    FIELD(opal_accelerator_ipc_event_handle_t, handle)
+    VALUE(sizeof(ompi_memkind_t)) FIELD(ompi_memkind_t, im_name) FIELD(ompi_memkind_t, im_no_restrictors)
+    FIELD(ompi_memkind_t, im_num_restrictors) FIELD(ompi_memkind_t, im_restrictors)
+#endif
 
     VALUE(sizeof(opal_accelerator_base_module_t))
 #include "../../opal_headers/accelerator_entries.h"

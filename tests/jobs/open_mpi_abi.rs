@@ -3,11 +3,12 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{abi, btl, ob1};
+use ferry::ompi::{Release, abi, btl, framework, ob1};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
 const HEADERS: &str = "debian/usr/include";
+const HEADERS_OF_6: &str = "debian-sid/usr/include";
 
 /// Compiler arguments for Open MPI's internal headers, which Debian keeps under the machine's library folder.
 fn open_mpi_flags(include: &Path) -> Vec<String> {
@@ -20,13 +21,29 @@ fn open_mpi_flags(include: &Path) -> Vec<String> {
 }
 
 #[test]
-fn opal_headers_agree_with_open_mpis() {
+fn opal_headers_agree_with_open_mpi_5() {
+    compare_opal_headers(5, open_mpi_flags(&reference!(HEADERS)), 17);
+}
+
+#[test]
+fn opal_headers_agree_with_open_mpi_6() {
+    compare_opal_headers(6, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), 33);
+}
+
+/// Debian's package leaves out the headers of the thread library, for which 5.0's stand in.
+fn flags_of_6(include: &Path, include_of_5: &Path) -> Vec<String> {
+    [open_mpi_flags(include), vec![format!("-idirafter{}", include_of_5.display())]].concat()
+}
+
+#[track_caller]
+fn compare_opal_headers(series: u8, mut flags: Vec<String>, entries: usize) {
     const SOURCE: &str = "tests/abi/accelerator.c";
-    let mut flags = open_mpi_flags(&reference!(HEADERS));
-    flags.extend(["-DHEADER=<opal/mca/accelerator/accelerator.h>", SOURCE].map(String::from));
-    let real = compile_and_run("accelerator-real", flags);
-    let ours = compile_and_run("accelerator-ours", ["-Iopal_headers", "-DHEADER=<accelerator.h>", SOURCE]);
-    assert!(real.contains("sizeof(opal_accelerator_base_module_t) = 136"), "{real}");
+    let define = &format!("-DOPAL_SERIES={series}");
+    flags.extend(["-DHEADER=<opal/mca/accelerator/accelerator.h>", define, SOURCE].map(String::from));
+    let real = compile_and_run(&format!("accelerator-{series}-real"), flags);
+    let flags = ["-Iopal_headers", "-DHEADER=<accelerator.h>", define, SOURCE];
+    let ours = compile_and_run(&format!("accelerator-{series}-ours"), flags);
+    assert!(real.contains(&format!("sizeof(opal_accelerator_base_module_t) = {}", 8 * entries)), "{real}");
     let differences: Vec<_> = ours.lines().zip(real.lines()).filter(|(ours, real)| ours != real).collect();
     assert!(differences.is_empty(), "ours, then Open MPI's: {differences:#?}");
 }
@@ -90,6 +107,55 @@ fn the_accelerators_layouts_agree() {
     assert_of_open_mpi("accelerator-layouts", &reference!(HEADERS), &facts);
 }
 
+/// About the structs that 6.0 has rearranged.
+fn facts_that_vary(release: Release) -> Vec<String> {
+    let mut facts = layouts! {
+        (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
+        (ob1::Request, "mca_pml_base_request_t") {
+            error: "req_ompi.req_status.MPI_ERROR", datatype: "req_datatype", convertor: "req_convertor"
+        }
+        (framework::Framework, "mca_base_framework_t") { built_in: "framework_static_components" }
+    };
+    let values = [
+        ("sizeof(opal_convertor_t)", ob1::Convertor::size(release)),
+        ("offsetof(opal_convertor_t, flags)", ob1::Convertor::flags_offset(release)),
+        ("CONVERTOR_ACCELERATOR", ob1::Convertor::on_device_flag(release) as usize),
+        ("sizeof(mca_pml_base_request_t)", ob1::Request::size(release)),
+        ("offsetof(mca_pml_base_request_t, req_addr)", ob1::Request::address_offset(release)),
+        ("offsetof(mca_pml_base_request_t, req_count)", ob1::Request::address_offset(release) + 8),
+    ];
+    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
+    facts
+}
+
+#[test]
+fn the_layouts_of_6_agree() {
+    macro_rules! same_names {
+        ($($entry:ident)*) => {
+            [$((stringify!($entry), offset_of!(abi::AcceleratorModule6, $entry))),*]
+        };
+    }
+    let entries: [_; 33] = same_names! {
+        check_addr create_stream sync_stream create_event record_event query_event wait_event mem_copy_async mem_copy
+        mem_move_async mem_move mem_alloc mem_release mem_alloc_stream mem_release_stream get_address_range
+        is_ipc_enabled get_ipc_handle import_ipc_handle open_ipc_handle compare_ipc_handles get_ipc_event_handle
+        import_ipc_event_handle open_ipc_event_handle host_register host_unregister get_device get_device_pci_attr
+        device_can_access_peer get_buffer_id num_devices get_mem_bw get_memkind
+    };
+    let mut facts = layouts! {
+        whole (abi::IpcObject, "opal_accelerator_ipc_event_handle_t") { size: "size", bytes: "handle" }
+        (abi::IpcObject, "opal_accelerator_ipc_handle_t") { size: "size", bytes: "handle" }
+        whole (abi::MemoryKind, "ompi_memkind_t") {
+            name: "im_name", is_unrestricted: "im_no_restrictors", restrictor_count: "im_num_restrictors",
+            restrictors: "im_restrictors"
+        }
+    };
+    facts.extend(entries.map(|(name, at)| format!("offsetof(opal_accelerator_base_module_t, {name}) == {at}")));
+    facts.extend(facts_that_vary(Release::V6));
+    let headers = ["opal/mca/accelerator/accelerator.h", "ompi/mca/pml/base/pml_base_request.h"];
+    assert_in_c("layouts-of-6", &headers, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), &facts);
+}
+
 #[test]
 fn the_transports_layouts_agree() {
     let mut facts = layouts! {
@@ -116,14 +182,9 @@ fn the_transports_layouts_agree() {
         whole (ob1::FragmentHeader, "mca_pml_ob1_frag_hdr_t") {
             offset: "hdr_frag_offset", send_request: "hdr_src_req", receive_request: "hdr_dst_req"
         }
-        (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
-        whole (ob1::Convertor, "opal_convertor_t") { flags: "flags" }
-        whole (ob1::Request, "mca_pml_base_request_t") {
-            error: "req_ompi.req_status.MPI_ERROR", datatype: "req_datatype", convertor: "req_convertor",
-            address: "req_addr", count: "req_count"
-        }
         (ob1::RdmaFragment, "mca_pml_ob1_rdma_frag_t") { request: "rdma_req" }
     };
+    facts.extend(facts_that_vary(Release::V5));
     let data_path = [
         ("prepare_src", offset_of!(btl::Module, data_path.prepare_source)),
         ("send", offset_of!(btl::Module, data_path.send)),
@@ -142,6 +203,7 @@ fn the_constants_agree() {
         ("OPAL_ERR_OUT_OF_RESOURCE", abi::ERR_OUT_OF_RESOURCE.into()),
         ("OPAL_ERR_RESOURCE_BUSY", abi::ERR_RESOURCE_BUSY.into()),
         ("OPAL_ERR_BAD_PARAM", abi::ERR_BAD_PARAM.into()),
+        ("OPAL_ERR_WOULD_BLOCK", abi::ERR_WOULD_BLOCK.into()),
         ("OPAL_ERR_NOT_AVAILABLE", abi::ERR_NOT_AVAILABLE.into()),
         ("MPI_ERR_OTHER", abi::MPI_ERR_OTHER.into()),
         ("MCA_ACCELERATOR_NO_DEVICE_ID", abi::NO_DEVICE_ID.into()),
@@ -158,7 +220,6 @@ fn the_constants_agree() {
         ("sizeof(mca_pml_ob1_rdma_frag_t)", ob1::RdmaFragment::SIZE as i64),
         ("OPAL_DATATYPE_FLAG_CONTIGUOUS", ob1::DATATYPE_CONTIGUOUS.into()),
         ("OPAL_DATATYPE_FLAG_NO_GAPS", ob1::DATATYPE_NO_GAPS.into()),
-        ("CONVERTOR_ACCELERATOR", ob1::CONVERTOR_ON_DEVICE.into()),
     ];
     assert_of_open_mpi("constants", &reference!(HEADERS), &constants.map(|(name, value)| format!("{name} == {value}")));
 }

@@ -39,12 +39,16 @@ fn constants(conventions: Conventions) -> Vec<(&'static str, &'static str, i64)>
         ("hipIpcMemLazyEnablePeerAccess", "", conventions.ipc_lazy_peer_access.into()),
         ("HIP_POINTER_ATTRIBUTE_BUFFER_ID", "hipPointer_attribute_", hip::POINTER_BUFFER_ID.into()),
         ("hipDeviceAttributeMultiprocessorCount", "hipDeviceAttribute_t_", hip::DEVICE_MULTIPROCESSORS.into()),
+        ("hipDeviceAttributeMemoryBusWidth", "hipDeviceAttribute_t_", hip::DEVICE_MEMORY_BUS_BITS.into()),
+        ("hipDeviceAttributeMemoryClockRate", "hipDeviceAttribute_t_", hip::DEVICE_MEMORY_KILOHERTZ.into()),
         ("hipDeviceAttributeHdpMemFlushCntl", "hipDeviceAttribute_t_", hip::DEVICE_HDP_FLUSH_REGISTER.into()),
         ("hipDeviceAttributeIsLargeBar", "hipDeviceAttribute_t_", hip::DEVICE_IS_LARGE_BAR.into()),
         ("hipMemcpyDefault", "hipMemcpyKind_", hip::COPY_ANY_DIRECTION.into()),
+        ("hipErrorAlreadyMapped", "hipError_t_", driver::ALREADY_MAPPED.into()),
         ("hipErrorNotReady", "hipError_t_", driver::NOT_READY.into()),
         ("hipHostRegisterPortable | hipHostRegisterMapped", "", driver::PIN_PORTABLE_AND_MAPPED.into()),
         ("hipStreamNonBlocking", "", driver::STREAM_NON_BLOCKING.into()),
+        ("hipEventInterprocess", "", driver::EVENT_BETWEEN_PROCESSES.into()),
         ("hipEventDisableTiming", "", driver::EVENT_WITHOUT_TIMING.into()),
     ]
 }

@@ -1,25 +1,7 @@
-/* Calls the accelerator's table as Open MPI does, through the declarations in opal_headers. */
-#include "harness.h"
+/* The entries of the accelerator's table that Open MPI 5.0 and 6.0 share. */
+#include "table.h"
 
-#include "accelerator.h"
-
-enum { ANY = MCA_ACCELERATOR_NO_DEVICE_ID, UNTOUCHED = 66 };
-#define INFERRED MCA_ACCELERATOR_TRANSFER_UNSPEC
-
-static void *opal_symbol(const char *name) {
-    void *symbol = dlsym(RTLD_DEFAULT, name);
-    if (!symbol) FAIL("Open MPI lacks %s", name);
-    return symbol;
-}
-#define CALL(entry, ...) ((opal_accelerator_base_module_t *)opal_symbol("opal_accelerator"))->entry(__VA_ARGS__)
-#define SUCCEEDS(...) EXPECT_EQ(CALL(__VA_ARGS__), OPAL_SUCCESS)
-#define REFUSES(...) EXPECT(CALL(__VA_ARGS__) < 0)
-
-static int device_count(void) {
-    int count;
-    GPU(GetDeviceCount, &count);
-    return count;
-}
+enum { UNTOUCHED = 66 };
 
 static bool is_device(memory_kind kind) { return kind != HOST && kind != PINNED; }
 
@@ -107,7 +89,7 @@ static void *use_a_stream(void *seed) {
     opal_accelerator_stream_t *stream;
     opal_accelerator_event_t *event;
     SUCCEEDS(create_stream, ANY, &stream);
-    SUCCEEDS(create_event, ANY, &event);
+    SUCCEEDS(create_event, ANY, LOCAL(&event));
     expect_new_object(&stream->super, sizeof *stream);
     expect_new_object(&event->super, sizeof *event);
     SUCCEEDS(query_event, ANY, event);
@@ -213,7 +195,7 @@ static void null_arguments(void) {
     opal_accelerator_stream_t *stream;
     opal_accelerator_event_t *event;
     SUCCEEDS(create_stream, ANY, &stream);
-    SUCCEEDS(create_event, ANY, &event);
+    SUCCEEDS(create_event, ANY, LOCAL(&event));
     char *device = allocate(DEVICE, 8), host[8] = {0};
     int number;
     uint64_t word;
@@ -222,7 +204,7 @@ static void null_arguments(void) {
     REFUSES(check_addr, device, NULL, &word);
     REFUSES(check_addr, device, &number, NULL);
     REFUSES(create_stream, ANY, NULL);
-    REFUSES(create_event, ANY, NULL);
+    REFUSES(create_event, ANY, LOCAL(NULL));
     REFUSES(record_event, ANY, NULL, stream);
     REFUSES(record_event, ANY, event, NULL);
     REFUSES(query_event, ANY, NULL);
@@ -257,7 +239,7 @@ static void arguments_out_of_range(void) {
     for (const int *bad = (const int[]){-2, device_count(), 1 << 30, 0}; *bad; bad++) {
         STEP("device %d", *bad);
         REFUSES(create_stream, *bad, &stream);
-        REFUSES(create_event, *bad, &event);
+        REFUSES(create_event, *bad, LOCAL(&event));
         REFUSES(mem_copy, *bad, ANY, device, host, 8, INFERRED);
         REFUSES(mem_move, ANY, *bad, host, device, 8, INFERRED);
         REFUSES(mem_alloc, *bad, &memory, 8);
