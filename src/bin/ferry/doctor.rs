@@ -92,19 +92,13 @@ impl Report {
         let inventory =
             mpi.inventory().map_err(|error| self.add("components", Status::Error, format!("{error:#}"), None)).ok()?;
 
-        let (detail, cure) = if inventory.has_component("accelerator/ferry") {
+        if inventory.has_component("accelerator/ferry") {
             let all = ["accelerator/ferry", "coll/ferry", "osc/ferry"].into_iter();
             self.ok("components", all.filter(|name| inventory.has_component(name)).collect::<Vec<_>>().join(", "));
             return Some((mpi, inventory));
-        } else if inventory.value("option:dlopen") == Some("no") {
-            (
-                "this Open MPI was built with --disable-dlopen".into(),
-                "Use one that loads components, such as conda-forge's.",
-            )
-        } else {
-            let cure = "`ferry run --mca mca_base_component_show_load_errors all -n 1 ompi_info` says why.";
-            (format!("Open MPI does not load ferry. {}", inventory.complaints), cure)
-        };
+        }
+        let cure = "`ferry run --mca mca_base_component_show_load_errors all -n 1 ompi_info` says why.";
+        let detail = format!("Open MPI does not load ferry. {}", inventory.complaints);
         self.add("components", Status::Error, detail, Some(cure));
         None
     }

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so", "mca_osc_ferry.so"];
 
+const PRELOAD_NAME: &str = "libferry.so";
+
 const EMULATOR_NAMES: &[&str] = &[
     "libamdhip64.so",
     "libamdhip64.so.5",
@@ -23,6 +25,11 @@ const EMULATOR_NAMES: &[&str] = &[
 /// The folder to put on Open MPI's component path.
 pub fn component_folder() -> Result<PathBuf> {
     folder_of_links("components", &library("libferry.so")?, COMPONENT_NAMES)
+}
+
+/// The library to preload into an Open MPI that loads no component files.
+pub fn preload() -> Result<PathBuf> {
+    Ok(folder_of_links("preload", &library("libferry.so")?, &[PRELOAD_NAME])?.join(PRELOAD_NAME))
 }
 
 /// The folder to put on the loader's path, for the emulator to stand in for ROCm.

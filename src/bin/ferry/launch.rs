@@ -57,9 +57,23 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
     let settings = [(COMPONENT_PATH, path)].into_iter().chain(defaults);
     let mut variables: Environment =
         settings.map(|(name, value)| (format!("{ENVIRONMENT_PREFIX}{name}"), value)).collect();
-    if emulate {
-        let libraries = prepend(&install::emulator_folder()?, &env::var("LD_LIBRARY_PATH").unwrap_or_default())?;
-        variables.push(("LD_LIBRARY_PATH".into(), libraries));
+    let mut library_folders = Vec::from_iter(emulate.then(install::emulator_folder).transpose()?);
+    if !mpi.loads_component_files() {
+        let mut library = install::preload()?;
+        // The loader splits this list at spaces too, so such a path is left to the search.
+        if library.to_string_lossy().contains(' ') {
+            library_folders.extend(library.parent().map(Path::to_owned));
+            library = library.file_name().unwrap_or_default().into();
+        }
+        // Last, since sanitizers must come first.
+        let (ours, theirs) = (library.to_string_lossy(), env::var("LD_PRELOAD").unwrap_or_default());
+        let others = theirs.split([':', ' ']).filter(|other| !other.is_empty() && *other != ours);
+        variables.push(("LD_PRELOAD".into(), others.chain([&*ours]).collect::<Vec<_>>().join(":")));
+    }
+    if !library_folders.is_empty() {
+        let theirs = env::var("LD_LIBRARY_PATH").unwrap_or_default();
+        let path = library_folders.iter().try_fold(theirs, |path, folder| prepend(folder, &path))?;
+        variables.push(("LD_LIBRARY_PATH".into(), path));
     }
     Ok(variables)
 }
