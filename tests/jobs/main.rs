@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod builds;
 mod datatypes;
 mod ffi;
 mod one_sided;

@@ -76,6 +76,21 @@ pub fn ferry() -> &'static Path {
     &FERRY
 }
 
+/// The Python that was installed together with the Open MPI on PATH, if it has mpi4py.
+pub fn python() -> Option<PathBuf> {
+    let python = which::which("mpirun").unwrap().with_file_name("python");
+    let import = Command::new(&python).args(["-c", "import mpi4py"]).output();
+    import.is_ok_and(|output| output.status.success()).then_some(python)
+}
+
+/// The words that start a program. A name that ends in `.py` is in tests/python.
+pub fn launch(name: &str) -> Vec<PathBuf> {
+    match name.ends_with(".py") {
+        true => vec![python().unwrap(), repository().join("tests/python").join(name)],
+        false => vec![program(name)],
+    }
+}
+
 /// The executable of tests/mpi/`name`.c.
 pub fn program(name: &str) -> PathBuf {
     static COMPILED: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());

@@ -10,7 +10,7 @@ use super::{build, real_runtime};
 /// Only there to end a hang: a job takes a few seconds.
 const TIME_LIMIT: &str = "120s";
 
-/// Some cases of one program of tests/mpi, which run in turn on two ranks unless told otherwise.
+/// Some cases of one program of tests/mpi or tests/python, which run in turn on two ranks unless told otherwise.
 #[derive(Clone)]
 #[must_use]
 pub struct Job {
@@ -96,7 +96,7 @@ impl Job {
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         for (rank, settings) in self.ranks.iter().enumerate() {
             command.args((rank > 0).then_some(":")).args(["-n", "1", "env"]).args(settings);
-            command.arg(build::program(self.program)).args(&self.cases);
+            command.args(build::launch(self.program)).args(&self.cases);
         }
         hide_build_folder(&mut command);
         command.envs(self.environment.iter().cloned()).stdin(Stdio::null());

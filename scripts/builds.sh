@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Sourced after deps.sh. Installs the builds of Open MPI that ferry is tested on, each into .deps/NAME, with its
+# mpirun, mpicc and ompi_info in bin/. Two of them have a Python with mpi4py there as well.
+
+# shellcheck disable=SC2034
+BUILDS=(conda-newest conda-oldest conda-middle wheel trixie sid)
+
+install_build() {
+    case $1 in
+    conda-oldest) conda_environment "$1" 'openmpi=5.0.0' ;;
+    conda-middle) conda_environment "$1" 'openmpi=5.0.6' 'python=3.12' mpi4py ;;
+    conda-newest) conda_environment "$1" 'openmpi=5.0' ;;
+    wheel) install_once "$1" install_wheel ;;
+    trixie | sid) install_once "$1" install_debian "$1" ;;
+    esac
+}
+
+# install_once NAME FUNCTION ARGUMENT...: the function gets the folder before its arguments.
+install_once() {
+    local prefix=$DEPS/$1
+    [[ -f $prefix/.packages && $(<"$prefix/.packages") == "$prefix" ]] && return
+    rm -rf "$prefix"
+    "$2" "$prefix" "${@:3}"
+    echo "$prefix" >"$prefix/.packages"
+}
+
+install_wheel() {
+    python3 -m venv "$1"
+    "$1/bin/python" -m pip install --quiet --only-binary :all: 'openmpi==5.0.*' mpi4py
+}
+
+# The suite's files go under root/. They need a newer C library than the system may have, so they bring their own.
+install_debian() {
+    local prefix=$1 root=$1/root packages file
+    local libraries=$root/usr/lib/x86_64-linux-gnu
+    # Open MPI's packages pull in ROCm, for UCX, and the system's own tools.
+    local needed='^(lib|zlib|openmpi|prrte|ibverbs)' unneeded='llvm|clang|z3|comgr|hip|hsa|perl|systemd|ssl|hwloc-plugins|libx'
+    debian_suite "$2" || fail "cannot read the packages of Debian $2"
+    mapfile -t packages < <(debian_apt "$2" --simulate --no-install-recommends install openmpi-bin |
+        awk '$1 == "Inst" { print $2 }' | grep -E "$needed" | grep -vE "$unneeded")
+    debian_unpack "$2" "$root" libopenmpi-dev "${packages[@]}"
+    conda_environment "${prefix##*/}/patchelf" patchelf
+    # An RPATH, unlike a RUNPATH, also serves the libraries that these load.
+    for file in "$root"/usr/bin/{mpirun.openmpi,ompi_info,prte,prted}; do
+        "$prefix/patchelf/bin/patchelf" --set-interpreter "$libraries/ld-linux-x86-64.so.2" "$file"
+        "$prefix/patchelf/bin/patchelf" --force-rpath --set-rpath "$libraries" "$file"
+    done
+    rm -r "$prefix/patchelf"
+
+    mkdir "$prefix/bin"
+    local moved=(env {OPAL,PMIX,PRTE}_DESTDIR="$root" OMPI_PRTERUN="$root/usr/bin/prterun"
+        PMIX_MCA_mca_base_component_path="$libraries/pmix2/lib/pmix")
+    write_wrapper "$prefix/bin/mpirun" "${moved[@]}" "$root/usr/bin/mpirun.openmpi"
+    write_wrapper "$prefix/bin/ompi_info" "${moved[@]}" "$root/usr/bin/ompi_info"
+    write_wrapper "$prefix/bin/mpicc" cc -I"$libraries/openmpi/include" \
+        -Wl,--dynamic-linker="$libraries/ld-linux-x86-64.so.2",--disable-new-dtags,-rpath="$libraries" \
+        -Wl,--allow-shlib-undefined,--no-as-needed "$libraries"/lib*mpi.so.40
+}
+
+# write_wrapper FILE COMMAND...
+write_wrapper() {
+    printf '#!/usr/bin/env bash\nexec %s "$@"\n' "$(printf '%q ' "${@:2}")" >"$1"
+    chmod +x "$1"
+}

@@ -1,0 +1,75 @@
+//! What depends on the build of Open MPI. scripts/test-builds runs these, and others, on each build.
+
+use std::process::Command;
+
+use crate::harness::build::{python, run_tool};
+use crate::harness::{Job, MIB, announce_skip};
+
+const ENTRIES_OF_6: [&str; 9] = [
+    "shared_memory",
+    "handles_name_allocations",
+    "shared_events",
+    "streams_wait_for_events",
+    "stream_ordered_memory",
+    "moves_on_a_stream",
+    "device_facts",
+    "memory_kinds",
+    "bad_arguments",
+];
+
+macro_rules! needs_open_mpi_6 {
+    () => {
+        if !run_tool(Command::new("mpirun").arg("--version")).contains("(Open MPI) 6.") {
+            return announce_skip("needs Open MPI 6");
+        }
+    };
+}
+
+fn table_of_6(cases: &[&'static str]) -> Job {
+    Job::new("vtable6", cases).mca("mpi_memory_alloc_kinds", "rocm:device,cuda:device,cuda:managed,rocm:managed")
+}
+
+#[test]
+fn the_entries_of_6_work_across_two_processes() {
+    needs_open_mpi_6!();
+    table_of_6(&ENTRIES_OF_6).run().each_has("ipc_bytes", 2 * MIB..).said_nothing();
+}
+
+#[test]
+fn the_entries_of_6_work_on_other_machines() {
+    emulator_only!();
+    needs_open_mpi_6!();
+    for rocm in [5, 7] {
+        table_of_6(&ENTRIES_OF_6).emulator("ROCM", rocm).emulator("DEVICES", 2).emulator("DELAY_US", 500).run();
+    }
+    let no_pool = table_of_6(&["moves_on_a_stream", "sharing_is_off"]).emulator("FAIL", "hipMallocAsync");
+    no_pool.param("ipc", 0).run().said_nothing();
+    table_of_6(&["device_facts", "memory_kinds"]).without_gpu().run().said_nothing();
+}
+
+#[test]
+fn the_queries_name_the_back_end() {
+    let job = Job::new("aware", &["runtime_first"]).param("backend", "auto");
+    job.run().each_has("ipc_bytes", 2 * MIB..=2 * MIB).said_nothing();
+    Job::new("aware", &["question_first"]).run().each_has("ipc_bytes", 2 * MIB..=2 * MIB).said_nothing();
+}
+
+#[test]
+fn the_queries_follow_the_parameter_and_deny_an_absent_gpu() {
+    emulator_only!();
+    Job::new("aware", &["told_cuda"]).without_gpu().param("backend", "cuda").run().said_nothing();
+    if ["/dev/nvidiactl", "/dev/kfd"].iter().any(|node| std::fs::exists(node).unwrap()) {
+        return announce_skip("its second half needs a machine without a GPU");
+    }
+    Job::new("aware", &["told_nothing"]).without_gpu().run().said_nothing();
+}
+
+#[test]
+fn python_may_import_mpi4py_first_or_last() {
+    if python().is_none() {
+        return announce_skip("needs a Python with mpi4py beside mpirun");
+    }
+    for order in ["mpi_first", "runtime_first"] {
+        Job::new("imports.py", &[order]).run().each_has("ipc_bytes", 2 * MIB..=2 * MIB).said_nothing();
+    }
+}

@@ -1,0 +1,18 @@
+/* Asks, as applications do, whether MPI takes device buffers, and then sends one. */
+#include "harness.h"
+
+#include <mpi-ext.h>
+
+static void expect_answers(bool rocm, bool cuda) {
+    EXPECT_EQ(MPIX_Query_rocm_support(), rocm);
+    EXPECT_EQ(MPIX_Query_cuda_support(), cuda);
+    shift_ring_between(DEVICE, DEVICE, MIB);
+}
+
+static void runtime_first(void) { expect_answers(runtime_is("hip"), runtime_is("cuda")); }
+static void question_first(void) { runtime_first(); }
+static void told_cuda(void) { expect_answers(false, true); }
+static void told_nothing(void) { expect_answers(false, false); }
+
+CASES(CASE(runtime_first), CASE_WITH(question_first, LATE_RUNTIME), CASE(told_cuda),
+      CASE_WITH(told_nothing, LATE_RUNTIME))
