@@ -1,6 +1,7 @@
 //! The osc component. It takes every window, lets a stock component make it, and replaces some of its entries.
 
 use super::guard_or_abort;
+use crate::ompi::Release;
 use crate::ompi::abi::{Component, ERR_NOT_AVAILABLE, SUCCESS};
 use crate::ompi::osc::*;
 use crate::window::Window;
@@ -14,8 +15,8 @@ const PRIORITY: c_int = c_int::MAX - 1;
 
 /// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
 #[unsafe(export_name = "mca_osc_ferry_component")]
-static mut COMPONENT: OscComponent = OscComponent {
-    base: Component::new("ompi", "osc", FRAMEWORK_VERSION, register),
+pub static mut COMPONENT: OscComponent = OscComponent {
+    base: Component::new("ompi", "osc", framework_version(Release::V5), register),
     data: [0; _],
     init,
     query,
@@ -26,7 +27,12 @@ static mut COMPONENT: OscComponent = OscComponent {
 static IS_PROGRESSING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn register() -> c_int {
-    super::guard(None, ompi::get).map_or(ERR_NOT_AVAILABLE, |_| SUCCESS)
+    if super::guard(None, ompi::get).is_none() {
+        return ERR_NOT_AVAILABLE;
+    }
+    // SAFETY: Open MPI registers components on one thread, and reads the version afterwards.
+    unsafe { COMPONENT.base.framework_version = framework_version(Release::current()) };
+    SUCCESS
 }
 
 /// Orders rely on device messages, so ferry's windows need its accelerator.

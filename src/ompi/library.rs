@@ -15,10 +15,10 @@ type Convert = unsafe extern "C" fn(*mut Convertor, &mut libc::iovec, &mut u32, 
 type Count = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
 type OnHandle = unsafe extern "C" fn(&mut usize) -> c_int;
 type FromFortran = extern "C" fn(c_int) -> usize;
-pub type StartMessage = unsafe extern "C" fn(usize, c_int, usize, c_int, c_int, usize, &mut usize) -> c_int;
+pub type StartMessage = unsafe extern "C" fn(usize, usize, usize, c_int, c_int, usize, &mut usize) -> c_int;
 
 macro_rules! symbols {
-    ($($field:ident $name:literal: $type:ty,)*) => {
+    ($($field:ident $name:literal $(or $name_in_6:literal)?: $type:ty,)*) => {
         /// ferry links to nothing of Open MPI's, so that one binary serves every build.
         pub struct Ompi {
             library: Library,
@@ -29,7 +29,9 @@ macro_rules! symbols {
             fn bind(library: Library) -> Result<Ompi, String> {
                 Ok(Ompi {
                     $($field: {
-                        let address = loaded::symbol(&library, $name).ok_or(concat!("it has no ", $name))?;
+                        let name = $name;
+                        $(let name = Release::current().pick(name, $name_in_6);)?
+                        let address = loaded::symbol(&library, name).ok_or_else(|| format!("it has no {name}"))?;
                         // SAFETY: the row gives the symbol's type in the releases that ferry knows.
                         unsafe { std::mem::transmute::<*mut c_void, $type>(address) }
                     },)*
@@ -40,6 +42,7 @@ macro_rules! symbols {
     };
 }
 
+// A second name is 6.0's. Such a function takes its count as a word, of which 5.0's reads the low half.
 symbols! {
     register_variable "mca_base_var_register":
         unsafe extern "C" fn(Text, Text, Text, Text, Text, c_int, usize, c_int, c_int, c_int, c_int, *mut Text) -> c_int,
@@ -68,13 +71,13 @@ symbols! {
     build_type "ompi_datatype_create_from_packed_description": unsafe extern "C" fn(&mut usize, usize) -> usize,
     copy_typed "ompi_datatype_sndrcv": unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> c_int,
     type_f2c "PMPI_Type_f2c": FromFortran,
-    type_contiguous "PMPI_Type_contiguous": unsafe extern "C" fn(c_int, usize, &mut usize) -> c_int,
+    type_contiguous "PMPI_Type_contiguous" or "PMPI_Type_contiguous_c": unsafe extern "C" fn(usize, usize, &mut usize) -> c_int,
     type_commit "PMPI_Type_commit": OnHandle,
     op_c2f "PMPI_Op_c2f": unsafe extern "C" fn(usize) -> c_int,
     op_f2c "PMPI_Op_f2c": FromFortran,
     info_f2c "PMPI_Info_f2c": FromFortran,
     errhandler_f2c "PMPI_Errhandler_f2c": FromFortran,
-    reduce_local "PMPI_Reduce_local": unsafe extern "C" fn(usize, usize, c_int, usize, usize) -> c_int,
+    reduce_local "PMPI_Reduce_local" or "PMPI_Reduce_local_c": unsafe extern "C" fn(usize, usize, usize, usize, usize) -> c_int,
     comm_rank "PMPI_Comm_rank": Count,
     comm_size "PMPI_Comm_size": Count,
     comm_split "PMPI_Comm_split": unsafe extern "C" fn(usize, c_int, c_int, &mut usize) -> c_int,
@@ -83,8 +86,8 @@ symbols! {
     comm_free "PMPI_Comm_free": OnHandle,
     barrier "PMPI_Barrier": unsafe extern "C" fn(usize) -> c_int,
     allgather "PMPI_Allgather": unsafe extern "C" fn(usize, c_int, usize, usize, c_int, usize, usize) -> c_int,
-    isend "PMPI_Isend": StartMessage,
-    irecv "PMPI_Irecv": StartMessage,
+    isend "PMPI_Isend" or "PMPI_Isend_c": StartMessage,
+    irecv "PMPI_Irecv" or "PMPI_Irecv_c": StartMessage,
     wait "PMPI_Wait": unsafe extern "C" fn(&mut usize, usize) -> c_int,
     cancel "PMPI_Cancel": OnHandle,
     grequest_start "PMPI_Grequest_start": unsafe extern "C" fn(*const (), *const (), *const (), usize, &mut usize) -> c_int,

@@ -1,6 +1,6 @@
 //! Communicators and requests.
 
-use super::data::int;
+use super::data::fitting;
 use super::{Data, Outcome, Type, Win, checked, mpi};
 use crate::ompi::library::StartMessage;
 use arrayvec::ArrayVec;
@@ -94,7 +94,7 @@ impl Comm {
     /// Every rank's value, which must hold no pointer that is followed.
     pub fn gather_all<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let mut all = vec![own; self.size()];
-        let (bytes, byte) = (int(size_of::<Plain>()), Type::byte().0);
+        let (bytes, byte) = (size_of::<Plain>() as c_int, Type::byte().0);
         let (from, to) = ((&raw const own) as usize, all.as_mut_ptr() as usize);
         // SAFETY: there is room for a value from each rank.
         checked(unsafe { (mpi().allgather)(from, bytes, byte, to, bytes, byte, self.0) }).and(Ok(all))
@@ -125,9 +125,9 @@ impl Requests {
 
     fn start(&mut self, call: StartMessage, data: Data, peer: c_int, tag: c_int, comm: Comm) {
         let mut handle = 0;
+        let count = fitting(data.count()).expect("a count fits in an int");
         // SAFETY: whoever made the data vouches for it.
-        let code =
-            unsafe { call(data.address(), int(data.count()), data.datatype().0, peer, tag, comm.0, &mut handle) };
+        let code = unsafe { call(data.address(), count, data.datatype().0, peer, tag, comm.0, &mut handle) };
         // The peer counts on the message, so there is no way back.
         assert!(checked(code).is_ok(), "a window's message could not start (MPI error {code})");
         self.add(handle);

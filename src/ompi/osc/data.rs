@@ -4,12 +4,13 @@ use super::{ERR_COUNT, Operator, Outcome, checked, mpi};
 use crate::ompi::abi::Object;
 use crate::ompi::datatype::Handle;
 use crate::ompi::ob1::Datatype;
-use crate::ompi::object;
+use crate::ompi::{Release, object};
 use std::ffi::c_int;
 use std::ops::Range;
 
-pub(super) fn int(count: usize) -> c_int {
-    count.try_into().expect("a count fits in an int")
+/// For a call that takes an `int` in 5.0.
+pub(super) fn fitting(count: usize) -> Outcome<usize> {
+    Some(count).filter(|count| *count <= Release::current().pick(c_int::MAX as usize, usize::MAX)).ok_or(ERR_COUNT)
 }
 
 /// A live `MPI_Datatype`.
@@ -59,7 +60,7 @@ impl Type {
         let mut repeated = 0;
         // SAFETY: the type is live.
         unsafe {
-            checked((mpi().type_contiguous)(int(count), self.0, &mut repeated))?;
+            checked((mpi().type_contiguous)(fitting(count)?, self.0, &mut repeated))?;
             checked((mpi().type_commit)(&mut repeated)).and(Ok(HeldType(Type(repeated))))
         }
     }
@@ -186,7 +187,7 @@ impl Data {
 
     /// Copies between any types and kinds of memory, as a message would, one block at a time.
     pub fn copy_to(&self, to: &Data) -> Outcome {
-        c_int::try_from(self.count.max(to.count)).or(Err(ERR_COUNT))?;
+        fitting(self.count.max(to.count))?;
         let copy = mpi().copy_typed;
         // SAFETY: both are valid.
         checked(unsafe { copy(self.address, self.count, self.datatype.0, to.address, to.count, to.datatype.0) })
@@ -194,7 +195,7 @@ impl Data {
 
     /// Applies an operator to host data of one predefined type.
     pub fn reduce_into(&self, to: &Data, operator: Operator) -> Outcome {
-        let count = int(self.count.min(to.count));
+        let count = fitting(self.count.min(to.count))?;
         // SAFETY: both are valid.
         checked(unsafe { (mpi().reduce_local)(self.address, to.address, count, self.datatype.0, operator.0) })
     }

@@ -12,7 +12,7 @@ pub use calls::{Comm, Requests, has_ended, progress};
 pub use data::{Data, HeldType, Type};
 pub use promise::Promise;
 pub use stock::{Creation, Stock, Win};
-pub use table::{Count, FRAMEWORK_VERSION, OscComponent, Table};
+pub use table::{Count, OscComponent, Table, framework_version};
 
 use super::Ompi;
 use std::ffi::c_int;

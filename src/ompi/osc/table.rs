@@ -1,10 +1,13 @@
 //! The component and module structs. Open MPI 6.0 has the same entries, but framework version 4 and wide counts.
 
 use super::{Operator, Type, Win};
+use crate::ompi::Release;
 use crate::ompi::abi::{Component, ComponentData};
 use std::ffi::c_int;
 
-pub const FRAMEWORK_VERSION: [c_int; 3] = [3, 0, 0];
+pub const fn framework_version(release: Release) -> [c_int; 3] {
+    [release.pick(3, 4), 0, 0]
+}
 
 /// A count or a displacement unit: an `int` in 5.0, a whole word in 6.0. Either way it is passed in a word of its own.
 #[derive(Clone, Copy)]
@@ -14,7 +17,7 @@ pub struct Count(pub(super) usize);
 impl Count {
     #[inline]
     pub fn get(self) -> usize {
-        self.0 as u32 as usize
+        Release::current().pick(self.0 as u32 as usize, self.0)
     }
 }
 
