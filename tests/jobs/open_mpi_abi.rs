@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, framework, ob1};
+use ferry::ompi::{Release, abi, btl, framework, ob1, osc};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -68,6 +68,7 @@ fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
         "opal/mca/btl/base/base.h",
         "ompi/mca/pml/ob1/pml_ob1.h",
         "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
+        "ompi/win/win.h",
     ];
     assert_in_c(name, &headers, open_mpi_flags(include), facts);
 }
@@ -193,6 +194,36 @@ fn the_transports_layouts_agree() {
     ];
     facts.extend(data_path.map(|(name, at)| format!("offsetof(mca_btl_base_module_t, btl_{name}) == {at}")));
     assert_of_open_mpi("transport-layouts", &reference!(HEADERS), &facts);
+}
+
+#[test]
+fn the_windows_layouts_agree() {
+    let mut facts = layouts! {
+        whole (osc::OscComponent, "ompi_osc_base_component_t") {
+            init: "osc_init", query: "osc_query", select: "osc_select", finalize: "osc_finalize"
+        }
+        whole (osc::Table, "ompi_osc_base_module_t") {
+            attach: "osc_win_attach", detach: "osc_win_detach", free: "osc_free", put: "osc_put", get: "osc_get",
+            accumulate: "osc_accumulate", compare_and_swap: "osc_compare_and_swap", fetch_and_op: "osc_fetch_and_op",
+            get_accumulate: "osc_get_accumulate", rput: "osc_rput", rget: "osc_rget", raccumulate: "osc_raccumulate",
+            rget_accumulate: "osc_rget_accumulate", fence: "osc_fence", complete: "osc_complete", test: "osc_test",
+            unlock: "osc_unlock", lock_all: "osc_lock_all", unlock_all: "osc_unlock_all", sync: "osc_sync",
+            flush: "osc_flush", flush_all: "osc_flush_all", flush_local: "osc_flush_local",
+            flush_local_all: "osc_flush_local_all"
+        }
+    };
+    let values = [
+        ("sizeof(ompi_win_t) - offsetof(ompi_win_t, w_osc_module)", osc::MODULE_FROM_END as i32),
+        ("offsetof(mca_base_framework_t, framework_components)", osc::COMPONENTS_OFFSET as i32),
+        ("offsetof(ompi_request_t, req_complete)", osc::COMPLETE_OFFSET as i32),
+        ("MPI_WIN_FLAVOR_CREATE", osc::FLAVOR_CREATE),
+        ("MPI_WIN_FLAVOR_DYNAMIC", osc::FLAVOR_DYNAMIC),
+        ("MPI_ERR_COUNT", osc::ERR_COUNT),
+        ("MPI_ERR_OP", osc::ERR_OP),
+        ("MPI_ERR_NO_MEM", osc::ERR_NO_MEM),
+    ];
+    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
+    assert_of_open_mpi("window-layouts", &reference!(HEADERS), &facts);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-/* One-sided operations with derived types, held against what MPI_Pack, MPI_Unpack and MPI_Reduce_local do on the host. */
+/* One-sided operations with derived types, held against packing and reducing on the host. */
 #include "window.h"
 
 /* Every type has INTS ints, and reaches less than HALF bytes to either side of its address. */
@@ -22,7 +22,8 @@ static shape make_shape(int number) {
     case 4: MPI_Type_create_resized(inner, -8, 100, &type), count = INTS / 6; break;
     case 5: MPI_Type_create_hindexed(1, (int[]){INTS}, (MPI_Aint[]){-40}, MPI_INT, &type); break;
     case 6:
-        MPI_Type_create_subarray(3, (int[]){12, 14, 16}, (int[]){10, 10, 12}, (int[]){1, 2, 3}, MPI_ORDER_C, MPI_INT, &type);
+        MPI_Type_create_subarray(3, (int[]){12, 14, 16}, (int[]){10, 10, 12}, (int[]){1, 2, 3}, MPI_ORDER_C,
+                                 MPI_INT, &type);
         break;
     case 7:
         MPI_Type_create_darray(2, 1, 1, (int[]){2 * INTS}, (int[]){MPI_DISTRIBUTE_CYCLIC}, (int[]){3}, (int[]){2},
@@ -55,14 +56,15 @@ static void expect_image(const void *memory, uint8_t *image) {
     free(image);
 }
 
-/* The types are freed before the epoch ends. Every shape is the target's, against the origin's that is `step` further. */
+/* Every shape is the target's, against the origin's that is `step` further. Types are freed inside the epoch. */
 static void shapes_on(flavour flavour, memory_kind kind, memory_kind own_kind, int step, bool accumulates) {
     enum { WRITTEN = 10, READ = 20, OUT = 30, IN = 40 };
     window w = open_window(flavour, kind, 2 * BYTES);
     uint8_t *out = filled(own_kind, BYTES, OUT + rank), *in = allocate(own_kind, BYTES);
     for (int target = 0; target < SHAPES; target++) {
         int origin = (target + step) % SHAPES;
-        STEP("flavour %d in %s memory, %s shape %d, target shape %d", flavour, kind_name(kind), kind_name(own_kind), origin, target);
+        STEP("flavour %d in %s memory, %s shape %d, target shape %d", flavour, kind_name(kind),
+             kind_name(own_kind), origin, target);
         shape own = make_shape(origin), theirs = make_shape(target);
         fill(w.base, BYTES, WRITTEN + rank), fill(w.base + BYTES, BYTES, READ + rank), fill(in, BYTES, IN);
         MPI_Aint at = w.start[next] + HALF;
@@ -76,14 +78,16 @@ static void shapes_on(flavour flavour, memory_kind kind, memory_kind own_kind, i
         }
         MPI_Type_free(&own.type), MPI_Type_free(&theirs.type);
         close_epoch(target % EPOCH_KINDS, w.win);
-        expect_image(w.base, expected(target, WRITTEN + rank, origin, OUT + previous, accumulates ? MPI_BXOR : MPI_REPLACE));
+        MPI_Op op = accumulates ? MPI_BXOR : MPI_REPLACE;
+        expect_image(w.base, expected(target, WRITTEN + rank, origin, OUT + previous, op));
         expect_image(in, expected(origin, IN, target, (accumulates ? WRITTEN : READ) + next, MPI_REPLACE));
     }
     release(own_kind, out), release(own_kind, in), close_window(&w);
 }
 
 static void typed_put_and_get(void) {
-    for (int step = 0; step < 4; step++) shapes_on(step % 2 ? DYNAMIC : CREATED, DEVICE, step < 3 ? DEVICE : HOST, step, false);
+    for (int step = 0; step < 4; step++)
+        shapes_on(step % 2 ? DYNAMIC : CREATED, DEVICE, step < 3 ? DEVICE : HOST, step, false);
 }
 
 static void typed_accumulate(void) {
@@ -104,7 +108,8 @@ static void bottom(void) {
     MPI_Datatype types[2];
     MPI_Aint addresses[] = {(MPI_Aint)out, w.start[next]};
     for (int i = 0; i < 2; i++) {
-        MPI_Type_create_hindexed_block(2, KIB / 2, (MPI_Aint[]){addresses[i] + KIB / 2, addresses[i]}, MPI_BYTE, types + i);
+        MPI_Aint halves[] = {addresses[i] + KIB / 2, addresses[i]};
+        MPI_Type_create_hindexed_block(2, KIB / 2, halves, MPI_BYTE, types + i);
         MPI_Type_commit(types + i);
     }
     open_epoch(FENCE, w.win);
@@ -139,11 +144,9 @@ static void unusual_elements(void) {
         uint8_t *out = allocate(DEVICE, sizeof operand);
         upload(w.base, &initial, sizeof initial), upload(out, &operand, sizeof operand);
         open_epoch(FENCE, w.win);
-#define ACCUMULATE(field, type, op)                             \
-    do {                                                        \
-        MPI_Aint at = (char *)initial.field - (char *)&initial; \
-        MPI_Accumulate(out + at, COUNT, type, next, at, COUNT, type, op, w.win); \
-    } while (0)
+#define AT(field) ((char *)initial.field - (char *)&initial)
+#define ACCUMULATE(field, type, op) \
+    MPI_Accumulate(out + AT(field), COUNT, type, next, AT(field), COUNT, type, op, w.win)
         ACCUMULATE(pairs, MPI_DOUBLE_INT, MPI_MAXLOC);
         ACCUMULATE(wide, MPI_LONG_DOUBLE, MPI_SUM);
         ACCUMULATE(large, MPI_UNSIGNED_LONG, MPI_MAX);

@@ -13,7 +13,7 @@ const FORTRAN_INFO_NULL: c_int = 0;
 const FORTRAN_ERRORS_RETURN: c_int = 2;
 const STATUS_IGNORE: usize = 0;
 /// Of the word in a request that is 1 once it has completed.
-const COMPLETE_OFFSET: usize = 88;
+pub const COMPLETE_OFFSET: usize = 88;
 
 pub fn progress() {
     (mpi().progress)();

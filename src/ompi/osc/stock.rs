@@ -6,12 +6,12 @@ use crate::warn;
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-const FLAVOR_CREATE: c_int = 1;
-const FLAVOR_DYNAMIC: c_int = 3;
+pub const FLAVOR_CREATE: c_int = 1;
+pub const FLAVOR_DYNAMIC: c_int = 3;
 /// Of the list of components in a framework.
-const COMPONENTS_OFFSET: usize = 80;
+pub const COMPONENTS_OFFSET: usize = 80;
 /// The module is the last field but one of a window, whatever comes before.
-const MODULE_FROM_END: usize = 16;
+pub const MODULE_FROM_END: usize = 16;
 
 /// An `MPI_Win`.
 #[derive(Clone, Copy)]
