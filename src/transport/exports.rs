@@ -1,11 +1,11 @@
 //! This rank's allocations that peers may map, and the notice to them when one is freed.
 
 use super::buffer::DeviceAddress;
-use super::segment::{EXPORT_SLOTS, Segment, SegmentKey};
+use super::segment::{Segment, SegmentKey};
 use crate::device::{self, IpcHandle};
 use crate::{explain, settings};
 use rustc_hash::FxHashMap;
-use std::sync::atomic::Ordering::Release;
+use std::collections::{BTreeMap, VecDeque};
 
 /// A device address as another process can use it. It is plain data, to be sent by any means.
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +20,6 @@ pub struct SharedAddress {
     /// Zero if the allocation cannot be mapped.
     pub size: usize,
     pub id: u64,
-    /// In the owner's table of exports.
-    pub slot: usize,
     pub handle: IpcHandle,
     /// Zero for plain bytes. Otherwise the data has a layout, which spreads it over this many.
     pub span_bytes: usize,
@@ -36,7 +34,6 @@ impl SharedAddress {
             base: 0,
             size: 0,
             id: 0,
-            slot: 0,
             handle: IpcHandle([0; 64]),
             span_bytes: 0,
         }
@@ -49,22 +46,16 @@ impl SharedAddress {
     }
 }
 
-struct Export {
-    id: u64,
-    base: usize,
-    /// A failure is remembered too.
-    handle: Option<IpcHandle>,
-}
-
-/// A pointer query each, so a sweep takes some microseconds however many allocations live.
-const CHECKS_PER_SWEEP: usize = 64;
+/// A sweep ends, for each size class, when it has found so many allocations still there.
+const LIVE_CHECKS_PER_CLASS: usize = 16;
 
 #[derive(Default)]
 pub struct Exports {
-    slots: Vec<Option<Export>>,
-    vacant: Vec<usize>,
-    slot_of_id: FxHashMap<u64, usize>,
-    next_to_check: usize,
+    /// By buffer id. A failure is remembered too.
+    handles: FxHashMap<u64, Option<IpcHandle>>,
+    /// The id and base of each, in the order in which they will be checked. Each power of two in size has its own turns,
+    /// so that many small allocations do not hide a large one that was freed.
+    classes: BTreeMap<u32, VecDeque<(u64, usize)>>,
 }
 
 impl Exports {
@@ -72,24 +63,19 @@ impl Exports {
         let device::Allocation { base, size, id, .. } = at.allocation;
         let private =
             SharedAddress { address: at.address, gpu: at.gpu.info.identity, ..SharedAddress::nowhere(segment.key()) };
-        let slot = self.slot_of_id.get(&id).copied().or_else(|| self.export(segment, at));
-        match slot.and_then(|slot| Some((slot, self.slots[slot].as_ref()?.handle?))) {
-            Some((slot, handle)) => SharedAddress { base, size, id, slot, handle, ..private },
+        match self.handles.get(&id).copied().unwrap_or_else(|| self.export(segment, at)) {
+            Some(handle) => SharedAddress { base, size, id, handle, ..private },
             None => private,
         }
     }
 
     #[cold]
-    fn export(&mut self, segment: &Segment, at: &DeviceAddress) -> Option<usize> {
+    fn export(&mut self, segment: &Segment, at: &DeviceAddress) -> Option<IpcHandle> {
         let device::Allocation { base, size, id, is_managed, .. } = at.allocation;
         if !settings::IPC.is_on() || size == 0 {
             return None;
         }
         self.sweep(segment);
-        let slot = self.vacant.pop().or_else(|| {
-            self.slots.resize_with(EXPORT_SLOTS.min(self.slots.len() + 1), || None);
-            self.slots.last()?.is_none().then(|| self.slots.len() - 1)
-        })?;
         let handle = if is_managed {
             explain!("staging {size} bytes at {base:#x}: managed memory has no IPC handle");
             None
@@ -102,22 +88,25 @@ impl Exports {
             };
             at.gpu.enter().and_then(|_entered| at.gpu.runtime.export(base)).inspect_err(explain).ok()
         };
-        self.slots[slot] = Some(Export { id, base, handle });
-        self.slot_of_id.insert(id, slot);
-        segment.exports[slot].store(id, Release);
-        Some(slot)
+        self.handles.insert(id, handle);
+        // First in line, since the newest allocation is the likeliest to be a temporary one.
+        self.classes.entry(size.ilog2()).or_default().push_front((id, base));
+        handle
     }
 
-    /// Looks for allocations that the application has freed, and takes them off the table that peers watch.
+    /// Looks for allocations that the application has freed, and tells the peers.
     pub fn sweep(&mut self, segment: &Segment) {
-        for _ in 0..self.slots.len().min(CHECKS_PER_SWEEP) {
-            self.next_to_check = (self.next_to_check + 1) % self.slots.len();
-            let slot = self.next_to_check;
-            let is_freed = |export: &mut Export| device::locate(export.base).is_none_or(|found| found.id != export.id);
-            if let Some(export) = self.slots[slot].take_if(is_freed) {
-                segment.exports[slot].store(0, Release);
-                self.slot_of_id.remove(&export.id);
-                self.vacant.push(slot);
+        for class in self.classes.values_mut() {
+            let mut live = 0;
+            while live < class.len().min(LIVE_CHECKS_PER_CLASS)
+                && let Some((id, base)) = class.pop_front()
+            {
+                if device::locate(base).is_some_and(|found| found.id == id) {
+                    class.push_back((id, base));
+                    live += 1;
+                } else if self.handles.remove(&id).flatten().is_some() {
+                    segment.frees.announce(id);
+                }
             }
         }
     }

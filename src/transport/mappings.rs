@@ -1,8 +1,10 @@
 //! The peers' allocations that this rank has mapped: a bounded cache that is never stale and never evicts one in use.
 
 use super::exports::SharedAddress;
+use super::frees::Frees;
 use super::segment::SegmentKey;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 
 /// Opens and closes mappings on one GPU.
 pub trait Mapper: Copy {
@@ -25,21 +27,27 @@ struct Mapping<M> {
     /// `None` remembers a failed open.
     local_base: Option<usize>,
     remote: std::ops::Range<usize>,
-    slot: usize,
     users: u32,
     used_at: u64,
 }
 
-impl<M: Mapper> Mapping<M> {
-    fn close(&mut self) {
-        if let Some(base) = self.local_base.take() {
-            self.mapper.close(base);
-        }
-    }
+struct Owner {
+    frees: &'static Frees,
+    frees_seen: u64,
+    /// The remote base, buffer id and mapper of each of its entries.
+    by_address: BTreeSet<(usize, u64, usize)>,
 }
 
+/// Nothing here walks all entries, except once for as many evictions, or after missing thousands of frees.
 pub struct Mappings<M: Mapper> {
     entries: FxHashMap<MappingKey, Mapping<M>>,
+    owners: FxHashMap<SegmentKey, Owner>,
+    /// Every mapper that has had an entry.
+    mappers: BTreeSet<usize>,
+    /// Freed by their owners, and not yet closed.
+    freed: Vec<MappingKey>,
+    /// Entries with the time of their last use as it once was, the oldest last.
+    next_to_evict: Vec<(u64, MappingKey)>,
     limit: usize,
     clock: u64,
 }
@@ -47,22 +55,19 @@ pub struct Mappings<M: Mapper> {
 impl<M: Mapper> Mappings<M> {
     /// The limit gives way only while more than that many are in use.
     pub fn new(limit: usize) -> Self {
-        Mappings { entries: FxHashMap::default(), limit, clock: 0 }
+        let (entries, owners, mappers, freed, next_to_evict) = Default::default();
+        Mappings { entries, owners, mappers, freed, next_to_evict, limit, clock: 0 }
     }
 
-    /// The local address for a shared one, valid until `release`. `is_freed` is as for `close_freed`.
-    pub fn acquire(
-        &mut self,
-        mapper: M,
-        shared: &SharedAddress,
-        is_freed: impl Fn(SegmentKey, usize, u64) -> bool,
-    ) -> Option<(usize, MappingKey)> {
+    /// The local address for a shared one, valid until `release`. `frees` are those of its owner.
+    pub fn acquire(&mut self, mapper: M, shared: &SharedAddress, frees: &'static Frees) -> Option<(usize, MappingKey)> {
         let key = MappingKey { owner: shared.owner, id: shared.id, mapper: mapper.key() };
         if !self.entries.contains_key(&key) {
-            self.close_freed(is_freed);
-            self.open(key, mapper, shared);
+            self.open(key, mapper, shared, frees);
         }
-        let mapping = self.entries.get_mut(&key)?;
+        // The caller has checked its bytes against the range that it was told, which must be the one that was mapped.
+        let remote = shared.base..shared.base.saturating_add(shared.size);
+        let mapping = self.entries.get_mut(&key).filter(|mapping| mapping.remote == remote)?;
         self.clock += 1;
         mapping.used_at = self.clock;
         let address = mapping.local_base? + (shared.address - shared.base);
@@ -77,36 +82,76 @@ impl<M: Mapper> Mappings<M> {
     }
 
     #[cold]
-    fn open(&mut self, key: MappingKey, mapper: M, shared: &SharedAddress) {
+    fn open(&mut self, key: MappingKey, mapper: M, shared: &SharedAddress, frees: &'static Frees) {
+        self.close_freed();
+        while self.entries.len() >= self.limit
+            && let Some(oldest) = self.least_recently_used()
+        {
+            self.close(oldest);
+        }
         let remote = shared.base..shared.base.saturating_add(shared.size);
+        let new_owner = || Owner { frees, frees_seen: frees.count(), by_address: BTreeSet::new() };
+        let by_address = &mut self.owners.entry(key.owner).or_insert_with(new_owner).by_address;
         // What lay at these addresses before has been freed, so its copies have ended even if nobody here has looked.
         // It must go first: a runtime may answer the new handle with the old mapping.
-        self.close_where(|old_key, old| {
-            old_key.owner == key.owner
-                && old_key.id < key.id
-                && old.remote.start < remote.end
-                && remote.start < old.remote.end
-        });
-        while self.entries.len() >= self.limit {
-            let unused = self.entries.iter().filter(|(_, mapping)| mapping.users == 0);
-            let Some((&oldest, _)) = unused.min_by_key(|(_, mapping)| mapping.used_at) else { break };
-            self.entries.remove(&oldest).iter_mut().for_each(Mapping::close);
+        let below = by_address.range(..(remote.end, 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
+        let overlapping = below.take_while(|old| self.entries[old].remote.end > remote.start);
+        let stale: Vec<_> = overlapping.filter(|old| old.id < key.id).collect();
+        by_address.insert((remote.start, key.id, key.mapper));
+        stale.into_iter().for_each(|old| self.close(old));
+        self.mappers.insert(key.mapper);
+        self.entries.insert(key, Mapping { mapper, local_base: mapper.open(shared), remote, users: 0, used_at: 0 });
+    }
+
+    /// Of those that are not in use.
+    fn least_recently_used(&mut self) -> Option<MappingKey> {
+        while let Some((used_at, key)) = self.next_to_evict.pop() {
+            if self.entries.get(&key).is_some_and(|mapping| mapping.used_at == used_at) {
+                return Some(key);
+            }
         }
-        let local_base = mapper.open(shared);
-        self.entries.insert(key, Mapping { mapper, local_base, remote, slot: shared.slot, users: 0, used_at: 0 });
+        let unused = self.entries.iter().filter(|(_, mapping)| mapping.users == 0);
+        self.next_to_evict.extend(unused.map(|(key, mapping)| (mapping.used_at, *key)));
+        self.next_to_evict.sort_unstable_by_key(|(used_at, _)| std::cmp::Reverse(*used_at));
+        self.next_to_evict.pop().map(|(_, key)| key)
     }
 
-    /// Lets go of what owners have freed. `is_freed` gets an owner, a slot of its exports and a buffer id.
-    pub fn close_freed(&mut self, is_freed: impl Fn(SegmentKey, usize, u64) -> bool) {
-        self.close_where(|key, mapping| mapping.users == 0 && is_freed(key.owner, mapping.slot, key.id));
+    /// Reads what the owners have announced, and returns whether `close_freed` has anything to do.
+    pub fn has_freed(&mut self) -> bool {
+        for (&owner, Owner { frees, frees_seen, by_address }) in &mut self.owners {
+            let has_read_all = frees.read(frees_seen, |id| {
+                let keys = self.mappers.iter().map(|&mapper| MappingKey { owner, id, mapper });
+                self.freed.extend(keys.filter(|key| self.entries.contains_key(key)));
+            });
+            if !has_read_all {
+                // Those that still live will be opened again.
+                self.freed.extend(by_address.iter().map(|&(_, id, mapper)| MappingKey { owner, id, mapper }));
+            }
+        }
+        !self.freed.is_empty()
     }
 
-    fn close_where(&mut self, is_unwanted: impl Fn(&MappingKey, &Mapping<M>) -> bool) {
-        self.entries.extract_if(|key, mapping| is_unwanted(key, mapping)).for_each(|(_, mut mapping)| mapping.close());
+    /// Lets go of what owners have freed, as far as it is not in use.
+    pub fn close_freed(&mut self) {
+        self.has_freed();
+        for key in std::mem::take(&mut self.freed) {
+            if self.entries.get(&key).is_some_and(|mapping| mapping.users > 0) {
+                self.freed.push(key);
+            } else {
+                self.close(key);
+            }
+        }
+    }
+
+    fn close(&mut self, key: MappingKey) {
+        if let Some((mapping, owner)) = self.entries.remove(&key).zip(self.owners.get_mut(&key.owner)) {
+            owner.by_address.remove(&(mapping.remote.start, key.id, key.mapper));
+            mapping.local_base.into_iter().for_each(|base| mapping.mapper.close(base));
+        }
     }
 
     pub fn close_all(&mut self) {
-        self.close_where(|_, _| true);
+        self.entries.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.close(key));
     }
 }
 
@@ -149,21 +194,24 @@ mod tests {
             let mut cache = Mappings::new(limit);
             let mut ids: Vec<u64> = (1..=6).collect();
             let mut held: Vec<(usize, MappingKey)> = Vec::new();
-            let mut most_held = 0;
+            let (mut most_held, mut unannounced, frees) = (0, Vec::new(), Frees::leaked());
             for (action, slot, offset) in steps {
                 match action {
                     0 | 1 => {
                         let (base, id) = (slot * SIZE, ids[slot]);
-                        let shared = SharedAddress { address: base + offset, base, size: SIZE, id, slot, ..SharedAddress::nowhere(SegmentKey(1)) };
-                        // The owner has not noticed its frees yet.
-                        let mapped = cache.acquire(&open, &shared, |_, _, _| false);
+                        let shared = SharedAddress { address: base + offset, base, size: SIZE, id, ..SharedAddress::nowhere(SegmentKey(1)) };
+                        let mapped = cache.acquire(&open, &shared, frees);
                         prop_assert_eq!(mapped.map(|(address, _)| address), (id % 7 != 0).then_some(id as usize * 1000 + offset));
                         held.extend(mapped);
                     }
                     2 if !held.is_empty() => cache.release(held.swap_remove(offset % held.len()).1),
-                    3 if held.iter().all(|(_, key)| key.id != ids[slot]) => ids[slot] = ids.iter().max().unwrap() + 1,
+                    3 if held.iter().all(|(_, key)| key.id != ids[slot]) => {
+                        unannounced.push(ids[slot]);
+                        ids[slot] = ids.iter().max().unwrap() + 1;
+                    }
                     _ => {
-                        cache.close_freed(|_, slot, id| ids[slot] != id);
+                        unannounced.drain(..).for_each(|id| frees.announce(id));
+                        cache.close_freed();
                         prop_assert!(open.borrow().values().all(|shared| ids.contains(&shared.id)));
                     }
                 }

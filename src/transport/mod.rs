@@ -3,6 +3,7 @@
 mod buffer;
 mod direct;
 mod exports;
+mod frees;
 mod layouts;
 mod mappings;
 mod node;

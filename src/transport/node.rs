@@ -9,10 +9,13 @@ use super::staging::StagingArea;
 use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
 use crate::{explain, settings, stats};
 use rustc_hash::FxHashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// This rank's staging area and five peers': further peers' are read unpinned, which is slower.
 const MOST_PINNED_AREAS: usize = 6;
+
+/// For so many turns of housekeeping, freed memory may stay mapped because messages are under way.
+const MOST_POSTPONED_CLOSINGS: u32 = 5;
 
 /// A one-way stream flows faster when its receiver issues the copies, which after this many is worth a switch of the GPU.
 pub(super) const MOST_HANDED_OVER: i32 = 96;
@@ -68,19 +71,13 @@ pub fn now() -> u64 {
 /// Attached segments, this rank's among them. `None` remembers a failure.
 type Segments = FxHashMap<SegmentKey, Option<&'static Segment>>;
 
-fn is_freed(segments: &Segments, owner: SegmentKey, slot: usize, id: u64) -> bool {
-    segments
-        .get(&owner)
-        .and_then(|segment| (*segment)?.exports.get(slot))
-        .is_none_or(|export| export.load(Acquire) != id)
-}
-
 pub struct Node {
     pub(super) own: &'static Segment,
     key: SegmentKey,
     segments: Segments,
     exports: Exports,
     mappings: Mappings<&'static Gpu>,
+    postponed_closings: u32,
     /// A queue uses the board with its own index.
     queues: Vec<Queue>,
     /// Staging areas by address, with the GPU that pinned each if that worked.
@@ -100,6 +97,7 @@ impl Node {
             segments: [(own.key(), Some(own))].into_iter().collect(),
             exports: Exports::default(),
             mappings: Mappings::new(settings::MAPPING_LIMIT.bytes()),
+            postponed_closings: 0,
             queues: Vec::new(),
             pinned_areas: Vec::new(),
             has_used_shared_gpu: false,
@@ -143,9 +141,8 @@ impl Node {
             });
             return None;
         }
-        self.segment(shared.owner)?;
-        let (address, key) =
-            self.mappings.acquire(gpu, shared, |owner, slot, id| is_freed(&self.segments, owner, slot, id))?;
+        let frees = &self.segment(shared.owner)?.frees;
+        let (address, key) = self.mappings.acquire(gpu, shared, frees)?;
         Some(Lease { address, suits_kernels: true, mapping: Some(key) })
     }
 
@@ -259,12 +256,14 @@ impl Node {
     }
 
     /// The work that is due every few milliseconds. Closing a mapping waits for the whole device, so it is left for a
-    /// moment when no message does.
+    /// moment when no message does, unless none comes.
     pub(super) fn keep_house(&mut self, is_quiet: bool) {
         self.queues.iter_mut().for_each(Queue::check_health);
         self.exports.sweep(self.own);
-        if is_quiet {
-            self.mappings.close_freed(|owner, slot, id| is_freed(&self.segments, owner, slot, id));
+        self.postponed_closings += u32::from(self.mappings.has_freed());
+        if is_quiet || self.postponed_closings > MOST_POSTPONED_CLOSINGS {
+            self.postponed_closings = 0;
+            self.mappings.close_freed();
         }
     }
 }

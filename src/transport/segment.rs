@@ -3,6 +3,7 @@
 //! It is a System V segment that is marked for removal at once: no name outlives the job, no file system has to have
 //! room, and its id fits in a message header. Only the pages that are touched take memory.
 
+use super::frees::Frees;
 use super::staging::StagingArea;
 use super::ticket::{Inbox, PARKED_BYTES, TICKETS, Ticket};
 use crate::device::{Board, Line};
@@ -14,8 +15,6 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// The most GPUs that one rank can use.
 pub const BOARDS: usize = 32;
-/// The most allocations that one rank can have shared at a time.
-pub const EXPORT_SLOTS: usize = 1 << 16;
 
 /// Bytes that ranks take turns to use, under a protocol that says whose turn it is.
 #[repr(C, align(4096))]
@@ -39,8 +38,7 @@ pub struct Segment {
     /// When this rank last used its GPU, as far as ferry can tell.
     pub gpu_used_at: Line,
     pub boards: [Board; BOARDS],
-    /// The buffer id of each shared allocation, until its owner finds it freed.
-    pub exports: [AtomicU64; EXPORT_SLOTS],
+    pub frees: Frees,
     pub staging: StagingArea,
     pub tickets: [Ticket; TICKETS],
     pub parked: [SharedBytes<PARKED_BYTES>; TICKETS],
