@@ -1,8 +1,9 @@
 //! What is particular to CUDA's driver API.
 
-use super::driver::{Lookup, Vendor, call, functions};
+use super::driver::{Lookup, NOT_MINE, Vendor, call, functions};
 use super::kernels::Source;
 use super::runtime::*;
+use super::unanswered::require_host_memory;
 use parking_lot::Mutex;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
@@ -65,14 +66,24 @@ pub struct Cuda {
 impl Cuda {
     /// The outputs are from one to eight bytes wide, so each gets a zeroed word.
     #[inline]
-    fn query<const N: usize>(&self, attributes: [c_int; N], address: usize) -> Option<[u64; N]> {
+    fn query<const N: usize>(&self, attributes: [c_int; N], address: usize) -> std::result::Result<[u64; N], c_int> {
         let mut values = [0; N];
         let outputs = values.each_mut().map(std::ptr::from_mut);
         // SAFETY: there is one output for each attribute. It needs no context, and fails before cuInit.
         let status = unsafe {
             (self.api.pointer_attributes.function)(N as c_uint, attributes.as_ptr(), outputs.as_ptr(), address)
         };
-        (status == 0).then_some(values)
+        if status == 0 { Ok(values) } else { Err(status) }
+    }
+
+    /// As `query`, for a question that decides whether the CPU will touch the address.
+    #[inline]
+    fn ask<const N: usize>(&self, attributes: [c_int; N], address: usize) -> Option<[u64; N]> {
+        let answer = self.query(attributes, address);
+        if let Some(status) = answer.err().filter(|status| !NOT_MINE.contains(status)) {
+            require_host_memory(address, &self.failure(self.api.pointer_attributes.name, status));
+        }
+        answer.ok()
     }
 
     fn is_primary_active(&self, ordinal: i32) -> bool {
@@ -164,7 +175,7 @@ impl Vendor for Cuda {
             POINTER_RANGE_START,
             POINTER_RANGE_SIZE,
         ];
-        let [memory_type, managed, context, ordinal, id, base, size] = self.query(attributes, address)?;
+        let [memory_type, managed, context, ordinal, id, base, size] = self.ask(attributes, address)?;
         if memory_type != MEMORY_DEVICE && managed == 0 {
             return None;
         }
@@ -178,13 +189,13 @@ impl Vendor for Cuda {
 
     fn classify(&self, address: usize) -> Option<(i32, bool)> {
         let [memory_type, managed, ordinal] =
-            self.query([POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL], address)?;
+            self.ask([POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL], address)?;
         (memory_type == MEMORY_DEVICE || managed != 0).then_some((ordinal as i32, managed != 0))
     }
 
     fn make_copies_synchronous(&self, allocation: &Allocation) {
         // Open MPI and UCX set this too, and programs that send right after a cudaMemcpy rely on it.
-        if self.query([POINTER_SYNC_MEMOPS], allocation.base) == Some([0]) {
+        if self.query([POINTER_SYNC_MEMOPS], allocation.base) == Ok([0]) {
             // VMM memory has no such attribute.
             let _ = call!(self, self.api.set_pointer_attribute, &1, POINTER_SYNC_MEMOPS, allocation.base);
         }

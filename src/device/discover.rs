@@ -2,7 +2,7 @@
 //! only to the copy of the library that made them.
 
 use super::cuda::Cuda;
-use super::driver::{Driver, Lookup};
+use super::driver::{Driver, Lookup, NOT_MINE};
 use super::hip::Hip;
 use super::runtime::{Allocation, Backend, Error, Result, Runtime};
 use crate::{explain, loaded, settings, warn};
@@ -65,7 +65,12 @@ fn search(generation: u64) {
             let runtime = runtime.inspect_err(|error| warn!("{error}. Device buffers will not work.")).ok();
             // Counting devices would start CUDA in a process that only has it loaded; HIP starts on any query anyway.
             let has_devices = |runtime: &&dyn Runtime| {
-                backend == Backend::Cuda || runtime.device_count().is_ok_and(|count| count > 0)
+                backend == Backend::Cuda
+                    || match runtime.device_count() {
+                        Ok(count) => count > 0,
+                        // Any other failure does not show that the application has no device memory.
+                        Err(error) => !matches!(error, Error::Call { code, .. } if NOT_MINE.contains(&code)),
+                    }
             };
             let _ = candidate.set(runtime.filter(has_devices));
         }

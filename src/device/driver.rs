@@ -97,6 +97,9 @@ functions!(Common {
 // These values are the same for both vendors.
 pub const ALREADY_MAPPED: c_int = 208;
 pub const NOT_READY: c_int = 600;
+/// The answers of a runtime that does not know an address, or that has no part in this process: an invalid value, not
+/// started, shut down, a stub or old driver, no device.
+pub const NOT_MINE: [c_int; 7] = [1, 3, 4, 34, 35, 100, 101];
 pub const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
@@ -151,7 +154,10 @@ impl<V: Vendor> Driver<V> {
         let api = Common::load(lookup, V::BACKEND as usize)?;
         let mut version = 0;
         // SAFETY: it writes one int, and works without a device.
-        unsafe { (api.version.function)(&mut version) };
+        let code = unsafe { (api.version.function)(&mut version) };
+        if code != 0 && !NOT_MINE.contains(&code) {
+            return Err(Error::Call { call: api.version.name, code, text: "the runtime's version is unknown".into() });
+        }
         Ok(Driver { vendor: V::load(lookup, &library, version)?, api, library })
     }
 

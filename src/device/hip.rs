@@ -1,8 +1,9 @@
 //! What is particular to HIP, from ROCm 5.7 to 7.
 
-use super::driver::{Entry, Lookup, NOT_READY, Vendor, call, functions};
+use super::driver::{Entry, Lookup, NOT_MINE, NOT_READY, Vendor, call, functions};
 use super::kernels::Source;
 use super::runtime::*;
+use super::unanswered::require_host_memory;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 
@@ -151,7 +152,14 @@ impl Vendor for Hip {
     fn classify(&self, address: usize) -> Option<(i32, bool)> {
         let mut attributes = PointerAttributes::default();
         // SAFETY: it fills the struct and does not touch the address. ROCm 5 fails for plain host memory.
-        self.probe(&self.api.pointer_attributes, |query| unsafe { query(&mut attributes, address) })?;
+        let status = unsafe { (self.api.pointer_attributes.function)(&mut attributes, address) };
+        if status != 0 {
+            self.clear_error();
+            if !NOT_MINE.contains(&status) {
+                require_host_memory(address, &self.failure(self.api.pointer_attributes.name, status));
+            }
+            return None;
+        }
         let is_managed = attributes.is_managed != 0;
         (attributes.memory_type == self.conventions.memory_device || is_managed)
             .then_some((attributes.ordinal.max(0), is_managed))

@@ -17,6 +17,7 @@ mod queue;
 pub mod reduce;
 mod ring;
 mod runtime;
+mod unanswered;
 
 pub use board::{Board, Line, Mark, Status};
 pub use discover::{any_runtime, classify, expected_backend, has_met_a_buffer, load, locate, runtime};

@@ -27,16 +27,7 @@ pub struct SharedAddress {
 
 impl SharedAddress {
     pub fn nowhere(owner: SegmentKey) -> SharedAddress {
-        SharedAddress {
-            owner,
-            address: 0,
-            gpu: 0,
-            base: 0,
-            size: 0,
-            id: 0,
-            handle: IpcHandle([0; 64]),
-            span_bytes: 0,
-        }
+        SharedAddress { owner, address: 0, gpu: 0, base: 0, size: 0, id: 0, handle: IpcHandle([0; 64]), span_bytes: 0 }
     }
 
     pub fn can_be_mapped(&self, bytes: usize) -> bool {

@@ -94,7 +94,8 @@ impl<M: Mapper> Mappings<M> {
         let by_address = &mut self.owners.entry(key.owner).or_insert_with(new_owner).by_address;
         // What lay at these addresses before has been freed, so its copies have ended even if nobody here has looked.
         // It must go first: a runtime may answer the new handle with the old mapping.
-        let below = by_address.range(..(remote.end, 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
+        let below =
+            by_address.range(..(remote.end, 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
         let overlapping = below.take_while(|old| self.entries[old].remote.end > remote.start);
         let stale: Vec<_> = overlapping.filter(|old| old.id < key.id).collect();
         by_address.insert((remote.start, key.id, key.mapper));
