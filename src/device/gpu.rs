@@ -86,6 +86,7 @@ impl Gpu {
         let peers = (0..runtime.device_count().unwrap_or(0)).filter(is_reachable);
         let reachable = peers.filter_map(|peer| Some(runtime.describe(peer).ok()?.identity)).collect();
         let witness = runtime.allocate(WITNESS_BYTES).ok().and_then(|address| runtime.locate(address));
+        let witness = witness.filter(|witness| witness.size > 0);
         stats::DEVICE_BYTES.add(WITNESS_BYTES);
         explain!(
             "device {} is {} at {}{}",
@@ -119,8 +120,10 @@ impl Gpu {
 
     /// False once the application has reset the device: ferry's handles must then never be used again.
     pub fn is_alive(&self) -> bool {
-        let is_gone =
-            |witness: Allocation| self.runtime.locate(witness.base).is_none_or(|found| found.id != witness.id);
+        // An empty range means that the runtime did not answer, which is no reset.
+        let is_gone = |witness: Allocation| {
+            self.runtime.locate(witness.base).is_none_or(|found| found.size > 0 && found.id != witness.id)
+        };
         if !self.was_reset() && self.witness.is_some_and(is_gone) {
             self.was_reset.store(true, Relaxed);
         }

@@ -87,8 +87,13 @@ impl Queue {
         self.ring.as_ref().is_some_and(|ring| ring.is_resident) || self.batches[0].is_idle()
     }
 
+    /// True after a failure too, since the ring will never empty.
     pub fn has_room(&mut self) -> bool {
-        self.ring.as_mut().is_none_or(Ring::has_room)
+        self.ring.as_mut().is_none_or(Ring::has_room) || self.has_failed()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.board.has_failed.0.load(Relaxed) != 0
     }
 
     /// Adds a copy, in no order with other work.
@@ -96,14 +101,17 @@ impl Queue {
     /// # Safety
     /// Both ends stay valid until the mark is done, and `reach` is true of them.
     pub unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize, reach: Reach) -> Result<Mark> {
+        self.require_health()?;
         let limit = if (to ^ from).is_multiple_of(4) { usize::MAX } else { MOST_MISALIGNED_BYTES };
         let suits_kernel = reach != Reach::RuntimeOnly && bytes <= limit.min(settings::KERNEL_LIMIT.bytes());
         if let Some(ring) = self.ring.as_mut().filter(|_| suits_kernel)
             && ring.has_room()
         {
-            let mark = ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice);
-            // An AMD GPU promises that ordinary memory is coherent only once the kernel has ended.
-            return if ring.is_resident { Ok(mark) } else { self.enqueue(|_| Ok(())) };
+            // An AMD GPU promises that ordinary memory is coherent only once the kernel has ended. This may fail, and
+            // so comes first: a job in the ring cannot be taken back.
+            let batch = (!ring.is_resident).then(|| self.batches[0].add(self.gpu, |_| Ok(()))).transpose()?;
+            let job = ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice);
+            return Ok(batch.unwrap_or(job));
         }
         stats::DRIVER_COPIES.add(1);
         let is_long = bytes >= LONG_COPY_BYTES;
@@ -115,7 +123,12 @@ impl Queue {
 
     /// Adds whatever `work` puts on the stream. Such work runs in the order in which it is added.
     pub fn enqueue(&mut self, work: impl FnOnce(Stream) -> Result<()>) -> Result<Mark> {
-        self.batches[0].add(self.gpu, work)
+        self.require_health().and_then(|()| self.batches[0].add(self.gpu, work))
+    }
+
+    /// After a failure every mark reads as failed until it is done, so new work would be reported while it still runs.
+    fn require_health(&self) -> Result<()> {
+        if self.has_failed() { Err(Error::Unavailable("an earlier copy on this device failed".into())) } else { Ok(()) }
     }
 
     /// Starts all that was added. Marks then end, as done or failed, whatever this process does next.
@@ -145,8 +158,7 @@ impl Queue {
 
     /// Call while waiting for work. Returns whether nothing is left to wait for.
     pub fn settle(&mut self) -> bool {
-        let has_failed = self.board.has_failed.0.load(Relaxed) != 0;
-        has_failed | (self.ring.as_mut().is_none_or(Ring::settle) & self.batches.iter().all(Batches::is_idle))
+        self.has_failed() | (self.ring.as_mut().is_none_or(Ring::settle) & self.batches.iter().all(Batches::is_idle))
     }
 
     /// Call now and then: a GPU that has faulted never writes to the board again.
