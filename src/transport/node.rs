@@ -7,7 +7,7 @@ use super::mappings::{Mapper, MappingKey, Mappings};
 use super::segment::{BOARDS, Segment, SegmentKey};
 use super::staging::StagingArea;
 use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
-use crate::{explain, settings, stats};
+use crate::{explain, settings, stats, warn};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -127,7 +127,8 @@ impl Node {
         }
         if shared.owner == self.key {
             let allocation = device::locate(shared.address)?;
-            let suits_kernels = allocation.device == gpu.device && !allocation.is_managed;
+            let suits_kernels =
+                allocation.device == gpu.device && !allocation.is_managed && allocation.contains(shared.address, bytes);
             return Some(Lease { address: shared.address, suits_kernels, mapping: None });
         }
         if !shared.can_be_mapped(bytes) {
@@ -206,8 +207,12 @@ impl Node {
 
     /// Where a completion will show. `None` counts as a failure.
     pub(super) fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
-        let segment = if completion.owner == self.key { self.own } else { self.segment(completion.owner)? };
-        Some((segment.boards.get(completion.board)?, completion.mark))
+        let segment = if completion.owner == self.key { Some(self.own) } else { self.segment(completion.owner) };
+        let board = segment.and_then(|segment| segment.boards.get(completion.board));
+        if board.is_none() {
+            warn!("a device message failed: a peer's shared memory is out of reach, or corrupt. Check ulimit -v.");
+        }
+        board.map(|board| (board, completion.mark))
     }
 
     pub fn status(&mut self, completion: &Completion) -> Status {

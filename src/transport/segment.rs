@@ -10,6 +10,7 @@ use crate::device::{Board, Line};
 use std::cell::UnsafeCell;
 use std::hash::BuildHasher;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -56,9 +57,11 @@ const ID_SHIFT: u32 = TICKETS.ilog2();
 const NONCE_SHIFT: u32 = ID_SHIFT + 31;
 
 impl SegmentKey {
-    /// Ranks in separate IPC namespaces have the same ids for different segments. The nonce tells them apart.
+    /// Ranks in separate IPC namespaces have the same ids for different segments. The nonce tells them apart: the
+    /// kernel numbers live namespaces densely, whereas so few random bits would collide somewhere in a large job.
     fn new(id: i32) -> SegmentKey {
-        let nonce = std::hash::RandomState::new().hash_one(id);
+        let namespace = std::fs::metadata("/proc/self/ns/ipc").map(|namespace| namespace.ino());
+        let nonce = namespace.unwrap_or_else(|_| std::hash::RandomState::new().hash_one(id));
         SegmentKey(1 << 63 | nonce << NONCE_SHIFT | (id as u64) << ID_SHIFT)
     }
 

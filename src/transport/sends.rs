@@ -7,7 +7,7 @@ use super::staging::LANES;
 use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
 use super::worklist::{Step, Worklist};
 use super::{Outcomes, report_failure};
-use crate::device::{Result, Status};
+use crate::device::{Error, Result, Status};
 use crate::{settings, stats};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -174,6 +174,7 @@ impl<Request: Copy> Sends<Request> {
     ) -> Option<(Option<Request>, Result<Vec<u8>>)> {
         let send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
         self.receivers.entry(send.receiver).or_default().has_declined = true;
+        let was_lost = send.ticket.phase() == Phase::Failed;
         send.ticket.set(Phase::Done);
         self.vacant.push(token.index());
         let mut data = vec![0; if send.request.as_ref().is_none_or(wants_data) { send.buffer.bytes() } else { 0 }];
@@ -181,7 +182,9 @@ impl<Request: Copy> Sends<Request> {
             // SAFETY: the receiver will never look.
             data.copy_from_slice(&unsafe { node.own.parked[token.index()].borrow() }[..send.buffer.bytes()]);
         }
-        let read = if send.is_parked || data.is_empty() {
+        let read = if was_lost {
+            Err(Error::Unavailable("the message could not be parked".into()))
+        } else if send.is_parked || data.is_empty() {
             Ok(0)
         } else {
             send.buffer.read(0, &mut data).inspect_err(report_failure)
@@ -196,7 +199,7 @@ impl<Request: Copy> Sends<Request> {
             let Some(Some(send)) = self.pending.get(index) else { continue };
             let receiver = self.receivers.entry(send.receiver).or_default();
             receiver.has_gpu = send.ticket.ticket.receiver_has_gpu.load(std::sync::atomic::Ordering::Relaxed);
-            receiver.parked -= usize::from(send.is_parked);
+            receiver.parked = receiver.parked.saturating_sub(send.is_parked.into());
             self.matched.push(index);
         }
         let has_moved = self.matched.poll(|&mut index| {
