@@ -72,7 +72,8 @@ mod tests {
             let mut list = Worklist::default();
             (0..stuck + ready).for_each(|item| list.push(item));
             let mut ended = Vec::new();
-            for _ in 0..6 * PATIENCE {
+            // Stuck items may leave a single place, through which the others pass one a poll.
+            for _ in 0..6 * PATIENCE + ready as u32 {
                 let mut steps = 0;
                 list.poll(|item| {
                     steps += 1;
