@@ -10,8 +10,9 @@ fn main() -> io::Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     compile_kernels(&out)?;
     define_symbol_versions(&out)?;
+    // Not `rustc-cdylib-link-arg`, which cargo also applies to the libraries of dependent packages.
     // Stream workers run the library's code for as long as the process lives.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
     Ok(())
 }
 
@@ -59,7 +60,7 @@ fn define_symbol_versions(out: &Path) -> io::Result<()> {
     probe.args(env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default().split_terminator('\x1f'));
     println!("cargo::rustc-check-cfg=cfg(symbol_versions)");
     if probe.output()?.status.success() {
-        println!("cargo::rustc-cdylib-link-arg=-Xlinker\ncargo::rustc-cdylib-link-arg={argument}");
+        println!("cargo::rustc-link-arg=-Xlinker\ncargo::rustc-link-arg={argument}");
         println!("cargo::rustc-cfg=symbol_versions");
     }
     Ok(())

@@ -180,7 +180,6 @@ fn another_mpi_gets_one_message() {
 #[test]
 fn a_broken_installation_is_named() {
     let user = User::new();
-    user.is_refused("cp $FERRY alone; ./alone env", &["libferry.so is missing"]);
     user.is_refused(r#"touch file; XDG_CACHE_HOME="$HOME/file" $FERRY env"#, &["cannot write", "XDG_CACHE_HOME"]);
     user.is_refused(r#"XDG_CACHE_HOME="$HOME/a:b" $FERRY env"#, &["':'", "XDG_CACHE_HOME"]);
 }
@@ -222,6 +221,16 @@ fn bench_sends_datatypes_by_ferrys_kernel_and_by_hand_without_it() {
     let tables = &json(&User::new().gets(typed))["tables"];
     let has_no_layout = |columns: &_| each(columns, "stats")[0][0].as_str().unwrap().contains(" layouts=0 ");
     assert_eq!(each(tables, "columns").into_iter().map(has_no_layout).collect::<Vec<_>>(), [false, true, false]);
+}
+
+#[test]
+fn many_lone_commands_unpack_one_whole_library() {
+    let user = User::new();
+    let settings = user.gets("cp $FERRY alone; for _ in {1..8}; do ./alone env | grep component_path & done; wait");
+    assert_eq!(settings.lines().collect::<Vec<_>>(), [settings.lines().next().unwrap(); 8]);
+    let is_whole = r#"cmp .cache/ferry/components-*/mca_accelerator_ferry.so "${FERRY%/*}/libferry.so""#;
+    assert_eq!(user.gets(&format!("{is_whole} && ls -A .cache/ferry/library-*")), "libferry.so\n");
+    user.gets(&format!("truncate -s 100 .cache/ferry/library-*/libferry.so; ./alone env && {is_whole}"));
 }
 
 #[test]

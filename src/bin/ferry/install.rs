@@ -1,11 +1,11 @@
 //! Gives ferry's libraries the file names that Open MPI and HIP programs look for.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, os};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so", "mca_osc_ferry.so"];
 
@@ -22,52 +22,86 @@ const EMULATOR_NAMES: &[&str] = &[
     "libhiprtc.so.7",
 ];
 
+const CURE: &str = "Set XDG_CACHE_HOME to a writable folder";
+
+/// A library is taken from beside the command, as in cargo's build folder, or else from inside it.
+struct Library {
+    file_name: &'static str,
+    embedded: &'static [u8],
+}
+
+static FERRY: Library = Library { file_name: "libferry.so", embedded: ferry_embed::shared_library!(ferry) };
+static EMULATOR: Library = Library { file_name: "libamdhip64.so", embedded: ferry_embed::shared_library!(amdhip64) };
+
 /// The folder to put on Open MPI's component path.
 pub fn component_folder() -> Result<PathBuf> {
-    folder_of_links("components", &library("libferry.so")?, COMPONENT_NAMES)
+    folder_of_links("components", &FERRY.path()?, COMPONENT_NAMES)
 }
 
 /// The library to preload into an Open MPI that loads no component files.
 pub fn preload() -> Result<PathBuf> {
-    Ok(folder_of_links("preload", &library("libferry.so")?, &[PRELOAD_NAME])?.join(PRELOAD_NAME))
+    Ok(folder_of_links("preload", &FERRY.path()?, &[PRELOAD_NAME])?.join(PRELOAD_NAME))
 }
 
 /// The folder to put on the loader's path, for the emulator to stand in for ROCm.
 pub fn emulator_folder() -> Result<PathBuf> {
-    folder_of_links("emulator", &library("libamdhip64.so")?, EMULATOR_NAMES)
+    folder_of_links("emulator", &EMULATOR.path()?, EMULATOR_NAMES)
 }
 
-fn library(file_name: &str) -> Result<PathBuf> {
-    let path = env::current_exe()?.with_file_name(file_name);
-    ensure!(
-        path.is_file(),
-        "{} is missing. It belongs beside the ferry command; `cargo build --release --workspace` puts it there",
-        path.display()
-    );
-    Ok(path)
+impl Library {
+    fn path(&self) -> Result<PathBuf> {
+        let beside = env::current_exe()?.with_file_name(self.file_name);
+        if beside.is_file() {
+            return Ok(beside);
+        }
+        ensure!(
+            !self.embedded.is_empty(),
+            "{} is missing. It belongs beside the ferry command; `cargo build --release --workspace` puts it there",
+            beside.display()
+        );
+        Ok(cached_folder("library", self.embedded, |folder| self.unpack(folder))?.join(self.file_name))
+    }
+
+    /// The file appears whole or not at all. It is never replaced, which over NFS would kill the ranks that run it.
+    fn unpack(&self, folder: &Path) -> io::Result<()> {
+        let path = folder.join(self.file_name);
+        if fs::metadata(&path).is_ok_and(|found| found.len() == self.embedded.len() as u64) {
+            return Ok(());
+        }
+        let mut unfinished = tempfile::NamedTempFile::new_in(folder)?;
+        unfinished.write_all(self.embedded)?;
+        unfinished.as_file().sync_all()?;
+        match unfinished.persist_noclobber(&path) {
+            Ok(_) => Ok(()),
+            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+            Err(_) if fs::metadata(&path)?.len() == self.embedded.len() as u64 => Ok(()),
+            // Something has damaged it, so no rank is running it.
+            Err(failure) => Ok(failure.file.persist(&path).map(drop)?),
+        }
+    }
 }
 
-/// A folder is named after its contents, so no link is ever replaced and jobs that start together cannot disagree.
 fn folder_of_links(kind: &str, target: &Path, names: &[&str]) -> Result<PathBuf> {
-    const CURE: &str = "Set XDG_CACHE_HOME to a writable folder";
-    let mut contents = DefaultHasher::new();
-    (target, names).hash(&mut contents);
+    cached_folder(kind, (target, names), |folder| {
+        names.iter().try_for_each(|name| match os::unix::fs::symlink(target, folder.join(name)) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            outcome => outcome,
+        })
+    })
+}
+
+/// A folder is named after its contents, so jobs that start together cannot disagree about them.
+fn cached_folder(kind: &str, contents: impl Hash, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    contents.hash(&mut hasher);
     let cache = dirs::cache_dir().with_context(|| format!("this user has no home folder. {CURE}"))?;
-    let folder = cache.join(format!("ferry/{kind}-{:016x}", contents.finish()));
+    let folder = cache.join(format!("ferry/{kind}-{:016x}", hasher.finish()));
     ensure!(
         !folder.to_string_lossy().contains([':', ';']),
         "{} cannot go on a search path, as it contains ':' or ';'. {CURE} with neither",
         folder.display()
     );
-    link_all(&folder, target, names)
-        .map_err(|error| anyhow::anyhow!("cannot write to {}: {error}. {CURE}", folder.display()))?;
+    let filled = fs::create_dir_all(&folder).and_then(|()| fill(&folder));
+    filled.map_err(|error| anyhow!("cannot write to {}: {error}. {CURE}", folder.display()))?;
     Ok(folder)
-}
-
-fn link_all(folder: &Path, target: &Path, names: &[&str]) -> std::io::Result<()> {
-    fs::create_dir_all(folder)?;
-    names.iter().try_for_each(|name| match os::unix::fs::symlink(target, folder.join(name)) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        outcome => outcome,
-    })
 }
