@@ -1,6 +1,7 @@
 //! MCA components that make a stock Open MPI GPU-aware. docs/architecture.md is the map.
 
 pub mod api;
+mod collective;
 pub mod datatype;
 pub mod device;
 mod loaded;

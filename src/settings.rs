@@ -138,6 +138,16 @@ settings! {
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
     HAND_OVER "hand_over": Kind::AutoSwitch, AUTO,
         "Of two ranks on one GPU, the one that used it last issues the copies of both. auto: on where processes take turns on the GPU";
+    COLL_PRIORITY "coll_priority": Kind::Number(0, 100), 90,
+        "The priority of ferry's collectives, which must be above the stock ones'. 0 turns them off. The same on all ranks";
+    DIRECT_COPIES "direct_copies": Kind::Switch, 1,
+        "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
+    REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
+        "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
+    REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
+        "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
+    ABSENCE_US "absence_us": ANY, 50,
+        "A rank that comes to a collective after this many microseconds elsewhere counts as its GPU's last user, and issues the work";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a rank issues a copy that it had handed to its peer";
     PARK_US "park_us": Kind::Number(0, 1_000_000), 100,

@@ -33,6 +33,8 @@ counters! {
     DRIVER_COPIES "driver_copies",
     SERVED_FOR_PEER "served_for_peer",
     PARKED "parked",
+    DIRECT_COLLECTIVES "direct_collectives",
+    STAGED_REDUCTIONS "staged_reductions",
     IPC_OPENS "ipc_opens",
     IPC_CLOSES "ipc_closes",
     PACKED_BYTES "packed_bytes",

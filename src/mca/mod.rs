@@ -1,6 +1,7 @@
 //! The components and the hooks on ob1: the only code that Open MPI calls.
 
 mod accelerator;
+mod coll;
 mod component;
 mod events;
 mod files;

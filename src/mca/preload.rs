@@ -3,7 +3,7 @@
 //! Such a job has this library in LD_PRELOAD. MPI_Init, MPI_Session_init, MPI_T_init_thread and ompi_info all start with
 //! `opal_init_util`, so the one below runs first however late libmpi is loaded, as it is in Python.
 
-use super::{component, guard, osc};
+use super::{coll, component, guard, osc};
 use crate::ompi::abi::ERROR;
 use crate::{loaded, ompi};
 use std::ffi::{c_int, c_void};
@@ -15,6 +15,7 @@ fn add_components() {
     // SAFETY: no framework is registered before OPAL starts, and the components are statics.
     unsafe {
         ompi.build_in("opal_accelerator_base_framework", (&raw const component::COMPONENT).cast());
+        ompi.build_in("ompi_coll_base_framework", (&raw const coll::COMPONENT).cast());
         ompi.build_in("ompi_osc_base_framework", (&raw const osc::COMPONENT).cast());
     }
 }

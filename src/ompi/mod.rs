@@ -2,6 +2,7 @@
 
 pub mod abi;
 pub mod btl;
+pub mod coll;
 pub mod datatype;
 pub mod framework;
 pub mod io;

@@ -1,7 +1,7 @@
 //! This rank's allocations that peers may map, and the notice to them when one is freed.
 
 use super::buffer::DeviceAddress;
-use super::segment::{Segment, SegmentKey};
+use super::segment::{Segment, SegmentKey, Shared};
 use crate::device::{self, IpcHandle};
 use crate::{explain, settings};
 use rustc_hash::FxHashMap;

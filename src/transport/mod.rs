@@ -17,8 +17,8 @@ mod worklist;
 pub use buffer::{Buffer, DeviceAddress, Packer, Place};
 pub use exports::SharedAddress;
 pub use node::{Completion, Lease, Node, now, takes_turns};
-pub use segment::SegmentKey;
-pub use ticket::Token;
+pub use segment::{SegmentKey, Shared};
+pub use ticket::{Posted, Token};
 
 use crate::device::{Error, Result};
 use receives::Receive;

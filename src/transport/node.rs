@@ -4,7 +4,7 @@
 use super::buffer::{Buffer, DeviceAddress};
 use super::exports::{Exports, SharedAddress};
 use super::mappings::{Mapper, MappingKey, Mappings};
-use super::segment::{BOARDS, Segment, SegmentKey};
+use super::segment::{BOARDS, Segment, SegmentKey, Shared};
 use super::staging::StagingArea;
 use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
 use crate::{explain, settings, stats, warn};

@@ -70,36 +70,49 @@ impl SegmentKey {
     }
 }
 
-fn attach(id: i32) -> io::Result<&'static Segment> {
+fn attach<Layout>(id: i32) -> io::Result<&'static Layout> {
     // SAFETY: the kernel picks the address.
     let address = unsafe { libc::shmat(id, std::ptr::null(), 0) };
     if address as isize == -1 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: callers know that the segment has this size, and any bytes are a valid `Segment`. A core dump would touch
+    // SAFETY: callers know that the segment has this size, and holds a `Layout`. A core dump would touch
     // every page of it.
     unsafe {
-        libc::madvise(address, size_of::<Segment>(), libc::MADV_DONTDUMP);
-        Ok(&*address.cast::<Segment>())
+        libc::madvise(address, size_of::<Layout>(), libc::MADV_DONTDUMP);
+        Ok(&*address.cast::<Layout>())
     }
 }
 
-impl Segment {
-    pub fn create() -> io::Result<&'static Segment> {
+// SAFETY: any bytes are a valid `Segment`.
+unsafe impl Shared for Segment {
+    fn key_word(&self) -> &AtomicU64 {
+        &self.key
+    }
+}
+
+/// The layout of a kind of segment.
+///
+/// # Safety
+/// It is valid when all zero, and after any process has used it.
+pub unsafe trait Shared: Sized + 'static {
+    fn key_word(&self) -> &AtomicU64;
+
+    fn create() -> io::Result<&'static Self> {
         // SAFETY: it takes no pointer.
         let id = unsafe {
-            libc::shmget(libc::IPC_PRIVATE, size_of::<Segment>(), libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600)
+            libc::shmget(libc::IPC_PRIVATE, size_of::<Self>(), libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600)
         };
         if id < 0 {
             return Err(io::Error::last_os_error());
         }
-        let segment = attach(id);
+        let segment = attach::<Self>(id);
         // SAFETY: this command takes no buffer. Linux still lets peers attach until the last one has gone.
         unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
-        segment.inspect(|segment| segment.key.store(SegmentKey::new(id).0, Release))
+        segment.inspect(|segment| segment.key_word().store(SegmentKey::new(id).0, Release))
     }
 
-    pub fn open(key: SegmentKey) -> io::Result<&'static Segment> {
+    fn open(key: SegmentKey) -> io::Result<&'static Self> {
         let foreign = || io::Error::other("it is in another IPC namespace, or belongs to another version of ferry");
         // SAFETY: the struct is plain numbers, and the call fills it or leaves it zero.
         let size = unsafe {
@@ -107,10 +120,10 @@ impl Segment {
             libc::shmctl(key.id(), libc::IPC_STAT, &mut status);
             status.shm_segsz
         };
-        if size != size_of::<Segment>() {
+        if size != size_of::<Self>() {
             return Err(foreign());
         }
-        let segment = attach(key.id())?;
+        let segment = attach::<Self>(key.id())?;
         if segment.key() != key {
             // SAFETY: this is the only reference.
             unsafe { segment.detach() };
@@ -119,13 +132,13 @@ impl Segment {
         Ok(segment)
     }
 
-    pub fn key(&self) -> SegmentKey {
-        SegmentKey(self.key.load(Acquire))
+    fn key(&self) -> SegmentKey {
+        SegmentKey(self.key_word().load(Acquire))
     }
 
     /// # Safety
     /// No reference into this attachment is used again.
-    pub unsafe fn detach(&self) {
+    unsafe fn detach(&self) {
         // SAFETY: the caller's promise.
         unsafe { libc::shmdt(std::ptr::from_ref(self).cast()) };
     }

@@ -5,6 +5,7 @@
 mod harness;
 
 mod builds;
+mod collectives;
 mod datatypes;
 mod ffi;
 mod one_sided;

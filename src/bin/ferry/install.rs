@@ -7,7 +7,7 @@ use std::{env, fs, os};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so", "mca_osc_ferry.so"];
+const COMPONENT_NAMES: &[&str] = &["mca_accelerator_ferry.so", "mca_coll_ferry.so", "mca_osc_ferry.so"];
 
 const PRELOAD_NAME: &str = "libferry.so";
 

@@ -1,0 +1,308 @@
+//! How the ranks of a node agree on a route without messages.
+//!
+//! A lane numbers a series of collectives that all its ranks start in the same order. Each rank has a desk in its own
+//! shared memory. For every number it either posts its device buffers there or passes, and then counts the number as
+//! reached. Passing is one store and never waits, so host buffers pay next to nothing. Only a rank that has posted reads
+//! other desks. A desk's count never goes back, even when another lane takes the desk over, so a late reader still learns
+//! that the rank passed.
+
+use super::plan::Offer;
+use crate::device::Line;
+use crate::explain;
+use crate::transport::{Completion, Posted, SegmentKey, Shared};
+use parking_lot::Mutex;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The most lanes that a process can post to. A further one always passes.
+const DESKS: usize = 4096;
+/// The collectives of a lane that can be under way at once. Further ones wait for their turn.
+const POSTS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub enum Stage {
+    Offered,
+    /// An issuer has all that it needs to start.
+    Ready,
+    /// An issuer has written its report.
+    Reported,
+    /// The rank reads no other rank's post for this number any more.
+    Left,
+}
+const STAGES: u64 = 4;
+
+/// What became of an issuer's share.
+#[derive(Clone, Copy, Default)]
+pub struct Report {
+    /// All of it was started.
+    pub is_whole: bool,
+    /// Some of it has failed on the GPU.
+    pub has_failed: bool,
+    /// The only work that may still be running; `None` if nothing was started.
+    pub last: Option<Completion>,
+}
+
+#[repr(C, align(128))]
+pub struct Post {
+    /// The desk's count once the number is reached, then the stage.
+    state: AtomicU64,
+    pub report: Posted<Report>,
+    pub offer: Posted<Offer>,
+}
+
+impl Post {
+    pub fn has_reached(&self, stage: Stage) -> bool {
+        self.state.load(Acquire) % STAGES >= stage as u64
+    }
+
+    /// For the owner.
+    pub fn advance(&self, stage: Stage) {
+        self.state.store(self.state.load(Relaxed) / STAGES * STAGES + stage as u64, Release);
+    }
+}
+
+#[repr(C)]
+struct Desk {
+    reached: Line,
+    posts: [Post; POSTS],
+}
+
+#[repr(C)]
+struct Office {
+    key: AtomicU64,
+    desks: [Desk; DESKS],
+}
+
+// SAFETY: what is not atomic is written before, and read after, a change of a post's state.
+unsafe impl Sync for Office {}
+
+// SAFETY: all zero is a valid start, and a post is read only after its owner has written it.
+unsafe impl Shared for Office {
+    fn key_word(&self) -> &AtomicU64 {
+        &self.key
+    }
+}
+
+/// Tells other ranks where a rank's desk is. All zero: it has none.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Card {
+    office: u64,
+    desk: usize,
+    first: u64,
+}
+
+/// A desk as one lane uses it.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    office: &'static Office,
+    desk: usize,
+    /// The desk's count when the lane began.
+    first: u64,
+}
+
+impl Seat {
+    fn desk(&self) -> &'static Desk {
+        &self.office.desks[self.desk]
+    }
+
+    fn reached(&self) -> u64 {
+        self.desk().reached.0.load(Acquire) - self.first
+    }
+
+    fn reach(&self, number: u64) {
+        self.desk().reached.0.store(self.first + number + 1, Release);
+    }
+
+    /// Where the rank posts for a number, if it does.
+    pub fn post(&self, number: u64) -> &'static Post {
+        &self.desk().posts[number as usize % POSTS]
+    }
+
+    /// `None` until the rank has reached the number. To a reader that has not posted, or has left, an old post may look
+    /// like a pass.
+    pub fn has_posted(&self, number: u64) -> Option<bool> {
+        let is_posted = || self.post(number).state.load(Acquire) / STAGES == self.first + number + 1;
+        (self.reached() > number).then(is_posted)
+    }
+
+    /// Whether no rank will read what this desk last posted in the place of `number`.
+    fn is_vacant(&self, number: u64, all: &[Seat]) -> bool {
+        let count = self.post(number).state.load(Relaxed) / STAGES;
+        let has_left = |old, seat: &Seat| {
+            seat.has_posted(old).is_some_and(|has_posted| {
+                // The place may be filled again between the two looks, which only delays the answer.
+                !has_posted || seat.post(old).has_reached(Stage::Left)
+            })
+        };
+        count.checked_sub(self.first + 1).is_none_or(|old| all.iter().all(|seat| has_left(old, seat)))
+    }
+}
+
+struct Registry {
+    /// `Some(None)` remembers a failure.
+    own: Option<Option<&'static Office>>,
+    desks_used: usize,
+    /// Desks whose lanes have ended, each with the ranks that may still read it.
+    abandoned: Vec<(Seat, Vec<Seat>)>,
+    attached: Vec<&'static Office>,
+}
+
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { own: None, desks_used: 0, abandoned: Vec::new(), attached: Vec::new() });
+
+fn explain_staging(error: &std::io::Error) {
+    explain!("collectives are staged, for want of shared memory: {error}");
+}
+
+impl Registry {
+    fn take_desk(&mut self) -> Option<Seat> {
+        let office = (*self.own.get_or_insert_with(|| {
+            Office::create().inspect_err(explain_staging).inspect(|office| self.attached.push(office)).ok()
+        }))?;
+        let is_vacant = |(own, all): &(Seat, Vec<Seat>)| (0..POSTS as u64).all(|number| own.is_vacant(number, all));
+        let desk = match self.abandoned.iter().position(is_vacant) {
+            Some(index) => self.abandoned.swap_remove(index).0.desk,
+            None if self.desks_used < DESKS => {
+                self.desks_used += 1;
+                self.desks_used - 1
+            }
+            None => return None,
+        };
+        Some(Seat { office, desk, first: office.desks[desk].reached.0.load(Relaxed) })
+    }
+
+    fn find(&mut self, card: &Card) -> Option<Seat> {
+        let key = Some(SegmentKey(card.office)).filter(|_| card.office != 0)?;
+        let office = self.attached.iter().copied().find(|office| office.key() == key).or_else(|| {
+            Office::open(key).inspect_err(explain_staging).inspect(|office| self.attached.push(office)).ok()
+        })?;
+        Some(Seat { office, desk: card.desk, first: card.first })
+    }
+}
+
+pub struct Lane {
+    own: Option<Seat>,
+    next: AtomicU64,
+    cards: OnceLock<Vec<Card>>,
+    /// Attached when this rank first has something to post.
+    seats: OnceLock<Option<Vec<Seat>>>,
+}
+
+impl Lane {
+    /// The ranks must then exchange their cards.
+    pub fn open() -> Lane {
+        let own = REGISTRY.lock().take_desk();
+        Lane { own, next: AtomicU64::new(0), cards: OnceLock::new(), seats: OnceLock::new() }
+    }
+
+    pub fn card(&self) -> Card {
+        self.own.map_or_else(Card::default, |Seat { office, desk, first }| Card { office: office.key().0, desk, first })
+    }
+
+    pub fn introduce(&self, cards: Vec<Card>) {
+        self.cards.get_or_init(|| cards);
+    }
+
+    /// Numbers the next collective and passes it, unless an earlier one is still waiting for its turn.
+    #[inline]
+    pub fn try_pass(&self) -> bool {
+        let can_pass = self.is_turn_of(self.next.load(Relaxed));
+        if can_pass {
+            self.pass(self.take_number());
+        }
+        can_pass
+    }
+
+    /// MPI lets only one thread at a time start a collective on a communicator.
+    #[inline]
+    pub(super) fn take_number(&self) -> u64 {
+        let number = self.next.load(Relaxed);
+        self.next.store(number + 1, Relaxed);
+        number
+    }
+
+    #[inline]
+    pub(super) fn is_turn_of(&self, number: u64) -> bool {
+        self.own.is_none_or(|own| own.reached() == number)
+    }
+
+    #[inline]
+    pub(super) fn pass(&self, number: u64) {
+        self.own.inspect(|own| own.reach(number));
+    }
+
+    /// Every rank's seat. The outer `None` is until the introduction, the inner one if a desk is out of reach.
+    pub(super) fn seats(&self) -> Option<Option<&[Seat]>> {
+        let cards = self.cards.get()?;
+        let attach = || self.own.and_then(|_| cards.iter().map(|card| REGISTRY.lock().find(card)).collect());
+        Some(self.seats.get_or_init(attach).as_deref())
+    }
+
+    /// In the number's turn. `None` while ranks may still read the post that it replaces.
+    pub(super) fn try_post(&self, number: u64, offer: &Offer, seats: &[Seat]) -> Option<&'static Post> {
+        let own = self.own.filter(|own| own.is_vacant(number, seats))?;
+        let post = own.post(number);
+        post.offer.set(*offer);
+        post.state.store((own.first + number + 1) * STAGES + Stage::Offered as u64, Release);
+        own.reach(number);
+        Some(post)
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let readers = self.seats.take().flatten().unwrap_or_default();
+        REGISTRY.lock().abandoned.extend(self.own.map(|own| (own, readers)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::SharedAddress;
+    use proptest::prelude::*;
+
+    const RANKS: usize = 3;
+
+    fn offer(number: u64) -> Offer {
+        let nowhere = SharedAddress::nowhere(SegmentKey(1));
+        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, used_at: 0, takes_turns: false }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        /// Ranks run far apart, and desks go from one case's lanes to the next's.
+        #[test]
+        fn a_rank_that_posts_sees_what_each_other_rank_did(
+            steps in prop::collection::vec((0..RANKS, 0..4u8, 0..8usize), 0..600),
+        ) {
+            let lanes = [(); RANKS].map(|()| Lane::open());
+            lanes.iter().for_each(|lane| lane.introduce(lanes.iter().map(Lane::card).collect()));
+            let mut did_post = [(); RANKS].map(|()| Vec::new());
+            let mut reading = [(); RANKS].map(|()| Vec::new());
+            for (rank, action, pick) in steps {
+                let (lane, number) = (&lanes[rank], did_post[rank].len() as u64);
+                let seats = lane.seats().unwrap().unwrap();
+                if action == 0 && lane.try_pass() {
+                    did_post[rank].push(false);
+                } else if action < 3 && let Some(post) = lane.try_post(number, &offer(number), seats) {
+                    prop_assert_eq!(lane.take_number(), number);
+                    did_post[rank].push(true);
+                    reading[rank].push((number, post));
+                } else if pick < reading[rank].len() {
+                    reading[rank].remove(pick).1.advance(Stage::Left);
+                }
+                for (number, _) in reading.iter().flatten() {
+                    for (seat, did_post) in seats.iter().zip(&did_post) {
+                        let expected = did_post.get(*number as usize).copied();
+                        prop_assert_eq!(seat.has_posted(*number), expected);
+                        prop_assert!(expected != Some(true) || seat.post(*number).offer.get().bytes == *number as usize);
+                    }
+                }
+            }
+            reading.iter().flatten().for_each(|(_, post)| post.advance(Stage::Left));
+        }
+    }
+}

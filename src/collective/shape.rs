@@ -1,0 +1,132 @@
+//! What one rank gives to a collective, and what it gets.
+
+use crate::device;
+use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, PROC_NULL, ROOT};
+use crate::ompi::datatype::Handle;
+use crate::settings;
+use std::ops::Range;
+
+/// Elements in one of the caller's buffers.
+#[derive(Clone, Copy)]
+pub struct Elements {
+    pub address: usize,
+    pub count: usize,
+    pub datatype: Handle,
+}
+
+impl Elements {
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        // SAFETY: these come only from a `Shape`, whose datatypes are live.
+        self.count * unsafe { self.datatype.size() }
+    }
+
+    pub fn address_of(&self, index: usize) -> usize {
+        // SAFETY: as above.
+        self.address.wrapping_add_signed(index as isize * unsafe { self.datatype.extent() })
+    }
+
+    /// The lowest address of the first element.
+    #[inline]
+    pub fn start(&self) -> usize {
+        // SAFETY: as above.
+        self.address.wrapping_add_signed(unsafe { self.datatype.true_bounds() }.start)
+    }
+
+    /// Whether the packed bytes are those from `start` on.
+    pub fn is_contiguous(&self) -> bool {
+        // SAFETY: as above.
+        unsafe { self.datatype.is_plain() }
+    }
+}
+
+/// A buffer that is not significant on this rank is `None`.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub call: Call,
+    pub group: Group,
+    pub input: Option<Elements>,
+    pub output: Option<Elements>,
+    /// The elements that each rank reduces, or that one rank sends to another.
+    pub count: usize,
+}
+
+impl Shape {
+    /// # Safety
+    /// The call is valid, and what it names outlives the shape.
+    #[inline]
+    pub unsafe fn new(call: &Call, group: Group) -> Shape {
+        let Call { kind, send, receive, count, datatype, root, .. } = *call;
+        let elements = |address, count| Elements { address, count, datatype };
+        let source = if send == IN_PLACE { receive } else { send };
+        let is_root = if group.is_inter { root == ROOT } else { root as usize == group.rank };
+        let mut shape = Shape { call: *call, group, input: None, output: None, count };
+        (shape.input, shape.output) = match kind {
+            Kind::Allreduce | Kind::Scan | Kind::ReduceLocal => {
+                (Some(elements(source, count)), Some(elements(receive, count)))
+            }
+            Kind::Exscan => (Some(elements(source, count)), (group.rank > 0).then(|| elements(receive, count))),
+            Kind::Reduce => (
+                (root != ROOT && root != PROC_NULL).then(|| elements(source, count)),
+                is_root.then(|| elements(receive, count)),
+            ),
+            Kind::ReduceScatter | Kind::ReduceScatterBlock => {
+                shape.count = shape.block(group.size - 1).end;
+                let own = shape.block(group.rank).len();
+                (Some(elements(source, shape.count)), (own > 0).then(|| elements(receive, own)))
+            }
+            Kind::Bcast => (is_root.then(|| elements(receive, count)), (!is_root).then(|| elements(receive, count))),
+            Kind::Allgather | Kind::Alltoall => {
+                let (all, blocks) =
+                    (elements(receive, count * group.size), if kind == Kind::Alltoall { group.size } else { 1 });
+                let input = match (send, kind) {
+                    (IN_PLACE, Kind::Allgather) => elements(all.address_of(count * group.rank), count),
+                    (IN_PLACE, _) => all,
+                    _ => Elements { address: send, count: call.send_count * blocks, datatype: call.send_type },
+                };
+                (Some(input), Some(all))
+            }
+        };
+        shape
+    }
+
+    /// The elements of a reduction's result that a rank gets.
+    pub fn block(&self, rank: usize) -> Range<usize> {
+        let count = self.call.count;
+        match self.call.kind {
+            Kind::ReduceScatter => {
+                // SAFETY: such a call has a count for each rank.
+                let count_of = |rank| unsafe { self.call.counts.of(rank) };
+                let start = (0..rank).map(count_of).sum();
+                start..start + count_of(rank)
+            }
+            Kind::ReduceScatterBlock => rank * count..(rank + 1) * count,
+            _ => 0..count,
+        }
+    }
+
+    /// The packed size of `count` elements, which is the same on all ranks.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        Elements { address: 0, count: self.count, datatype: self.call.datatype }.bytes()
+    }
+
+    /// Whether a staged reduction takes a single step.
+    #[inline]
+    pub fn is_one_piece(&self) -> bool {
+        self.bytes() <= settings::REDUCE_PIECE.bytes() || self.count == 1
+    }
+
+    /// Whether the stock function can be given this rank's buffers, and no direct route can use them. The stock
+    /// collectives that do not reduce take any memory, so one buffer on the host settles it for them.
+    #[inline]
+    pub fn is_for_stock(&self) -> bool {
+        let is_host = |buffer: &Elements| device::classify(buffer.start()).is_none();
+        let output = self.output.filter(|output| self.input.is_none_or(|input| input.address != output.address));
+        if self.call.kind.reduces() {
+            self.input.iter().chain(&output).all(is_host)
+        } else {
+            self.input.or(output).iter().all(is_host)
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The route through host memory and the stock reductions, which works for every call.
+//!
+//! A short reduction is the same stock call on a copy, so ranks with host buffers need not know. Before a long one the
+//! ranks vote, and unless all have host buffers, all go through it in pieces.
+
+use super::scratch::Scratch;
+use super::shape::{Elements, Shape};
+use super::wait_for;
+use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
+use crate::{settings, stats};
+use std::cell::Cell;
+use std::ops::Range;
+
+/// A stock call that can be made any number of times.
+enum Step {
+    Blocking(Call),
+    /// It would be too late to start a non-blocking call when the step is reached: other collectives may have been
+    /// started meanwhile, on some ranks and not on others.
+    Prepared(StockRequest),
+}
+
+impl Step {
+    async fn run(&self, stock: &Stock) -> Outcome {
+        match self {
+            // SAFETY: its buffers are the caller's or those of the `Staged` that holds it.
+            Step::Blocking(call) => checked(unsafe { stock.call(call, Form::Blocking) }),
+            Step::Prepared(request) => {
+                request.start()?;
+                wait_for(|| request.outcome()).await
+            }
+        }
+    }
+}
+
+struct Vote {
+    step: Step,
+    /// The call as it came, on a rank with host buffers.
+    whole: Step,
+    /// Whether a rank has device buffers: as sent, and as received.
+    ballots: Box<[Cell<u8>; 2]>,
+}
+
+pub struct Staged<'a> {
+    stock: &'a Stock,
+    shape: Shape,
+    is_host: bool,
+    vote: Option<Vote>,
+    piece_count: usize,
+    piece: Step,
+    /// For a last piece that is shorter.
+    rest: Option<Step>,
+    /// Where a step leaves its result.
+    result: usize,
+    scratch: Scratch,
+}
+
+impl<'a> Staged<'a> {
+    /// Unless it is blocking, all ranks must call this at the same point in their order of collectives.
+    pub fn new(stock: &'a Stock, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
+        let step = |call: Call| match is_blocking {
+            true => Ok(Step::Blocking(call)),
+            // SAFETY: the request is dropped before the scratch and the ballots, and the shape's buffers outlive it.
+            false => unsafe { StockRequest::prepare(stock, &call) }.map(Step::Prepared),
+        };
+        let (call, is_one_piece) = (shape.call, shape.is_one_piece());
+        let fitting = settings::REDUCE_PIECE.bytes() / (shape.bytes() / shape.count);
+        let piece_count = if is_one_piece { shape.count } else { fitting.max(1) };
+        // SAFETY: the shape's datatype is live.
+        let scratch = unsafe { Scratch::new(call.datatype, piece_count) }?;
+        let mut copy = Call { send: scratch.input, receive: scratch.output, ..call };
+        if !is_one_piece {
+            // Each rank picks its block from the whole result.
+            copy = Call {
+                kind: if call.kind.scatters() { Kind::Allreduce } else { call.kind },
+                count: piece_count,
+                ..copy
+            };
+        } else if call.send == IN_PLACE {
+            // A stock module may choose its algorithm by this.
+            copy = Call { send: IN_PLACE, receive: scratch.input, ..call };
+        }
+        // The idle ranks of a blocking reduction between two groups need not know its size, so they cannot vote.
+        let has_idle_ranks = is_blocking && shape.group.is_inter && call.kind == Kind::Reduce;
+        let mut vote = None;
+        if !is_one_piece && !has_idle_ranks && call.kind != Kind::ReduceLocal {
+            let ballots = Box::new([Cell::new(0), Cell::new(0)]);
+            let [sent, received] = ballots.each_ref().map(|ballot| ballot.as_ptr() as usize);
+            let (poll, whole) =
+                (Call::on_bytes(Kind::Allreduce, call.comm, sent, received, 1), if is_host { call } else { copy });
+            vote = Some(Vote { step: step(poll)?, whole: step(whole)?, ballots });
+        }
+        let (piece, left_over) = (step(copy)?, shape.count % piece_count);
+        let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
+        Ok(Staged { stock, shape: *shape, is_host, vote, piece_count, piece, rest, result: copy.receive, scratch })
+    }
+
+    pub async fn run(&self) -> Outcome {
+        if let Some(vote) = &self.vote
+            && self.are_all_on_host(vote).await?
+        {
+            return vote.whole.run(self.stock).await;
+        }
+        stats::STAGED_REDUCTIONS.add(usize::from(!self.is_host));
+        for start in (0..self.shape.count).step_by(self.piece_count) {
+            let piece = start..self.shape.count.min(start + self.piece_count);
+            self.fetch(&piece)?;
+            self.rest
+                .as_ref()
+                .filter(|_| piece.len() < self.piece_count)
+                .unwrap_or(&self.piece)
+                .run(self.stock)
+                .await?;
+            self.deliver(&piece)?;
+        }
+        Ok(())
+    }
+
+    async fn are_all_on_host(&self, vote: &Vote) -> Outcome<bool> {
+        let [sent, received] = &*vote.ballots;
+        sent.set((!self.is_host).into());
+        // Between two groups a round tells each only of the other.
+        for _ in 0..if self.shape.group.is_inter { 2 } else { 1 } {
+            vote.step.run(self.stock).await?;
+            sent.set(sent.get() | received.get());
+        }
+        Ok(sent.get() == 0)
+    }
+
+    fn fetch(&self, piece: &Range<usize>) -> Outcome {
+        let Shape { call, input, output, .. } = &self.shape;
+        let second = output.filter(|_| call.kind == Kind::ReduceLocal);
+        [(*input, self.scratch.input), (second, self.scratch.output)].into_iter().try_for_each(|(buffer, to)| {
+            // SAFETY: the piece is within the buffer, and fits the scratch.
+            buffer.map_or(Ok(()), |buffer| unsafe { call.copy(to, buffer.address_of(piece.start), piece.len()) })
+        })
+    }
+
+    /// In place this overwrites only elements that have been fetched.
+    fn deliver(&self, piece: &Range<usize>) -> Outcome {
+        let Some(output) = self.shape.output else { return Ok(()) };
+        // A single piece has been scattered by the stock call.
+        let own = if self.piece_count == self.shape.count {
+            0..output.count
+        } else {
+            self.shape.block(self.shape.group.rank)
+        };
+        let (start, end) = (own.start.max(piece.start), own.end.min(piece.end));
+        if start >= end {
+            return Ok(());
+        }
+        let from = Elements { address: self.result, ..output }.address_of(start - piece.start);
+        // SAFETY: those elements are within both the piece and this rank's block.
+        unsafe { self.shape.call.copy(output.address_of(start - own.start), from, end - start) }
+    }
+}

@@ -1,0 +1,71 @@
+//! The coll component. Its module sits above the stock ones on every communicator.
+
+mod site;
+mod tasks;
+
+use super::{component, guard, guard_or_abort};
+use crate::ompi::abi::{ERR_NOT_AVAILABLE, ERROR, Object, SUCCESS};
+use crate::ompi::coll::{Call, CollComponent, Form, Handler, Stock, framework_version, module_class, mpi};
+use crate::ompi::object::Subclass;
+use crate::{ompi, settings, warn};
+use site::Site;
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+/// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
+#[unsafe(export_name = "mca_coll_ferry_component")]
+pub static mut COMPONENT: CollComponent = CollComponent::new(register, init, query, close);
+
+static MODULE: Subclass<OnceLock<Site>> = Subclass::new(c"ferry_coll_module_t");
+
+extern "C" fn register() -> c_int {
+    if guard(None, ompi::get).is_none() {
+        return ERR_NOT_AVAILABLE;
+    }
+    // SAFETY: Open MPI registers components on one thread, and reads the version afterwards.
+    unsafe { COMPONENT.base.framework_version = framework_version() };
+    SUCCESS
+}
+
+extern "C" fn init(_has_progress_threads: bool, _has_threads: bool) -> c_int {
+    if component::is_selected() && settings::COLL_PRIORITY.is_on() { SUCCESS } else { ERR_NOT_AVAILABLE }
+}
+
+extern "C" fn close() -> c_int {
+    guard((), tasks::shut_down);
+    SUCCESS
+}
+
+extern "C" fn query(_comm: usize, priority: &mut c_int) -> *mut Object {
+    *priority = settings::COLL_PRIORITY.get() as c_int;
+    let create = || {
+        let Some(class) = module_class() else {
+            warn!(
+                "reductions on device buffers will not work: this build's collectives are unknown. Use a release of Open MPI."
+            );
+            return None;
+        };
+        // SAFETY: that is the class of modules.
+        unsafe { MODULE.create(mpi(), class, OnceLock::new()).inspect(|module| Stock::await_enabling(*module, enable)) }
+    };
+    guard(None, create).unwrap_or(null_mut())
+}
+
+unsafe extern "C" fn enable(module: *mut Object, comm: usize) -> c_int {
+    // SAFETY: the module is the one that `query` made for this communicator.
+    let install = || unsafe { MODULE.value(module)?.set(Site::new(Stock::displace::<Entries>(module, comm)?)).ok() };
+    guard(None, install).map_or(ERROR, |()| SUCCESS)
+}
+
+struct Entries;
+
+impl Handler for Entries {
+    #[inline(always)]
+    unsafe fn handle(module: *mut Object, call: &Call, form: Form) -> c_int {
+        // SAFETY: the caller's promise. The communicator keeps the module alive.
+        guard_or_abort(|| unsafe {
+            MODULE.value(module).and_then(OnceLock::get).expect("the module is enabled").handle(call, form)
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! The collectives of one communicator: the choice of route, in each of the three forms.
+
+use super::tasks::{block_on, spawn};
+use crate::collective::staged::Staged;
+use crate::collective::{Card, Lane, Lender, Shape, direct, wait_for};
+use crate::mca::{guard_or_abort, messages};
+use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::{
+    Call, Form, Group, Kind, Outcome, OwnCounts, OwnRequest, Retained, Stock, StockRequest, checked,
+};
+use crate::transport::Node;
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+struct Transport;
+
+impl Lender for Transport {
+    fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value> {
+        messages::with_node(work)
+    }
+}
+
+pub struct Site {
+    stock: Stock,
+    /// MPI cannot be asked yet when a communicator is set up.
+    group: OnceLock<Group>,
+    /// Open MPI starts non-blocking collectives of its own at any time, as for MPI_Comm_idup, so the two forms are numbered
+    /// apart. Persistent requests may be started in any order, so each has a lane to itself.
+    blocking_lane: OnceLock<Arc<Lane>>,
+    nonblocking_lane: OnceLock<Arc<Lane>>,
+}
+
+/// A non-blocking or persistent reduction.
+struct Operation {
+    shape: Shape,
+    is_host: bool,
+    lane: Option<Arc<Lane>>,
+    staged: Staged<'static>,
+    /// What the call names, which the application may free while it is under way.
+    _counts: OwnCounts,
+    _handles: [Retained; 3],
+}
+
+// SAFETY: one thread at a time runs an operation, and MPI's handles may be used from any.
+unsafe impl Send for Operation {}
+// SAFETY: as above.
+unsafe impl Sync for Operation {}
+
+impl Operation {
+    async fn run(&self) -> Outcome {
+        if let Some(lane) = &self.lane
+            && let Some(outcome) = direct::run::<Transport>(lane, &self.shape, self.is_host).await
+        {
+            return outcome;
+        }
+        self.staged.run().await
+    }
+
+    fn start(self: &Arc<Self>, request: OwnRequest) -> c_int {
+        let operation = Arc::clone(self);
+        spawn(async move {
+            let outcome = operation.run().await;
+            // So that the communicator's last reference goes with the request, in the application's call.
+            drop(operation);
+            request.complete(outcome);
+        });
+        SUCCESS
+    }
+}
+
+impl Site {
+    pub fn new(stock: Stock) -> Site {
+        Site { stock, group: OnceLock::new(), blocking_lane: OnceLock::new(), nonblocking_lane: OnceLock::new() }
+    }
+
+    /// # Safety
+    /// The call is valid, on this site's communicator, which keeps the site alive.
+    #[inline(always)]
+    pub unsafe fn handle(&'static self, call: &Call, form: Form) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.serve(call, form) {
+                Some(outcome) => outcome.err().unwrap_or(SUCCESS),
+                None => self.stock.call(call, form),
+            }
+        }
+    }
+
+    /// `None` leaves the call to the stock module.
+    ///
+    /// # Safety
+    /// As for `handle`.
+    #[inline(always)]
+    unsafe fn serve(&'static self, call: &Call, form: Form) -> Option<Outcome> {
+        let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
+        // SAFETY: the caller's promise.
+        let group = if is_local { Group::ALONE } else { *self.group.get_or_init(|| unsafe { Group::of(call.comm) }) };
+        let has_lane = direct::serves(&group);
+        // A single rank only copies, which the stock modules do in any memory.
+        let only_copies = !kind.reduces() || (group.size == 1 && !group.is_inter && !is_local);
+        if only_copies && !has_lane {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        let shape = unsafe { Shape::new(call, group) };
+        if shape.bytes() == 0 {
+            return None;
+        }
+        let is_host = shape.is_for_stock();
+        let needs_no_vote = is_host && (only_copies || is_local || shape.is_one_piece());
+        let lane = match form {
+            _ if !has_lane => None,
+            Form::Blocking => Some(self.lane(&self.blocking_lane, &shape, true)),
+            Form::Nonblocking { .. } => Some(self.lane(&self.nonblocking_lane, &shape, false)),
+            Form::Persistent { .. } => {
+                let lane = direct::reduction_of(&shape).and_then(|_| self.persistent_lane(&shape, is_host));
+                return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, lane));
+            }
+        };
+        let is_blocking = matches!(form, Form::Blocking);
+        if needs_no_vote && (is_blocking || self.stock.mixes_forms(kind)) && lane.is_none_or(|lane| lane.try_pass()) {
+            return None;
+        }
+        if is_blocking {
+            self.run_blocking(&shape, is_host, lane)
+        } else {
+            Some(self.defer(&shape, form, is_host, lane.cloned()))
+        }
+    }
+
+    #[inline(never)]
+    fn run_blocking(&self, shape: &Shape, is_host: bool, lane: Option<&Arc<Lane>>) -> Option<Outcome> {
+        let direct = match lane {
+            Some(lane) => block_on(direct::run::<Transport>(lane, shape, is_host)),
+            None if shape.call.kind == Kind::ReduceLocal => block_on(direct::reduce_local::<Transport>(shape)),
+            None => None,
+        };
+        let stage = || block_on(Staged::new(&self.stock, shape, is_host, true)?.run());
+        direct.or_else(|| shape.call.kind.reduces().then(stage))
+    }
+
+    /// Gives the caller a request of ferry's own.
+    #[inline(never)]
+    fn defer(&'static self, shape: &Shape, form: Form, is_host: bool, lane: Option<Arc<Lane>>) -> Outcome {
+        let call = shape.call;
+        // SAFETY: the call is still under way, so what it names is live.
+        let (_counts, _handles) = unsafe {
+            (call.counts.duplicate(shape.group.size), [call.op, call.datatype.0, call.comm].map(|it| Retained::new(it)))
+        };
+        let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
+        let staged = Staged::new(&self.stock, &shape, is_host, false)?;
+        let operation = Arc::new(Operation { shape, is_host, lane, staged, _counts, _handles });
+        // SAFETY: the form is the call's.
+        unsafe {
+            OwnRequest::create(call.comm, form, Box::new(move |request| guard_or_abort(|| operation.start(request))))
+        }
+    }
+
+    #[inline(always)]
+    fn lane<'a>(&self, place: &'a OnceLock<Arc<Lane>>, shape: &Shape, may_block: bool) -> &'a Arc<Lane> {
+        place.get().unwrap_or_else(|| {
+            // In place first, as a stock allgather may be made of collectives that come back here.
+            let lane = place.get_or_init(|| Arc::new(Lane::open()));
+            self.exchange_cards(Some(lane), shape, may_block);
+            lane
+        })
+    }
+
+    /// A rank with host buffers shows no card, which tells the others for good.
+    #[inline(never)]
+    fn persistent_lane(&self, shape: &Shape, is_host: bool) -> Option<Arc<Lane>> {
+        let lane = (!is_host).then(|| Arc::new(Lane::open()));
+        self.exchange_cards(lane.as_ref(), shape, false);
+        lane
+    }
+
+    /// The one allgather that a lane costs. If it fails, the cards are blank.
+    #[cold]
+    fn exchange_cards(&self, lane: Option<&Arc<Lane>>, shape: &Shape, may_block: bool) {
+        let (lane, size) = (lane.cloned(), shape.group.size);
+        let own = Box::new(lane.as_ref().map_or_else(Card::default, |lane| lane.card()));
+        let mut cards = vec![Card::default(); size];
+        let (from, to) = (&raw const *own as usize, cards.as_mut_ptr() as usize);
+        let call = Call::on_bytes(Kind::Allgather, shape.call.comm, from, to, size_of::<Card>());
+        let introduce = move |outcome: Outcome| {
+            drop(own);
+            lane.inspect(|lane| lane.introduce(if outcome.is_ok() { cards } else { vec![Card::default(); size] }));
+        };
+        if may_block {
+            // SAFETY: `introduce` holds both buffers.
+            return introduce(checked(unsafe { self.stock.call(&call, Form::Blocking) }));
+        }
+        // SAFETY: as above, and the communicator is live.
+        let (request, comm) = unsafe { (StockRequest::begin(&self.stock, &call), Retained::new(call.comm)) };
+        spawn(async move {
+            introduce(
+                async {
+                    let request = request?;
+                    wait_for(|| request.outcome()).await
+                }
+                .await,
+            );
+            drop(comm);
+        });
+    }
+}

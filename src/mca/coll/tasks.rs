@@ -1,0 +1,71 @@
+//! Runs the futures of collectives in Open MPI's progress loop.
+
+use crate::mca::guard_or_abort;
+use crate::ompi::coll::mpi;
+use parking_lot::Mutex;
+use std::ffi::c_int;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
+
+struct Task(Pin<Box<dyn Future<Output = ()>>>);
+
+// SAFETY: a task holds MPI's handles and buffers, which any thread may use, and one thread at a time polls it.
+unsafe impl Send for Task {}
+
+static TASKS: Mutex<Vec<Task>> = Mutex::new(Vec::new());
+/// Lets an idle progress call return without the lock.
+static HAS_TASKS: AtomicBool = AtomicBool::new(false);
+static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+
+fn poll<Value>(future: Pin<&mut (impl Future<Output = Value> + ?Sized)>) -> Poll<Value> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(value) = poll(future.as_mut()) {
+            return value;
+        }
+        (mpi().progress)();
+    }
+}
+
+/// Polls the future once before it returns.
+pub fn spawn(future: impl Future<Output = ()> + 'static) {
+    let mut task = Task(Box::pin(future));
+    if poll(task.0.as_mut()).is_pending() {
+        let mut tasks = TASKS.lock();
+        tasks.push(task);
+        HAS_TASKS.store(true, Relaxed);
+        if !IS_REGISTERED.swap(true, Relaxed) {
+            (mpi().register_progress)(progress);
+        }
+    }
+}
+
+extern "C" fn progress() -> c_int {
+    if HAS_TASKS.load(Relaxed) { guard_or_abort(advance) } else { 0 }
+}
+
+/// Holds no lock while it polls, since a task's calls into MPI may come back here, or start another task.
+fn advance() -> c_int {
+    let mut polled = std::mem::take(&mut *TASKS.lock());
+    let before = polled.len();
+    polled.retain_mut(|task| poll(task.0.as_mut()).is_pending());
+    let ended = before - polled.len();
+    let mut tasks = TASKS.lock();
+    polled.append(&mut tasks);
+    HAS_TASKS.store(!polled.is_empty(), Relaxed);
+    *tasks = polled;
+    ended as c_int
+}
+
+pub fn shut_down() {
+    if IS_REGISTERED.swap(false, Relaxed) {
+        (mpi().unregister_progress)(progress);
+    }
+    // What an unfinished task refers to has been torn down.
+    std::mem::forget(std::mem::take(&mut *TASKS.lock()));
+}

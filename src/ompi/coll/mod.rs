@@ -1,0 +1,110 @@
+//! The coll framework: calls as plain values, the modules beneath ferry's, and requests.
+
+mod comm;
+pub mod request;
+mod signatures;
+pub mod table;
+
+pub use comm::{Group, Retained};
+pub use request::{OwnRequest, Start, StockRequest};
+pub use signatures::{Counts, Handler, OwnCounts};
+pub use table::{CollComponent, Stock, framework_version, module_class};
+
+use super::Ompi;
+use super::abi::SUCCESS;
+use super::datatype::Handle;
+use std::ffi::c_int;
+
+pub const IN_PLACE: usize = 1;
+/// The roots that the ranks in the root's group of an intercommunicator give.
+pub const ROOT: c_int = -4;
+pub const PROC_NULL: c_int = -2;
+pub const MPI_ERR_NO_MEM: c_int = 39;
+
+/// An error is an MPI or an OPAL code.
+pub type Outcome<Value = ()> = Result<Value, c_int>;
+
+pub fn checked(code: c_int) -> Outcome {
+    if code == SUCCESS { Ok(()) } else { Err(code) }
+}
+
+/// The component is dropped at registration unless Open MPI is known.
+#[inline]
+pub fn mpi() -> &'static Ompi {
+    super::get().expect("the component was registered")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Allreduce,
+    Reduce,
+    ReduceScatter,
+    ReduceScatterBlock,
+    Scan,
+    Exscan,
+    ReduceLocal,
+    Bcast,
+    Allgather,
+    Alltoall,
+}
+
+impl Kind {
+    pub fn reduces(self) -> bool {
+        !matches!(self, Kind::Bcast | Kind::Allgather | Kind::Alltoall)
+    }
+
+    pub fn scatters(self) -> bool {
+        matches!(self, Kind::ReduceScatter | Kind::ReduceScatterBlock)
+    }
+}
+
+/// `request` is where the caller wants the request's handle.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Blocking,
+    Nonblocking { request: *mut usize },
+    Persistent { info: usize, request: *mut usize },
+}
+
+/// The arguments of any collective. Those that its kind lacks are zero.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub kind: Kind,
+    pub comm: usize,
+    pub send: usize,
+    /// Also the buffer of a broadcast.
+    pub receive: usize,
+    pub count: usize,
+    pub counts: Counts,
+    pub datatype: Handle,
+    pub send_count: usize,
+    pub send_type: Handle,
+    pub op: usize,
+    pub root: c_int,
+}
+
+impl Call {
+    #[inline]
+    pub fn new(kind: Kind, comm: usize) -> Call {
+        let (counts, datatype, send_type) = (Counts::NONE, Handle(0), Handle(0));
+        Call { kind, comm, send: 0, receive: 0, count: 0, counts, datatype, send_count: 0, send_type, op: 0, root: 0 }
+    }
+
+    /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
+    pub fn on_bytes(kind: Kind, comm: usize, send: usize, receive: usize, count: usize) -> Call {
+        static HANDLES: std::sync::OnceLock<[usize; 2]> = std::sync::OnceLock::new();
+        let find = |name| mpi().handle(name).expect("MPI's predefined handles are exported");
+        let [byte, op] = *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_op_bor"].map(find));
+        let (datatype, send_type) = (Handle(byte), Handle(byte));
+        Call { send, receive, count, datatype, send_count: count, send_type, op, ..Call::new(kind, comm) }
+    }
+
+    /// Copies elements of the call's datatype between any two kinds of memory. They may overlap if `to` is lower.
+    ///
+    /// # Safety
+    /// Both buffers hold `count` elements.
+    pub unsafe fn copy(&self, to: usize, from: usize, count: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        checked(unsafe { (mpi().copy_typed)(from, count, self.datatype.0, to, count, self.datatype.0) })
+    }
+}

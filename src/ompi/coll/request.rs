@@ -1,0 +1,181 @@
+//! `ompi_request_t`: the stock modules' requests, and ferry's own.
+
+use super::{Call, Form, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
+use crate::ompi::abi::{Object, SUCCESS};
+use crate::ompi::object::{self, Subclass};
+use memoffset::offset_of;
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+pub const TYPE_COLLECTIVE: c_int = 4;
+pub const STATE_INVALID: c_int = 0;
+pub const STATE_INACTIVE: c_int = 1;
+pub const STATE_ACTIVE: c_int = 2;
+const PENDING: usize = 0;
+const COMPLETED: usize = 1;
+pub const MPI_UNDEFINED: c_int = -32766;
+pub const MPI_ERR_REQUEST: c_int = 7;
+
+#[repr(C)]
+pub struct Request {
+    free_list_item: [usize; 7],
+    pub kind: c_int,
+    pub status: Status,
+    /// While a thread waits, what it waits on.
+    pub complete: AtomicUsize,
+    pub state: c_int,
+    pub is_persistent: bool,
+    pub fortran_index: c_int,
+    pub start: Option<unsafe extern "C" fn(usize, *mut *mut Request) -> c_int>,
+    pub free: unsafe extern "C" fn(&mut *mut Request) -> c_int,
+    pub cancel: extern "C" fn(*mut Request, c_int) -> c_int,
+    callback: [usize; 2],
+    pub comm: usize,
+}
+
+#[repr(C)]
+pub struct Status {
+    source_and_tag: [c_int; 2],
+    pub error: c_int,
+    is_cancelled: c_int,
+    bytes: usize,
+}
+
+const _: () = assert!(size_of::<Request>() == 160 && offset_of!(Request, complete) == 88);
+
+/// A request of a stock module. It must not be active when it is dropped.
+pub struct StockRequest(*mut Request);
+
+impl StockRequest {
+    /// Starts the non-blocking form.
+    ///
+    /// # Safety
+    /// The call is valid, and its buffers outlive the request.
+    pub unsafe fn begin(stock: &Stock, call: &Call) -> Outcome<StockRequest> {
+        let mut handle = 0;
+        // SAFETY: the caller's promise.
+        checked(unsafe { stock.call(call, Form::Nonblocking { request: &raw mut handle }) })?;
+        Ok(StockRequest(handle as *mut Request))
+    }
+
+    /// Sets up the persistent form. That takes its place in the order of collectives, so it can be started at any time.
+    ///
+    /// # Safety
+    /// As for `begin`.
+    pub unsafe fn prepare(stock: &Stock, call: &Call) -> Outcome<StockRequest> {
+        static NO_INFO: OnceLock<usize> = OnceLock::new();
+        let info = *NO_INFO.get_or_init(|| mpi().handle("ompi_mpi_info_null").unwrap_or(0));
+        let mut handle = 0;
+        // SAFETY: the caller's promise.
+        checked(unsafe { stock.call(call, Form::Persistent { info, request: &raw mut handle }) })?;
+        Ok(StockRequest(handle as *mut Request))
+    }
+
+    /// For a prepared request that is not active.
+    pub fn start(&self) -> Outcome {
+        let mut request = self.0;
+        // SAFETY: the request is live. One with nothing to do has no such function, and is always complete.
+        unsafe { (*request).start.map_or(Ok(()), |start| checked(start(1, &raw mut request))) }
+    }
+
+    /// `None` while it is active.
+    pub fn outcome(&self) -> Option<Outcome> {
+        // SAFETY: the request is live, and its module leaves it alone once it is complete.
+        unsafe {
+            ((*self.0).complete.load(Acquire) == COMPLETED).then(|| {
+                if (*self.0).is_persistent {
+                    (*self.0).state = STATE_INACTIVE;
+                }
+                (*self.0).start.map_or(Ok(()), |_| checked((*self.0).status.error))
+            })
+        }
+    }
+}
+
+impl Drop for StockRequest {
+    fn drop(&mut self) {
+        // SAFETY: the request is live until this call.
+        unsafe { ((*self.0).free)(&mut self.0) };
+    }
+}
+
+/// What starting a request does. It must lead to one call of `complete`.
+pub type Start = Box<dyn Fn(OwnRequest) -> c_int>;
+
+/// MPI's entry points write to the fields that the non-blocking collectives' class adds, so that is the parent.
+static CLASS: Subclass<Start> = Subclass::new(c"ferry_coll_request_t");
+
+/// One of ferry's requests, from its start to its completion.
+pub struct OwnRequest(*mut Request);
+
+impl OwnRequest {
+    /// Gives the caller of a non-blocking or persistent form its request, and starts the former.
+    ///
+    /// # Safety
+    /// The form is that of the current call, on `comm`.
+    pub unsafe fn create(comm: usize, form: Form, on_start: Start) -> Outcome {
+        let (Form::Nonblocking { request: handle } | Form::Persistent { request: handle, .. }) = form else {
+            unreachable!("a blocking call has no request")
+        };
+        let is_persistent = matches!(form, Form::Persistent { .. });
+        // SAFETY: the parent class starts with a request, and the caller has a place for the handle.
+        unsafe {
+            let created = CLASS.create(mpi(), mpi().coll_request_class, on_start).ok_or(MPI_ERR_NO_MEM)?;
+            let mut request = created.cast::<Request>();
+            ((*request).kind, (*request).state) = (TYPE_COLLECTIVE, STATE_INACTIVE);
+            ((*request).is_persistent, (*request).comm) = (is_persistent, comm);
+            (*request).start = Some(start);
+            (&raw mut (*request).free).write(free);
+            (&raw mut (*request).cancel).write(cancel);
+            *handle = request as usize;
+            if is_persistent { Ok(()) } else { checked(start(1, &raw mut request)) }
+        }
+    }
+
+    pub fn complete(self, outcome: Outcome) {
+        // SAFETY: `start` took a reference, which this call drops after it has woken any waiting thread. Of a generalized
+        // request's own fields it reads one flag, in 6.0, at a place that only MPI_Ialltoallw writes to.
+        unsafe {
+            (*self.0).status.error = outcome.err().unwrap_or(SUCCESS);
+            (mpi().complete_request)(self.0 as usize);
+        }
+    }
+}
+
+unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
+    // SAFETY: Open MPI passes inactive requests that have this function.
+    let start_one = |index| unsafe {
+        let request: *mut Request = *requests.add(index);
+        ((*request).state, (*request).status.error) = (STATE_ACTIVE, SUCCESS);
+        (*request).complete.store(PENDING, Release);
+        object::retain(request.cast());
+        checked(CLASS.value(request.cast::<Object>()).map_or(MPI_ERR_REQUEST, |on_start| on_start(OwnRequest(request))))
+    };
+    (0..count).try_for_each(start_one).err().unwrap_or(SUCCESS)
+}
+
+unsafe extern "C" fn free(handle: &mut *mut Request) -> c_int {
+    static NULL: OnceLock<usize> = OnceLock::new();
+    let request = *handle;
+    // SAFETY: the handle holds a reference to one of ferry's requests.
+    unsafe {
+        if (*request).complete.load(Acquire) != COMPLETED {
+            return MPI_ERR_REQUEST;
+        }
+        (*request).state = STATE_INVALID;
+        let index = std::mem::replace(&mut (*request).fortran_index, MPI_UNDEFINED);
+        if index != MPI_UNDEFINED {
+            (mpi().set_table_item)(mpi().fortran_requests, index, 0);
+        }
+        object::release(request.cast());
+    }
+    *handle = *NULL.get_or_init(|| mpi().handle("ompi_request_null").unwrap_or(0)) as *mut Request;
+    SUCCESS
+}
+
+/// A collective cannot be cancelled.
+extern "C" fn cancel(_: *mut Request, _: c_int) -> c_int {
+    MPI_ERR_REQUEST
+}

@@ -1,0 +1,186 @@
+//! The C signatures of the collectives that ferry serves. Only this file knows how wide a count is.
+
+use super::{Call, Form, Kind};
+use crate::ompi::Release;
+use crate::ompi::abi::{ERR_NOT_AVAILABLE, Object};
+use crate::ompi::datatype::Handle;
+use std::ffi::c_int;
+use std::mem::transmute;
+
+/// An `int` in 5.0, which takes the low half of a word, and a `size_t` in 6.0.
+#[repr(transparent)]
+struct Count(usize);
+
+impl From<Count> for usize {
+    #[inline]
+    fn from(count: Count) -> usize {
+        Release::current().pick(count.0 as u32 as usize, count.0)
+    }
+}
+
+/// ferry passes on no count that is larger than the one it was given.
+impl From<usize> for Count {
+    fn from(count: usize) -> Count {
+        Count(count)
+    }
+}
+
+/// An array with a number for each rank. In 6.0 they are words, unless the lowest bit of the address is set.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Counts(usize);
+
+impl Counts {
+    pub const NONE: Counts = Counts(0);
+
+    /// The array holds words in 6.0, and `int`s in 5.0.
+    fn of_words() -> bool {
+        Release::current() == Release::V6
+    }
+
+    /// # Safety
+    /// The array is live, and has that rank.
+    #[inline]
+    pub unsafe fn of(self, rank: usize) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Counts::of_words() && self.0 & 1 == 0 {
+                true => *(self.0 as *const usize).add(rank),
+                false => *((self.0 & !1) as *const c_int).add(rank) as usize,
+            }
+        }
+    }
+
+    /// # Safety
+    /// The array is `NONE`, or live with that many ranks.
+    pub unsafe fn duplicate(self, ranks: usize) -> OwnCounts {
+        // SAFETY: the caller's promise.
+        (0..if self.0 == 0 { 0 } else { ranks }).map(|rank| unsafe { self.of(rank) }).collect()
+    }
+}
+
+/// An array of ferry's own, of numbers that the release can hold.
+pub enum OwnCounts {
+    Ints(Vec<c_int>),
+    Words(Vec<usize>),
+}
+
+impl FromIterator<usize> for OwnCounts {
+    fn from_iter<Numbers: IntoIterator<Item = usize>>(numbers: Numbers) -> OwnCounts {
+        match Counts::of_words() {
+            true => OwnCounts::Words(numbers.into_iter().collect()),
+            false => OwnCounts::Ints(numbers.into_iter().map(|number| number as c_int).collect()),
+        }
+    }
+}
+
+impl OwnCounts {
+    /// Valid while `self` lives, even if it moves.
+    pub fn lend(&self) -> Counts {
+        Counts(match self {
+            OwnCounts::Ints(numbers) => numbers.as_ptr() as usize,
+            OwnCounts::Words(numbers) => numbers.as_ptr() as usize,
+        })
+    }
+}
+
+pub trait Handler {
+    /// # Safety
+    /// The arguments are those of a valid MPI call, and `module` is one of ferry's.
+    unsafe fn handle(module: *mut Object, call: &Call, form: Form) -> c_int;
+}
+
+/// Each row names the fields of `Call` that come before the communicator.
+macro_rules! signatures {
+    ($($kind:ident($($field:ident: $type:ty),*);)*) => {
+        /// The blocking, non-blocking and persistent entries of a kind.
+        pub(super) fn entries<H: Handler>(kind: Kind) -> [usize; 3] {
+            match kind {
+                $(Kind::$kind => {
+                    #[inline(always)]
+                    unsafe fn any<H: Handler>(($($field,)*): ($($type,)*), comm: usize, module: *mut Object, form: Form) -> c_int {
+                        let call = Call { $($field: $field.into(),)* ..Call::new(Kind::$kind, comm) };
+                        // SAFETY: Open MPI has checked the call.
+                        unsafe { H::handle(module, &call, form) }
+                    }
+                    unsafe extern "C" fn blocking<H: Handler>($($field: $type,)* comm: usize, module: *mut Object) -> c_int {
+                        // SAFETY: as above.
+                        unsafe { any::<H>(($($field,)*), comm, module, Form::Blocking) }
+                    }
+                    unsafe extern "C" fn nonblocking<H: Handler>(
+                        $($field: $type,)* comm: usize, request: *mut usize, module: *mut Object,
+                    ) -> c_int {
+                        // SAFETY: as above.
+                        unsafe { any::<H>(($($field,)*), comm, module, Form::Nonblocking { request }) }
+                    }
+                    unsafe extern "C" fn persistent<H: Handler>(
+                        $($field: $type,)* comm: usize, info: usize, request: *mut usize, module: *mut Object,
+                    ) -> c_int {
+                        // SAFETY: as above.
+                        unsafe { any::<H>(($($field,)*), comm, module, Form::Persistent { info, request }) }
+                    }
+                    [blocking::<H> as *const (), nonblocking::<H> as _, persistent::<H> as _].map(|entry| entry as usize)
+                })*
+                Kind::ReduceLocal => [reduce_local::<H> as *const () as usize, 0, 0],
+            }
+        }
+
+        /// # Safety
+        /// `function` is null or `module`'s entry for this kind and form, and the call is valid.
+        #[inline]
+        pub(super) unsafe fn invoke(function: usize, module: *mut Object, call: &Call, form: Form) -> c_int {
+            type Module = *mut Object;
+            // SAFETY: the caller's promise.
+            unsafe {
+                match (call.kind, form) {
+                    _ if function == 0 => ERR_NOT_AVAILABLE,
+                    $((Kind::$kind, Form::Blocking) => {
+                        transmute::<usize, unsafe extern "C" fn($($type,)* usize, Module) -> c_int>(function)(
+                            $(call.$field.into(),)* call.comm, module,
+                        )
+                    }
+                    (Kind::$kind, Form::Nonblocking { request }) => {
+                        transmute::<usize, unsafe extern "C" fn($($type,)* usize, *mut usize, Module) -> c_int>(function)(
+                            $(call.$field.into(),)* call.comm, request, module,
+                        )
+                    }
+                    (Kind::$kind, Form::Persistent { info, request }) => {
+                        transmute::<usize, unsafe extern "C" fn($($type,)* usize, usize, *mut usize, Module) -> c_int>(function)(
+                            $(call.$field.into(),)* call.comm, info, request, module,
+                        )
+                    })*
+                    (Kind::ReduceLocal, _) => transmute::<usize, ReduceLocal>(function)(
+                        call.send, call.receive, call.count.into(), call.datatype, call.op, module,
+                    ),
+                }
+            }
+        }
+    };
+}
+
+signatures! {
+    Allreduce(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
+    Reduce(send: usize, receive: usize, count: Count, datatype: Handle, op: usize, root: c_int);
+    ReduceScatter(send: usize, receive: usize, counts: Counts, datatype: Handle, op: usize);
+    ReduceScatterBlock(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
+    Scan(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
+    Exscan(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
+    Bcast(receive: usize, count: Count, datatype: Handle, root: c_int);
+    Allgather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    Alltoall(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+}
+
+type ReduceLocal = unsafe extern "C" fn(usize, usize, Count, Handle, usize, *mut Object) -> c_int;
+
+unsafe extern "C" fn reduce_local<H: Handler>(
+    send: usize,
+    receive: usize,
+    count: Count,
+    datatype: Handle,
+    op: usize,
+    module: *mut Object,
+) -> c_int {
+    let call = Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
+    // SAFETY: Open MPI has checked the call.
+    unsafe { H::handle(module, &call, Form::Blocking) }
+}

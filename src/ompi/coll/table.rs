@@ -1,0 +1,178 @@
+//! The tables of functions in a coll module and in a communicator, and how ferry's get there.
+
+use super::signatures::{self, Handler};
+use super::{Call, Form, Kind, Retained, mpi};
+use crate::ompi::Release;
+use crate::ompi::abi::{Class, Component, ComponentData, Object};
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+
+/// Each kind and its place among the blocking functions. The other two forms follow in the same order.
+pub const PLACES: [(Kind, usize); 10] = [
+    (Kind::Allreduce, 2),
+    (Kind::Reduce, 11),
+    (Kind::ReduceScatter, 12),
+    (Kind::ReduceScatterBlock, 13),
+    (Kind::Scan, 14),
+    (Kind::Exscan, 8),
+    (Kind::ReduceLocal, 66),
+    (Kind::Bcast, 7),
+    (Kind::Allgather, 0),
+    (Kind::Alltoall, 3),
+];
+pub const FUNCTIONS_PER_FORM: usize = 17;
+pub const REDUCE_LOCAL_IN_MODULE: usize = 69;
+/// 5.0.10 added a function at the end.
+pub const MODULE_SIZES: [usize; 2] = [592, 600];
+/// From a communicator's error handler to its table, in words.
+pub const TABLE_AFTER_ERROR_HANDLER: usize = 4;
+
+pub type Enable = unsafe extern "C" fn(*mut Object, usize) -> c_int;
+type Query = unsafe extern "C" fn(usize, &mut c_int) -> *mut Object;
+
+#[repr(C)]
+pub struct CollComponent {
+    pub base: Component,
+    data: ComponentData,
+    pub init: extern "C" fn(bool, bool) -> c_int,
+    pub query: Query,
+}
+
+impl CollComponent {
+    pub const fn new(
+        register: extern "C" fn() -> c_int,
+        init: extern "C" fn(bool, bool) -> c_int,
+        query: Query,
+        close: extern "C" fn() -> c_int,
+    ) -> CollComponent {
+        let base = Component { close: Some(close), ..Component::new("ompi", "coll", [2, 4, 0], register) };
+        CollComponent { base, data: [0; _], init, query }
+    }
+}
+
+/// Open MPI ignores a component of any version but its own.
+pub fn framework_version() -> [c_int; 3] {
+    Release::current().pick([2, 4, 0], [3, 0, 0])
+}
+
+#[repr(C)]
+pub struct Module {
+    object: Object,
+    pub enable: Enable,
+    pub functions: [usize; REDUCE_LOCAL_IN_MODULE + 1],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Entry {
+    function: usize,
+    module: *mut Object,
+}
+
+/// Which word of a communicator points to its table. Releases and build options move it, along with the error handler,
+/// which is known for MPI_COMM_NULL.
+fn table_word() -> Option<usize> {
+    static WORD: OnceLock<Option<usize>> = OnceLock::new();
+    *WORD.get_or_init(|| {
+        let (null, handler) = (mpi().handle("ompi_mpi_comm_null")?, mpi().handle("ompi_mpi_errors_are_fatal")?);
+        // SAFETY: the class gives the size of the object.
+        let words = unsafe {
+            std::slice::from_raw_parts(null as *const usize, (*mpi().communicator_class).size / size_of::<usize>())
+        };
+        Some(words.iter().position(|word| *word == handler)? + TABLE_AFTER_ERROR_HANDLER)
+    })
+}
+
+/// The parent class of ferry's module, if the layouts are known ones. Call once communicators exist.
+pub fn module_class() -> Option<*const Class> {
+    let class = mpi().coll_module_class;
+    // SAFETY: it is one of Open MPI's classes.
+    (MODULE_SIZES.contains(&unsafe { (*class).size }) && table_word().is_some()).then_some(class)
+}
+
+/// coll/cuda, which 6.0 calls coll/accelerator, only stages, after looking at the pointers once more. Its own table names what lies beneath it.
+///
+/// # Safety
+/// The table is a communicator's.
+unsafe fn entry_beneath_staging(table: *const Entry, index: usize) -> Entry {
+    // SAFETY: an entry's module is null or an object, and that class is a module followed by a table.
+    unsafe {
+        let entry = *table.add(index);
+        let staging = Release::current().pick(c"mca_coll_cuda_module_t", c"mca_coll_accelerator_module_t");
+        if entry.module.is_null() || CStr::from_ptr((*(*entry.module).class).name) != staging {
+            return entry;
+        }
+        *entry.module.byte_add((*mpi().coll_module_class).size).cast::<Entry>().add(index)
+    }
+}
+
+/// The functions that a communicator would have without ferry.
+pub struct Stock {
+    entries: [[Entry; 3]; PLACES.len()],
+    _modules: Vec<Retained>,
+}
+
+impl Stock {
+    /// Has Open MPI call `enable` once the modules of lower priority are in place.
+    ///
+    /// # Safety
+    /// `module` is a new object of a subclass of `module_class`.
+    pub unsafe fn await_enabling(module: *mut Object, enable: Enable) {
+        // SAFETY: the caller's promise.
+        unsafe { (&raw mut (*module.cast::<Module>()).enable).write(enable) };
+    }
+
+    /// Puts `H` in front of every reduction, and of the blocking form of the other kinds.
+    ///
+    /// # Safety
+    /// These are the arguments of `enable`.
+    pub unsafe fn displace<H: Handler>(module: *mut Object, comm: usize) -> Option<Stock> {
+        // SAFETY: the communicator has its table by now.
+        let table = unsafe { *(comm as *const *mut Entry).add(table_word()?) };
+        let mut entries = [[Entry { function: 0, module: std::ptr::null_mut() }; 3]; PLACES.len()];
+        let mut modules = Vec::new();
+        for (kind, place) in PLACES {
+            for (form, own) in signatures::entries::<H>(kind).into_iter().enumerate().filter(|(_, own)| *own != 0) {
+                let index = place + form * FUNCTIONS_PER_FORM;
+                // SAFETY: both tables have that function, and an entry with a function has a module.
+                unsafe {
+                    let entry = entry_beneath_staging(table, index);
+                    if entry.function == 0 {
+                        continue;
+                    }
+                    entries[kind as usize][form] = entry;
+                    modules.push(Retained::new(entry.module as usize));
+                    let in_module = if kind == Kind::ReduceLocal { REDUCE_LOCAL_IN_MODULE } else { index };
+                    match Release::current() {
+                        _ if !kind.reduces() && form > 0 => {}
+                        // 5.0 copies a module's functions to the table, where 6.0 leaves that to the module.
+                        Release::V5 => (*module.cast::<Module>()).functions[in_module] = own,
+                        Release::V6 => *table.add(index) = Entry { function: own, module },
+                    }
+                }
+            }
+        }
+        Some(Stock { entries, _modules: modules })
+    }
+
+    /// Whether a rank may use the non-blocking form while another uses the persistent one.
+    #[inline]
+    pub fn mixes_forms(&self, kind: Kind) -> bool {
+        let [_, nonblocking, persistent] = &self.entries[kind as usize];
+        nonblocking.module == persistent.module
+    }
+
+    /// # Safety
+    /// The call is valid, on this table's communicator.
+    #[inline]
+    pub unsafe fn call(&self, call: &Call, form: Form) -> c_int {
+        let [blocking, nonblocking, persistent] = &self.entries[call.kind as usize];
+        let entry = match form {
+            Form::Blocking => blocking,
+            Form::Nonblocking { .. } => nonblocking,
+            Form::Persistent { .. } => persistent,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { signatures::invoke(entry.function, entry.module, call, form) }
+    }
+}

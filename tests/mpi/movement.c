@@ -1,0 +1,168 @@
+/* The collectives that only move data, each checked against the same call on host buffers. */
+#include "forms.h"
+
+typedef enum {
+    BCAST, ALLGATHER, ALLTOALL, GATHER, SCATTER, GATHERV, SCATTERV, ALLGATHERV, ALLTOALLV, ALLTOALLW,
+    NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, COLLECTIVES
+} collective;
+
+/* How a rank names one block of ints. */
+typedef struct {
+    MPI_Datatype type, types[MOST_RANKS];
+    int count, counts[MOST_RANKS], places[MOST_RANKS], byte_places[MOST_RANKS];
+    MPI_Aint addresses[MOST_RANKS];
+} side;
+
+typedef struct {
+    collective what;
+    form form;
+    int ints, root;
+    bool in_place;
+    MPI_Comm comm;
+    memory_kind from, to;
+    MPI_Datatype send_type, receive_type;
+} movement;
+
+static side side_of(MPI_Datatype type, int ints) {
+    int size;
+    MPI_Aint lower_bound, extent;
+    MPI_Type_size(type, &size);
+    MPI_Type_get_extent(type, &lower_bound, &extent);
+    side s = {.type = type, .count = ints * (int)sizeof(int) / size};
+    for (int i = 0; i < MOST_RANKS; i++) {
+        s.types[i] = type, s.counts[i] = s.count, s.places[i] = i * s.count;
+        s.addresses[i] = s.byte_places[i] = s.places[i] * (int)extent;
+    }
+    return s;
+}
+
+static void perform(const movement *m, form form, const void *in, void *out) {
+    const side s = side_of(m->send_type, m->ints), r = side_of(m->receive_type, m->ints);
+    const int root = m->root;
+    MPI_Comm comm = m->comm;
+    MPI_Request pending = MPI_REQUEST_NULL, *request = &pending;
+    const bool is_rooted = m->what >= GATHER && m->what <= SCATTERV, scatters = m->what == SCATTER || m->what == SCATTERV;
+    if (m->in_place && (!is_rooted || rank == root)) {
+        if (scatters) out = MPI_IN_PLACE;
+        else in = MPI_IN_PLACE;
+    }
+#define ONE(buffer, side) buffer, side.count, side.type
+#define MANY(buffer, side) buffer, side.counts, side.places, side.type
+#define TYPED(buffer, side, places) buffer, side.counts, side.places, side.types
+    switch (m->what) {
+    case BCAST: IN_FORM(Bcast, bcast, ONE(out, r), root); break;
+    case ALLGATHER: IN_FORM(Allgather, allgather, ONE(in, s), ONE(out, r)); break;
+    case ALLTOALL: IN_FORM(Alltoall, alltoall, ONE(in, s), ONE(out, r)); break;
+    case GATHER: IN_FORM(Gather, gather, ONE(in, s), ONE(out, r), root); break;
+    case SCATTER: IN_FORM(Scatter, scatter, ONE(in, s), ONE(out, r), root); break;
+    case GATHERV: IN_FORM(Gatherv, gatherv, ONE(in, s), MANY(out, r), root); break;
+    case SCATTERV: IN_FORM(Scatterv, scatterv, MANY(in, s), ONE(out, r), root); break;
+    case ALLGATHERV: IN_FORM(Allgatherv, allgatherv, ONE(in, s), MANY(out, r)); break;
+    case ALLTOALLV: IN_FORM(Alltoallv, alltoallv, MANY(in, s), MANY(out, r)); break;
+    case ALLTOALLW: IN_FORM(Alltoallw, alltoallw, TYPED(in, s, byte_places), TYPED(out, r, byte_places)); break;
+    case NEIGHBOR_ALLGATHER: IN_FORM(Neighbor_allgather, neighbor_allgather, ONE(in, s), ONE(out, r)); break;
+    case NEIGHBOR_ALLGATHERV: IN_FORM(Neighbor_allgatherv, neighbor_allgatherv, ONE(in, s), MANY(out, r)); break;
+    case NEIGHBOR_ALLTOALL: IN_FORM(Neighbor_alltoall, neighbor_alltoall, ONE(in, s), ONE(out, r)); break;
+    case NEIGHBOR_ALLTOALLV: IN_FORM(Neighbor_alltoallv, neighbor_alltoallv, MANY(in, s), MANY(out, r)); break;
+    default: IN_FORM(Neighbor_alltoallw, neighbor_alltoallw, TYPED(in, s, addresses), TYPED(out, r, addresses));
+    }
+    if (form == PERSISTENT) MPI_Start(request);
+    MPI_Wait(request, MPI_STATUS_IGNORE);
+    if (form == PERSISTENT) MPI_Request_free(request);
+}
+
+static void check(const movement *m) {
+    static uint64_t seed;
+    seed += 2 * MOST_RANKS;
+    STEP("collective %d, form %d, %d ints, in place %d, %s to %s", m->what, m->form, m->ints, m->in_place,
+         kind_name(m->from), kind_name(m->to));
+    const size_t bytes = 2 * sizeof(int) * m->ints * (ranks + 1);
+    void *in = filled(m->from, bytes, seed + rank), *out = filled(m->to, bytes, seed + MOST_RANKS + rank);
+    void *host_in = download(in, bytes), *expected = download(out, bytes);
+    perform(m, m->form, host_in, expected);
+    perform(m, m->form, in, out);
+    EXPECT_BYTES(out, expected, bytes);
+    EXPECT_BYTES(in, host_in, bytes);
+    release(m->from, in), release(m->to, out), free(host_in), free(expected);
+}
+
+static movement of_ints(int ints) {
+    return (movement){.ints = ints, .root = ranks - 1, .comm = WORLD, .from = DEVICE, .to = DEVICE,
+                      .send_type = MPI_INT, .receive_type = MPI_INT};
+}
+
+static void check_range(movement m, collective first, collective last, form forms, bool may_be_in_place) {
+    for (m.what = first; m.what <= last; m.what++)
+        for (m.form = 0; m.form < forms; m.form++)
+            for (int in_place = 0; in_place <= (may_be_in_place && m.what != BCAST); in_place++)
+                m.in_place = in_place, check(&m);
+}
+
+static MPI_Datatype every_other_int(void) {
+    MPI_Datatype type;
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &type);
+    MPI_Type_commit(&type);
+    return type;
+}
+
+/* Four sizes of three collectives, and an allgather in place. */
+static void direct_copies(void) {
+    const int sizes[] = {1, 3, 1025, 100000};
+    for (int i = 0; i < LENGTH(sizes); i++) check_range(of_ints(sizes[i]), BCAST, ALLTOALL, 1, false);
+    movement m = of_ints(77);
+    m.what = ALLGATHER, m.in_place = true;
+    check(&m);
+}
+
+static void all_forms(void) {
+    check_range(of_ints(3), BCAST, ALLTOALLW, FORMS, true);
+    check_range(of_ints(20000), BCAST, ALLTOALLW, FORMS, true);
+}
+
+/* One rank differs from the others, so none goes direct, and the stock algorithms get device buffers. */
+static void mixed(form forms) {
+    MPI_Datatype strided = every_other_int();
+    for (int variant = 0; variant < 4; variant++) {
+        movement m = of_ints(variant % 2 ? 6 : 1200);
+        if (rank == 1 % ranks) {
+            if (variant == 0) m.from = m.to = HOST;
+            if (variant == 1) m.to = HOST;
+            if (variant == 2) m.receive_type = strided;
+            if (variant == 3) m.from = HOST, m.send_type = m.receive_type = strided;
+        }
+        check_range(m, BCAST, ALLTOALLW, forms, true);
+    }
+    MPI_Type_free(&strided);
+}
+
+static void mixed_blocking(void) { mixed(1); }
+static void mixed_in_all_forms(void) { mixed(FORMS); }
+
+/* A rank copies its own block with Open MPI's packer, which takes the packed side for host memory. */
+static void packed(void) {
+    for (int variant = 0; variant < 8; variant++) {
+        movement m = of_ints(10);
+        *(variant & 1 ? &m.send_type : &m.receive_type) = MPI_PACKED;
+        m.from = variant & 2 ? HOST : DEVICE, m.to = variant & 4 ? HOST : DEVICE;
+        check_range(m, BCAST, ALLTOALLW, 2, false);
+    }
+}
+
+static void two_groups(void) {
+    movement m = of_ints(1500);
+    m.comm = even_and_odd(), m.root = first_even_as_root();
+    check_range(m, BCAST, ALLTOALLW, FORMS, false);
+    MPI_Comm_free(&m.comm);
+}
+
+static void neighbours(void) {
+    for (int ints = 2; ints < 10000; ints *= 1000) {
+        movement m = of_ints(ints);
+        MPI_Cart_create(WORLD, 1, &ranks, (int[]){1}, 0, &m.comm);
+        check_range(m, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALLW, FORMS, false);
+        MPI_Comm_free(&m.comm);
+    }
+}
+
+CASES(CASE(direct_copies), CASE(all_forms), CASE(mixed_blocking), CASE(mixed_in_all_forms), CASE(packed),
+      CASE(two_groups), CASE(neighbours))
