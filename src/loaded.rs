@@ -49,6 +49,30 @@ pub fn symbol(library: &Library, name: &str) -> Option<*mut c_void> {
     unsafe { library.get::<*mut c_void>(name.as_bytes()) }.ok().map(|symbol| symbol.into_raw())
 }
 
+/// Fails if another copy of ferry's library is loaded, which knows nothing of what the application tells this one.
+pub fn check_for_twin() -> Result<(), String> {
+    let object_at = |address: *const c_void| {
+        // SAFETY: the struct is plain pointers, and the call fills it or leaves it zero.
+        unsafe {
+            let mut object: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(address, &mut object);
+            object.dli_fbase
+        }
+    };
+    let is_twin = |path: &PathBuf| {
+        let function = reopen(path.as_os_str()).and_then(|library| symbol(&library, "ferry_version"));
+        function.is_some_and(|function| object_at(function) != object_at(ANCHOR.as_ptr().cast()))
+    };
+    let names_ferry = |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().contains("ferry"));
+    paths().into_iter().filter(names_ferry).find(is_twin).map_or(Ok(()), |twin| {
+        Err(format!(
+            "{} is a second copy of ferry in this process, so MPI cannot know the program's OpenCL memory. \
+             Link the program with the libferry.so that lies beside the ferry command",
+            twin.display()
+        ))
+    })
+}
+
 /// The public head of the loader's `struct link_map`.
 #[repr(C)]
 struct LinkMap {

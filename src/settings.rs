@@ -9,11 +9,14 @@ enum Kind {
     Switch,
     /// A switch that ferry sets by the hardware unless the user does.
     AutoSwitch,
+    /// A signed number, or auto.
+    Level,
     /// The value is an index into these words.
     Choice(&'static [&'static str]),
 }
 
 const AUTO: u64 = 2;
+const AUTO_LEVEL: u64 = 1 << 63;
 const ANY: Kind = Kind::Number(0, u64::MAX);
 
 pub struct Setting {
@@ -45,11 +48,17 @@ impl Setting {
         if self.get() == AUTO { auto } else { self.is_on() }
     }
 
+    /// A level, unless it is auto.
+    pub fn level(&self) -> Option<i32> {
+        (self.get() != AUTO_LEVEL).then(|| self.get() as i32)
+    }
+
     /// The value as a user would type it.
     pub fn text(&self) -> String {
         match self.kind {
             Kind::Choice(words) => words[self.bytes()].into(),
             Kind::AutoSwitch if self.get() == AUTO => "auto".into(),
+            Kind::Level => self.level().map_or("auto".into(), |level| level.to_string()),
             _ => self.get().to_string(),
         }
     }
@@ -70,6 +79,8 @@ impl Kind {
         match (self, text) {
             (Kind::Number(low, high), _) => parse_number(text).filter(|number| (low..=high).contains(number)),
             (Kind::Choice(words), _) => words.iter().position(|word| *word == text).map(|index| index as u64),
+            (Kind::Level, "auto") => Some(AUTO_LEVEL),
+            (Kind::Level, _) => text.parse::<i32>().ok().map(|level| level as u64),
             (Kind::AutoSwitch, "auto") => Some(AUTO),
             (_, "true" | "yes" | "on" | "enabled") => Some(1),
             (_, "false" | "no" | "off" | "disabled") => Some(0),
@@ -82,6 +93,7 @@ impl Kind {
         match self {
             Kind::Number(0, u64::MAX) => "a whole number, such as 4096 or 4k".into(),
             Kind::Number(low, high) => format!("a whole number from {low} to {high}"),
+            Kind::Level => "auto, or a whole number such as -1".into(),
             Kind::Switch => "0 or 1".into(),
             Kind::AutoSwitch => "auto, 0 or 1".into(),
             Kind::Choice(words) => format!("one of {}", words.join(", ")),
@@ -120,8 +132,8 @@ settings! {
     MEMCPY_ASYNC "memcpy_async": Kind::Switch, 1,
         "1: blocking copies are an async copy on ferry's stream and a wait; 0: the runtime's blocking copy";
     VERBOSE "verbose": Kind::Switch, 0, "Say what was selected, and why a buffer left the fast path";
-    BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda"]), 0,
-        "The GPU runtime: hip, cuda, or auto for the one that the application uses";
+    BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda", "opencl"]), 0,
+        "The GPU runtime: hip, cuda, opencl, or auto for the one that the application uses";
     IPC "ipc": Kind::Switch, 1, "0 stages every message through host memory";
     STATS "stats": Kind::Switch, 0, "Print one line of counters for each rank at finalize";
     KERNELS "kernels": Kind::Switch, 1, "0 leaves all copies to the runtime and loads none of ferry's kernels";
@@ -155,6 +167,12 @@ settings! {
     WINDOW_BATCH "window_batch": Kind::Number(1, 256), 16, "Puts and Gets that follow each other closely start in batches of this many";
     WINDOW_KERNEL_BYTES "window_kernel_bytes": Kind::Number(1, u64::MAX), 4096,
         "From this many bytes on, a contiguous accumulate into device memory is reduced on the GPU";
+    STREAM_PRIORITY "stream_priority": Kind::Level, AUTO_LEVEL,
+        "The priority of ferry's streams, where lower is more urgent and the application usually has 0. auto: the most urgent";
+    COMPUTE_UNITS "compute_units": Kind::Number(0, 1 << 16), 0,
+        "Compute units for ferry's streams: a CU mask on HIP, a real-time queue on AMD's OpenCL. 0 shares them all";
+    STAGING_PIECE "staging_piece": Kind::Number(4 << 10, 512 << 10), 64 << 10,
+        "A staged message is cut into pieces of at least this many bytes, whose copies overlap";
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }
 

@@ -29,6 +29,7 @@ macro_rules! counters {
 counters! {
     IPC_BYTES "ipc_bytes",
     STAGED_BYTES "staged_bytes",
+    PIPELINED_BYTES "pipelined_bytes",
     LAUNCHES "launches",
     DRIVER_COPIES "driver_copies",
     SERVED_FOR_PEER "served_for_peer",

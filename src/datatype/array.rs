@@ -26,7 +26,8 @@ impl Array {
         let gpu = Gpu::of(&allocation)?;
         let mut array = Array { layout, base, count, gpu, allocation, kernel: None };
         // A kernel that strays from device memory takes the application's context down.
-        if array.is_in_one_allocation() || array.is_on_one_device() {
+        // OpenCL must be told each allocation that a kernel touches.
+        if array.is_in_one_allocation() || (gpu.runtime.shares_memory() && array.is_on_one_device()) {
             let side = |packer| {
                 let side = array.layout.side(gpu, base);
                 Some((packer, side.inspect_err(|error| explain!("a datatype takes one copy a block: {error}")).ok()?))

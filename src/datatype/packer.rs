@@ -24,6 +24,7 @@ struct Page([u8; 4096]);
 
 struct Bounce {
     host: &'static mut [u8],
+    /// The host memory itself, or else a twin of it on the device.
     for_kernel: Side,
 }
 
@@ -139,7 +140,27 @@ impl Packer {
             let for_kernel = Side::contiguous(self.gpu.pin(host.as_ptr() as usize, BOUNCE_BYTES)?);
             Ok(Mutex::new(Bounce { host, for_kernel }))
         };
-        self.bounce.get_or_init(pin).as_ref().map_err(Error::clone)
+        let twin = || {
+            let (host, device) = (self.gpu.allocate_pinned(BOUNCE_BYTES)?, self.gpu.allocate(BOUNCE_BYTES)?);
+            // SAFETY: the memory is that long, and lasts as long as the GPU.
+            let host = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, BOUNCE_BYTES) };
+            Ok(Mutex::new(Bounce { host, for_kernel: Side::contiguous(device) }))
+        };
+        let make = || if self.gpu.runtime.shares_memory() { pin() } else { twin() };
+        self.bounce.get_or_init(make).as_ref().map_err(Error::clone)
+    }
+
+    /// Queues the copy between the bounce buffer and its twin, if it has one.
+    ///
+    /// # Safety
+    /// Those are the two ends, and the bounce buffer is held until the stream is done.
+    unsafe fn mirror(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        if self.gpu.runtime.shares_memory() {
+            return Ok(());
+        }
+        let _entered = self.gpu.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.runtime.copy_async(to, from, bytes, self.stream) }
     }
 
     /// Whether `read` and `write` have the pinned memory that they need.
@@ -155,7 +176,11 @@ impl Packer {
         let bounce = self.bounce()?.lock();
         for (index, chunk) in data.chunks_mut(BOUNCE_BYTES).enumerate() {
             // SAFETY: the caller's promise, and the chunk fits the bounce buffer.
-            unsafe { self.copy(bounce.for_kernel, from.skip(index * BOUNCE_BYTES), chunk.len()) }?;
+            unsafe {
+                self.launch(bounce.for_kernel, from.skip(index * BOUNCE_BYTES), chunk.len(), self.stream)?;
+                self.mirror(bounce.host.as_ptr() as usize, bounce.for_kernel.address, chunk.len())?;
+            }
+            self.gpu.enter().and_then(|_entered| self.gpu.runtime.synchronize(self.stream))?;
             chunk.copy_from_slice(&bounce.host[..chunk.len()]);
         }
         Ok(())
@@ -170,7 +195,10 @@ impl Packer {
         data.chunks(BOUNCE_BYTES).enumerate().try_for_each(|(index, chunk)| {
             bounce.host[..chunk.len()].copy_from_slice(chunk);
             // SAFETY: the caller's promise, and the chunk fits the bounce buffer.
-            unsafe { self.copy(to.skip(index * BOUNCE_BYTES), bounce.for_kernel, chunk.len()) }
+            unsafe {
+                self.mirror(bounce.for_kernel.address, bounce.host.as_ptr() as usize, chunk.len())?;
+                self.copy(to.skip(index * BOUNCE_BYTES), bounce.for_kernel, chunk.len())
+            }
         })
     }
 }

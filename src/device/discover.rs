@@ -4,6 +4,7 @@
 use super::cuda::Cuda;
 use super::driver::{Driver, Lookup, NOT_MINE};
 use super::hip::Hip;
+use super::opencl::OpenCl;
 use super::runtime::{Allocation, Backend, Error, Result, Runtime};
 use crate::{explain, loaded, settings, warn};
 use libloading::os::unix::Library;
@@ -13,8 +14,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The runtime that first owned a buffer.
 static IN_USE: OnceLock<&'static dyn Runtime> = OnceLock::new();
-/// For each back end whose library is loaded: its runtime, if usable.
-static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; Backend::ALL.len()] = [const { OnceLock::new() }; _];
+/// OpenCL is never looked for: its presence says nothing of any address, until the application attaches a context.
+const SOUGHT: [Backend; 2] = [Backend::Hip, Backend::Cuda];
+/// For each of those whose library is loaded: its runtime, if usable.
+static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; SOUGHT.len()] = [const { OnceLock::new() }; _];
 static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(NEVER_SEARCHED);
 const NEVER_SEARCHED: u64 = u64::MAX;
 
@@ -25,6 +28,7 @@ fn library_names(backend: Backend) -> (&'static str, &'static [&'static str]) {
             ("libamdhip64", versioned)
         }
         Backend::Cuda => ("libcuda.so", &["libcuda.so.1"]),
+        Backend::OpenCl => unreachable!("OpenCl::get finds its own library"),
     }
 }
 
@@ -32,6 +36,7 @@ fn bind(backend: Backend, lookup: Lookup, path: PathBuf) -> Result<&'static dyn 
     Ok(match backend {
         Backend::Hip => Box::leak(Box::new(Driver::<Hip>::load(lookup, path)?)),
         Backend::Cuda => Box::leak(Box::new(Driver::<Cuda>::load(lookup, path)?)),
+        Backend::OpenCl => OpenCl::get()?,
     })
 }
 
@@ -48,6 +53,9 @@ fn bind_loaded(backend: Backend) -> Option<Result<&'static dyn Runtime>> {
 
 /// Loads a runtime from the library path, for tools that are their own application.
 pub fn load(backend: Backend) -> Result<&'static dyn Runtime> {
+    if backend == Backend::OpenCl {
+        return Ok(OpenCl::get()?);
+    }
     let names = library_names(backend).1;
     // SAFETY: a GPU runtime's initialisers have no preconditions.
     let _keep_loaded = names.iter().find_map(|name| unsafe { Library::new(name) }.ok());
@@ -57,7 +65,7 @@ pub fn load(backend: Backend) -> Result<&'static dyn Runtime> {
 #[cold]
 fn search(generation: u64) {
     let wanted = settings::BACKEND.text();
-    for (backend, candidate) in Backend::ALL.into_iter().zip(&CANDIDATES) {
+    for (backend, candidate) in SOUGHT.into_iter().zip(&CANDIDATES) {
         if candidate.get().is_some() || (wanted != "auto" && wanted != backend.name()) {
             continue;
         }
@@ -93,6 +101,17 @@ fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
         let ((major, minor), path) = (runtime.version(), runtime.library_path().display());
         explain!("back end {} {major}.{minor}, from {path}", runtime.backend().name());
         runtime
+    })
+}
+
+/// Makes this the runtime of the process, unless the parameters or an earlier buffer have chosen another.
+pub fn adopt(runtime: &'static dyn Runtime) -> Result<()> {
+    let (name, wanted) = (runtime.backend().name(), settings::BACKEND.text());
+    let chosen = if wanted == "auto" || wanted == name { settle_on(runtime).backend().name() } else { &wanted };
+    (chosen == name).then_some(()).ok_or_else(|| {
+        Error::Unavailable(format!(
+            "this process uses {chosen}, and ferry serves one runtime in a process. Set accelerator_ferry_backend to {name}"
+        ))
     })
 }
 
@@ -147,7 +166,7 @@ pub fn expected_backend() -> Option<Backend> {
             .find_map(|(backend, node)| (is_allowed(backend) && Path::new(node).exists()).then_some(backend))
     };
     let is_unloaded = |backend: &Backend| CANDIDATES[*backend as usize].get().is_none();
-    let named = || Backend::ALL.into_iter().filter(is_unloaded).find(|backend| wanted == backend.name());
+    let named = || SOUGHT.into_iter().filter(is_unloaded).find(|backend| wanted == backend.name());
     // Not `candidates`: MPI_Init has libraries left to load, and any load after the first `generation` slows it for good.
     search(NEVER_SEARCHED);
     let loaded = IN_USE.get().copied().or_else(|| CANDIDATES.iter().find_map(|candidate| *candidate.get()?));

@@ -1,6 +1,7 @@
 //! HIP and CUDA's driver API as one `Runtime`: the calls that differ only in name, over a `Vendor` for the rest.
 
 use super::kernels::Source;
+use super::priority::{StreamChoice, StreamLimits};
 use super::runtime::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::hash::BuildHasher;
@@ -62,6 +63,7 @@ functions!(Common {
     uuid: ["hipDeviceGetUuid", "cuDeviceGetUuid_v2"](&mut [u8; 16], c_int);
     attribute: ["hipDeviceGetAttribute", "cuDeviceGetAttribute"](&mut usize, c_int, c_int);
     can_access_peer: ["hipDeviceCanAccessPeer", "cuDeviceCanAccessPeer"](&mut c_int, c_int, c_int);
+    enable_peer_access: ["hipDeviceEnablePeerAccess", "cuCtxEnablePeerAccess"](usize, c_uint);
     synchronize_device: ["hipDeviceSynchronize", "cuCtxSynchronize"]();
     allocate: ["hipMalloc", "cuMemAlloc_v2"](&mut usize, usize);
     free: ["hipFree", "cuMemFree_v2"](usize);
@@ -100,6 +102,7 @@ pub const NOT_READY: c_int = 600;
 /// The answers of a runtime that does not know an address, or that has no part in this process: an invalid value, not
 /// started, shut down, a stub or old driver, no device.
 pub const NOT_MINE: [c_int; 7] = [1, 3, 4, 34, 35, 100, 101];
+pub const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
 pub const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
@@ -122,6 +125,10 @@ pub trait Vendor: Sized + Sync + Send {
     /// Fills in what only this vendor reports.
     fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
     fn kernel_image(&self, source: &Source) -> Result<Vec<u8>>;
+    /// A stream that runs on the compute units in a mask.
+    fn create_masked_stream(&self, _mask: &[u32]) -> Result<Stream> {
+        Err(Error::Unavailable("this runtime has no masks of compute units".into()))
+    }
 
     fn open_device(&self, ordinal: i32) -> Result<Device>;
     fn current_device(&self) -> Option<Device>;
@@ -175,6 +182,10 @@ impl<V: Vendor> Driver<V> {
     fn attribute(&self, attribute: c_int, ordinal: i32) -> Result<usize> {
         let mut value = 0;
         call!(self.vendor, self.api.attribute, &mut value, attribute, ordinal).map(|()| value)
+    }
+
+    fn current_ordinal(&self) -> i32 {
+        self.vendor.current_device().map_or(0, |device| device.ordinal)
     }
 
     fn is_ready(&self, call: &'static str, status: c_int) -> Result<bool> {
@@ -241,6 +252,15 @@ impl<V: Vendor> Runtime for Driver<V> {
 
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool> {
         output!(self.can_access_peer(ordinal, peer)).map(|can: c_int| can != 0)
+    }
+
+    fn enable_peer_access(&self, peer: Device) -> Result<bool> {
+        if !self.can_access_peer(self.current_ordinal(), peer.ordinal)? {
+            return Ok(false);
+        }
+        let name = if V::BACKEND == Backend::Hip { peer.ordinal as usize } else { peer.context };
+        let enabled = call!(self.vendor, self.api.enable_peer_access, name, 0);
+        Ok(matches!(enabled, Ok(()) | Err(Error::Call { code: PEER_ACCESS_ALREADY_ENABLED, .. })))
     }
 
     fn open_device(&self, ordinal: i32) -> Result<Device> {
@@ -326,10 +346,24 @@ impl<V: Vendor> Runtime for Driver<V> {
         call!(self.vendor, self.api.write_value, stream, address, value, 0)
     }
 
-    fn create_stream(&self) -> Result<Stream> {
+    fn stream_limits(&self) -> Result<StreamLimits> {
         let (mut lowest, mut highest) = (0, 0);
         call!(self.vendor, self.api.priorities, &mut lowest, &mut highest)?;
-        output!(self.create_stream(STREAM_NON_BLOCKING, highest))
+        let units = || self.attribute(V::MULTIPROCESSORS_ATTRIBUTE, self.current_ordinal());
+        let most_units = if V::BACKEND == Backend::Hip { units()? as u32 } else { 0 };
+        Ok(StreamLimits { priorities: highest..=lowest, most_units, unit_step: 1 })
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let limits = self.stream_limits()?;
+        let choice = StreamChoice::within(&limits, self.current_ordinal());
+        if choice.units > 0 {
+            match self.vendor.create_masked_stream(&choice.mask(limits.most_units)) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => crate::explain!("a stream has no compute units of its own: {error}"),
+            }
+        }
+        output!(self.create_stream(STREAM_NON_BLOCKING, choice.priority))
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
@@ -403,8 +437,8 @@ impl<V: Vendor> Runtime for Driver<V> {
         output!(self.find_kernel(module, name.as_ptr()))
     }
 
-    unsafe fn launch(&self, kernel: Function, grid: Grid, mut args: *const u8, stream: Stream) -> Result<()> {
-        let Grid { blocks, threads } = grid;
+    unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const [u8], stream: Stream) -> Result<()> {
+        let (Grid { blocks, threads }, mut args) = (grid, args.cast());
         call!(self.vendor, self.api.launch, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, &mut args, ptr::null_mut())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::kernels::Source;
 use super::runtime::*;
+use super::shuttle::Shuttle;
 use super::{bar, discover};
 use crate::{explain, settings, stats};
 use parking_lot::{Mutex, RwLock};
@@ -22,6 +23,7 @@ pub struct Gpu {
     /// The newest buffer id seen. A buffer made after a reset is newer still.
     newest_id: AtomicU64,
     modules: Mutex<Vec<(&'static str, Result<Module>)>>,
+    shuttle: Option<Shuttle>,
 }
 
 /// Entries are leaked: one for each device, and one more for each reset.
@@ -98,7 +100,19 @@ impl Gpu {
         // The null stream serves too, though it waits for the application's work.
         let stream = witness.and_then(|_| runtime.create_stream().ok()).unwrap_or_default();
         let (was_reset, newest_id) = (AtomicBool::new(false), AtomicU64::new(0));
-        Ok(Gpu { runtime, device, info, reachable, stream, witness, was_reset, newest_id, modules: Mutex::default() })
+        let shuttle = Shuttle::new(runtime);
+        Ok(Gpu {
+            runtime,
+            device,
+            info,
+            reachable,
+            stream,
+            witness,
+            was_reset,
+            newest_id,
+            modules: Mutex::default(),
+            shuttle,
+        })
     }
 
     /// Does what is needed once for each allocation. The table forgets, which only repeats the work.
@@ -155,6 +169,12 @@ impl Gpu {
         self.runtime.pin(address, bytes).inspect(|_| stats::PINNED_BYTES.add(bytes))
     }
 
+    /// As `Runtime::allocate_pinned`, counted in the stats.
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        let _entered = self.enter()?;
+        self.runtime.allocate_pinned(bytes).inspect(|_| stats::PINNED_BYTES.add(bytes))
+    }
+
     /// A module is loaded once, and a failure is remembered. Callers keep the function.
     pub fn kernel(&self, source: &'static Source, name: &CStr) -> Result<Function> {
         if !settings::KERNELS.is_on() || !self.can_keep_handles() {
@@ -175,7 +195,7 @@ impl Gpu {
         let _entered = self.enter()?;
         stats::LAUNCHES.add(1);
         // SAFETY: the caller's promise.
-        unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), stream) }
+        unsafe { self.runtime.launch(kernel, grid, bytes_of(args), stream) }
     }
 
     /// Copies in any direction, and returns when the data has arrived.
@@ -202,6 +222,9 @@ impl Gpu {
             unsafe { bar::write(self, to, data) };
             return Ok(());
         }
+        if let Some(written) = self.shuttle.as_ref().and_then(|shuttle| shuttle.write(self, to, data)) {
+            return written;
+        }
         let (from, bytes) = (data.as_ptr() as usize, data.len());
         if self.info.time_sliced
             && IN_TURN_UPLOADS.contains(&bytes)
@@ -224,6 +247,9 @@ impl Gpu {
             // SAFETY: the range is mapped to the CPU.
             unsafe { bar::read(from, data) };
             return Ok(());
+        }
+        if let Some(read) = self.shuttle.as_ref().and_then(|shuttle| shuttle.read(self, from, data)) {
+            return read;
         }
         // SAFETY: the host end is a slice.
         unsafe { self.copy(data.as_mut_ptr() as usize, from, data.len()) }

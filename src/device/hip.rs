@@ -15,6 +15,7 @@ functions!(Api {
     address_range: ["hipMemGetAddressRange"](&mut usize, &mut usize, usize);
     current_ordinal: ["hipGetDevice"](&mut c_int);
     set_ordinal: ["hipSetDevice"](c_int);
+    create_masked_stream: ["hipExtStreamCreateWithCUMask"](&mut Stream, c_uint, *const u32);
     copy: ["hipMemcpy"](usize, usize, usize, c_int);
     copy_async: ["hipMemcpyAsync"](usize, usize, usize, c_int, Stream);
 });
@@ -121,6 +122,11 @@ impl Vendor for Hip {
 
     fn kernel_image(&self, source: &Source) -> Result<Vec<u8>> {
         super::hiprtc::Compiler::beside(&self.library, self.version.0)?.compile(source, &[])
+    }
+
+    fn create_masked_stream(&self, mask: &[u32]) -> Result<Stream> {
+        let mut stream = Stream::default();
+        call!(self, self.api.create_masked_stream, &mut stream, mask.len() as c_uint, mask.as_ptr()).map(|()| stream)
     }
 
     fn open_device(&self, ordinal: i32) -> Result<Device> {

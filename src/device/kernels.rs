@@ -10,6 +10,10 @@ impl Source {
     pub fn text(&self) -> String {
         [include_str!("kernels/portable.h"), self.body].concat()
     }
+
+    pub fn opencl_text(&self) -> String {
+        [include_str!("kernels/opencl.h"), self.body].concat()
+    }
 }
 
 macro_rules! modules {

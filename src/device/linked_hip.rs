@@ -17,7 +17,8 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         };
     }
     among! {
-        hipDeviceCanAccessPeer hipDeviceGetAttribute hipDeviceGetName hipDeviceGetPCIBusId
+        hipDeviceCanAccessPeer hipDeviceEnablePeerAccess hipExtStreamCreateWithCUMask
+        hipDeviceGetAttribute hipDeviceGetName hipDeviceGetPCIBusId
         hipDeviceGetStreamPriorityRange hipDeviceGetUuid hipDeviceSynchronize hipEventCreateWithFlags hipEventDestroy
         hipEventQuery hipEventRecord hipFree hipGetDevice hipGetDeviceCount hipGetErrorString hipGetLastError
         hipHostGetDevicePointer hipHostRegister hipHostUnregister hipInit hipIpcCloseMemHandle hipIpcGetMemHandle

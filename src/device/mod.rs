@@ -13,14 +13,20 @@ pub mod kernels;
 mod linger;
 #[cfg(feature = "link-hip")]
 mod linked_hip;
+pub mod opencl;
+mod peer;
+mod priority;
 mod queue;
 pub mod reduce;
 mod ring;
 mod runtime;
+mod shuttle;
 mod unanswered;
 
 pub use board::{Board, Line, Mark, Status};
-pub use discover::{any_runtime, classify, expected_backend, has_met_a_buffer, load, locate, runtime};
+pub use discover::{adopt, any_runtime, classify, expected_backend, has_met_a_buffer, load, locate, runtime};
 pub use gpu::Gpu;
+pub use peer::{Route, relay};
+pub use priority::{StreamChoice, StreamLimits};
 pub use queue::{Queue, Reach};
 pub use runtime::*;

@@ -1,6 +1,7 @@
 //! What ferry needs from a GPU runtime. Addresses are `usize`, since the CPU may not dereference most of them.
 
 use super::kernels::Source;
+use super::priority::StreamLimits;
 use std::ffi::CStr;
 use std::fmt;
 use std::path::Path;
@@ -19,15 +20,17 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Backend {
     Hip,
     Cuda,
+    OpenCl,
 }
 
 impl Backend {
-    pub const ALL: [Backend; 2] = [Backend::Hip, Backend::Cuda];
+    pub const ALL: [Backend; 3] = [Backend::Hip, Backend::Cuda, Backend::OpenCl];
 
     pub fn name(self) -> &'static str {
         match self {
             Backend::Hip => "hip",
             Backend::Cuda => "cuda",
+            Backend::OpenCl => "opencl",
         }
     }
 }
@@ -36,7 +39,7 @@ impl Backend {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Device {
     pub ordinal: i32,
-    /// CUDA's context; zero on HIP, where the ordinal is enough.
+    /// CUDA's context, or ferry's record of an OpenCL context; zero on HIP, where the ordinal is enough.
     pub context: usize,
 }
 
@@ -65,6 +68,11 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
+    /// Some OpenCL devices have none. All zero is the host bridge's.
+    pub fn is_known(self) -> bool {
+        self != PciAddress::default()
+    }
+
     pub fn parse(text: &str) -> Option<PciAddress> {
         let mut fields = text.split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
         let domain = fields.next()??;
@@ -113,6 +121,11 @@ pub struct Grid {
     pub threads: u32,
 }
 
+/// A kernel's arguments, as `Runtime::launch` takes them.
+pub fn bytes_of<Args>(args: &Args) -> *const [u8] {
+    std::ptr::slice_from_raw_parts(std::ptr::from_ref(args).cast(), size_of::<Args>())
+}
+
 /// Calls that name no device act on the one that `enter` selected. The runtime checks device addresses and handles;
 /// calls that may touch host memory are unsafe.
 pub trait Runtime: Sync + Send {
@@ -120,6 +133,10 @@ pub trait Runtime: Sync + Send {
     /// Major and minor.
     fn version(&self) -> (u32, u32);
     fn library_path(&self) -> &Path;
+    /// Whether it can pin any host memory and map another process's device memory. Else it has `allocate_pinned`.
+    fn shares_memory(&self) -> bool {
+        true
+    }
 
     /// Starts the runtime, without making a context.
     fn device_count(&self) -> Result<i32>;
@@ -127,6 +144,8 @@ pub trait Runtime: Sync + Send {
     /// The peak, in bytes a second.
     fn memory_bandwidth(&self, ordinal: i32) -> Result<u64>;
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool>;
+    /// Lets copies go directly to and from another device's memory, and returns whether they can.
+    fn enable_peer_access(&self, peer: Device) -> Result<bool>;
     /// Makes a context on the device if there is none.
     fn open_device(&self, ordinal: i32) -> Result<Device>;
     /// The device that this thread has selected, if the application uses it.
@@ -154,6 +173,10 @@ pub trait Runtime: Sync + Send {
     /// Pins host memory for all devices, and returns the address that kernels use for it.
     fn pin(&self, address: usize, bytes: usize) -> Result<usize>;
     fn unpin(&self, address: usize) -> Result<()>;
+    /// Host memory for fast copies, which kernels cannot address. It lasts as long as the device.
+    fn allocate_pinned(&self, _bytes: usize) -> Result<usize> {
+        Err(Error::Unavailable("this runtime pins memory in place".into()))
+    }
 
     /// The runtime's blocking copy, in any direction.
     ///
@@ -174,7 +197,8 @@ pub trait Runtime: Sync + Send {
     /// Writes a word of pinned or device memory once the stream's earlier work is done and visible.
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
 
-    /// A stream of the highest priority that does not wait for the application's streams.
+    fn stream_limits(&self) -> Result<StreamLimits>;
+    /// A stream with the priority and compute units of the parameters. Only HIP's with units waits for the null stream.
     fn create_stream(&self) -> Result<Stream>;
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
     fn is_stream_idle(&self, stream: Stream) -> Result<bool>;
@@ -199,7 +223,7 @@ pub trait Runtime: Sync + Send {
     fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function>;
     /// # Safety
     /// `args` points to the struct that the kernel takes, and the memory that it names stays valid while it runs.
-    unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const u8, stream: Stream) -> Result<()>;
+    unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const [u8], stream: Stream) -> Result<()>;
 }
 
 /// Puts the application's current device back when dropped.

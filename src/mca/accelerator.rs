@@ -297,6 +297,7 @@ extern "C" fn get_address_range(
 /// Pinning only makes copies faster, so with no GPU in use there is nothing to do, and no context is made for it.
 fn change_pinning(ordinal: c_int, change: impl FnOnce(&dyn Runtime) -> device::Result<()>) -> Outcome {
     let gpu = if ordinal == NO_DEVICE_ID { Gpu::any_in_use() } else { chosen_gpu(ordinal)? };
+    let gpu = gpu.filter(|gpu| gpu.runtime.shares_memory());
     Ok(gpu.map_or(Ok(()), |gpu| gpu.enter().and_then(|_entered| change(gpu.runtime)))?)
 }
 
@@ -323,6 +324,7 @@ extern "C" fn get_device(ordinal: Option<&mut c_int>) -> c_int {
 extern "C" fn get_device_pci_attr(ordinal: c_int, attributes: Option<&mut PciAttributes>) -> c_int {
     entry(|| {
         let (attributes, pci) = (attributes.ok_or(BAD_PARAM)?, runtime_of(ordinal)?.describe(ordinal)?.pci);
+        pci.is_known().then_some(()).ok_or(Failure(ERR_NOT_AVAILABLE))?;
         *attributes =
             PciAttributes { domain: pci.domain as u16, bus: pci.bus, device: pci.device, function: pci.function };
         Ok(())

@@ -24,6 +24,7 @@ extern "C" fn register() -> c_int {
 
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const c_void {
+    guard((), || crate::loaded::check_for_twin().unwrap_or_else(|message| crate::warn!("{message}.")));
     IS_SELECTED.store(true, Relaxed);
     Release::current().pick((&raw const accelerator::MODULE).cast(), (&raw const accelerator::MODULE_6).cast())
 }

@@ -13,12 +13,12 @@ pub fn declare(ompi: &Ompi) {
     }
 }
 
-/// Open MPI asks every accelerator for a kind. With no GPU it gets one that no request can name.
+/// Open MPI asks every accelerator for a kind. With no GPU, and for OpenCL, which MPI has no name for, it gets one that no request can name.
 pub extern "C" fn get_memkind(kind: Option<&mut MaybeUninit<MemoryKind>>) {
     let name = match guard(None, device::expected_backend) {
         Some(Backend::Hip) => c"rocm",
         Some(Backend::Cuda) => c"cuda",
-        None => c"",
+        Some(Backend::OpenCl) | None => c"",
     };
     // SAFETY: they are C strings. Open MPI frees the copies.
     let [name, restrictors @ ..] =

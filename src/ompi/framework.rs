@@ -49,6 +49,7 @@ impl Ompi {
                     unsafe { (*selected.cast::<Component>()).name = padded("cuda") };
                 }
             }
+            Backend::OpenCl => {}
         }
     }
 }

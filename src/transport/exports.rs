@@ -63,7 +63,7 @@ impl Exports {
     #[cold]
     fn export(&mut self, segment: &Segment, at: &DeviceAddress) -> Option<IpcHandle> {
         let device::Allocation { base, size, id, is_managed, .. } = at.allocation;
-        if !settings::IPC.is_on() || size == 0 {
+        if !settings::IPC.is_on() || size == 0 || !at.gpu.runtime.shares_memory() {
             return None;
         }
         self.sweep(segment);

@@ -13,6 +13,8 @@ use crate::open_mpi::{Inventory, OpenMpi};
 pub enum Memory {
     Cuda,
     Rocm,
+    #[value(skip)]
+    Opencl,
     Host,
 }
 
@@ -21,6 +23,7 @@ impl From<Backend> for Memory {
         match backend {
             Backend::Cuda => Self::Cuda,
             Backend::Hip => Self::Rocm,
+            Backend::OpenCl => Self::Opencl,
         }
     }
 }
@@ -113,7 +116,7 @@ impl Peer {
         let variables = match memory {
             Memory::Cuda => "OMPI_MCA_opal_cuda_support=1 UCX_TLS=self,sm,cuda",
             Memory::Rocm => "UCX_TLS=self,sm,rocm",
-            Memory::Host => "OMPI_MCA_accelerator=null UCX_TLS=self,sm",
+            Memory::Host | Memory::Opencl => "OMPI_MCA_accelerator=null UCX_TLS=self,sm",
         };
         // The shell may hold the exports of `ferry env`.
         let stock = "env -u OMPI_MCA_opal_mca_base_component_path -u OMPI_MCA_accelerator -u OMPI_MCA_btl";
@@ -161,6 +164,7 @@ impl Choice {
     pub fn resolve(&self, inventory: &Inventory, memory: Memory, others: &[&str]) -> Result<Vec<Contender>> {
         let stock_support = match memory {
             Memory::Host => true,
+            Memory::Opencl => false,
             _ if self.emulate => false,
             Memory::Cuda => inventory.has_component("accelerator/cuda"),
             Memory::Rocm => inventory.has_component("accelerator/rocm"),

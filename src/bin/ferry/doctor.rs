@@ -138,6 +138,7 @@ impl Report {
                 let cure = match runtime.backend() {
                     Backend::Hip => "Check ROCR_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES, and your access to /dev/kfd.",
                     Backend::Cuda => "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU.",
+                    Backend::OpenCl => "Check OCL_ICD_VENDORS, and that clinfo lists a device with SVM.",
                 };
                 return self.warn(name, format!("{found}, but {why}"), cure);
             }
@@ -156,6 +157,7 @@ impl Report {
                 let cure = match runtime.backend() {
                     Backend::Hip => "Install the hiprtc and comgr of this ROCm.",
                     Backend::Cuda => "Update the NVIDIA driver.",
+                    Backend::OpenCl => "Install the compiler of this OpenCL runtime.",
                 };
                 self.warn("kernels", format!("{error}. The runtime's slower copies are used instead"), cure);
             }
@@ -209,7 +211,7 @@ impl Report {
 
 fn load_kernels(runtime: &'static dyn Runtime) -> device::Result<()> {
     let _entered = runtime.enter(runtime.open_device(0)?)?;
-    runtime.load_module(&kernels::COPY).map(drop)
+    runtime.load_module(&kernels::PACK).map(drop)
 }
 
 fn used_ipc(outcome: &Outcome) -> bool {

@@ -17,11 +17,11 @@ typedef struct {
 } PatternArgs;
 
 KERNEL(bench_fill, PatternArgs) {
-    u8 *data = SPAN(args.address, args.bytes);
+    GLOBAL u8 *data = SPAN(args.address, args.bytes);
     FOR_EACH(word, (args.bytes + 3) / 4) {
         u32 value = pattern(args.first_word + word) + (u32)args.offset;
         if (word < args.bytes / 4) {
-            ((u32 *)data)[word] = value;
+            ((GLOBAL u32 *)data)[word] = value;
         } else {
             for (u32 byte = 0; byte < args.bytes % 4; byte++) data[word * 4 + byte] = (u8)(value >> (8 * byte));
         }
@@ -29,12 +29,12 @@ KERNEL(bench_fill, PatternArgs) {
 }
 
 KERNEL(bench_verify, PatternArgs) {
-    const u8 *data = SPAN(args.address, args.bytes);
+    const GLOBAL u8 *data = SPAN(args.address, args.bytes);
     u32 wrong = 0;
     FOR_EACH(word, (args.bytes + 3) / 4) {
         u32 value = pattern(args.first_word + word) + (u32)args.offset;
         if (word < args.bytes / 4) {
-            wrong += ((const u32 *)data)[word] != value;
+            wrong += ((const GLOBAL u32 *)data)[word] != value;
         } else {
             u32 differs = 0;
             for (u32 byte = 0; byte < args.bytes % 4; byte++)
@@ -53,8 +53,8 @@ typedef struct {
 /* A cell holds its pattern plus an age. Its next age is one more than its two neighbours' ages less its own. */
 KERNEL(bench_stencil, StencilArgs) {
     const u64 plane_words = args.plane_words;
-    const u32 *from = (const u32 *)SPAN(args.from, (args.planes + 2) * plane_words * 4);
-    u32 *to = (u32 *)SPAN(args.to, (args.planes + 2) * plane_words * 4);
+    const GLOBAL u32 *from = (const GLOBAL u32 *)SPAN(args.from, (args.planes + 2) * plane_words * 4);
+    GLOBAL u32 *to = (GLOBAL u32 *)SPAN(args.to, (args.planes + 2) * plane_words * 4);
     FOR_EACH(owned, args.planes * plane_words) {
         u64 cell = owned + plane_words, word = args.first_word + owned;
         u64 below = word >= plane_words ? word - plane_words : word + args.ring_words - plane_words;

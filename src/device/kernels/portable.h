@@ -1,5 +1,5 @@
 /* The dialect that every kernel is written in: plain C plus these names.
- * This file defines them for CUDA and HIP; the emulator has its own definitions for the host.
+ * This file defines them for CUDA and HIP; opencl.h does for OpenCL, and the emulator for the host.
  * Kernels work with any number of blocks and threads, and no block waits for another. */
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -26,6 +26,8 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 /* Returns the old value of a u32. */
 #define ATOMIC_ADD(pointer, value) atomicAdd(pointer, value)
 
+/* Belongs in the type of every pointer to device memory, for OpenCL. */
+#define GLOBAL
 /* Addresses travel as u64. These make a pointer to `bytes` bytes, or to one `Type`, at an address. */
 #define SPAN(address, bytes) ((u8 *)(address))
 #define AT(Type, address) ((Type *)SPAN(address, sizeof(Type)))

@@ -21,7 +21,7 @@ typedef struct {
 } ReduceArgs;
 
 typedef struct {
-    u8 *inputs[MOST_OPERANDS], *outputs[MOST_OPERANDS];
+    GLOBAL u8 *inputs[MOST_OPERANDS], *outputs[MOST_OPERANDS];
 } Operands;
 
 typedef union {
@@ -38,35 +38,35 @@ typedef union {
 } Word;
 
 /* Unrolled, so that a word stays in registers. */
-#if defined(__CUDACC_RTC__) || defined(__HIP__)
+#if defined(__CUDACC_RTC__) || defined(__HIP__) || defined(__OPENCL_VERSION__)
 #define EACH(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
 #else
 #define EACH(i, count) for (u32 i = 0; i < (count); i++)
 #endif
 
-DEVICE_FN Word load_word(const u8 *from, u32 mask, u32 alignment) {
+DEVICE_FN Word load_word(const GLOBAL u8 *from, u32 mask, u32 alignment) {
     Word word;
     if (mask == 0xffff && alignment >= 16) {
-        word.whole = *(const u128 *)from;
+        word.whole = *(const GLOBAL u128 *)from;
         return word;
     }
     EACH(quarter, 4) {
         u32 value = 0;
-        if ((mask >> 4 * quarter & 15) == 15 && alignment >= 4) value = ((const u32 *)from)[quarter];
+        if ((mask >> 4 * quarter & 15) == 15 && alignment >= 4) value = ((const GLOBAL u32 *)from)[quarter];
         else EACH(i, 4) if (mask >> (4 * quarter + i) & 1) value |= (u32)from[4 * quarter + i] << 8 * i;
         word.u32s[quarter] = value;
     }
     return word;
 }
 
-DEVICE_FN void store_word(u8 *to, Word word, u32 mask, u32 alignment) {
+DEVICE_FN void store_word(GLOBAL u8 *to, Word word, u32 mask, u32 alignment) {
     if (mask == 0xffff && alignment >= 16) {
-        *(u128 *)to = word.whole;
+        *(GLOBAL u128 *)to = word.whole;
         return;
     }
     EACH(quarter, 4) {
         const u32 value = word.u32s[quarter];
-        if ((mask >> 4 * quarter & 15) == 15 && alignment >= 4) ((u32 *)to)[quarter] = value;
+        if ((mask >> 4 * quarter & 15) == 15 && alignment >= 4) ((GLOBAL u32 *)to)[quarter] = value;
         else EACH(i, 4) if (mask >> (4 * quarter + i) & 1) to[4 * quarter + i] = (u8)(value >> 8 * i);
     }
 }

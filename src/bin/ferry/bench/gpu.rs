@@ -121,7 +121,7 @@ impl Gpu {
         };
         let grid = Grid { blocks: items.div_ceil(THREADS).min(self.most_blocks) as u32, threads: THREADS as u32 };
         // SAFETY: the callers wait for the kernel, and their contract covers its arguments.
-        Ok(unsafe { self.runtime.launch(kernel, grid, std::ptr::from_ref(args).cast(), self.stream) }?)
+        Ok(unsafe { self.runtime.launch(kernel, grid, device::bytes_of(args), self.stream) }?)
     }
 
     pub fn upload(&self, to: Span, values: &[i32]) -> Result<()> {
