@@ -1,5 +1,6 @@
 //! Moves device data between the ranks of a node, once MPI has matched the two ends.
 
+mod belt;
 mod buffer;
 mod direct;
 mod exports;

@@ -1,6 +1,7 @@
 //! What a rank needs to work on its peers' device memory: their segments, mappings of their allocations, and a queue for
 //! each of its own GPUs, whose progress they can watch.
 
+use super::belt::Belts;
 use super::buffer::{Buffer, DeviceAddress};
 use super::exports::{Exports, SharedAddress};
 use super::mappings::{Mapper, MappingKey, Mappings};
@@ -82,6 +83,7 @@ pub struct Node {
     queues: Vec<Queue>,
     /// Staging areas by address, with the GPU that pinned each if that worked.
     pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
+    pub(super) belts: Belts,
     /// Work has been queued on a GPU where it matters who used it last.
     pub(super) has_used_shared_gpu: bool,
     /// By how many the copies that this rank has left to their senders outnumber its own sends.
@@ -100,6 +102,7 @@ impl Node {
             postponed_closings: 0,
             queues: Vec::new(),
             pinned_areas: Vec::new(),
+            belts: Belts::default(),
             has_used_shared_gpu: false,
             handed_over: 0,
         })

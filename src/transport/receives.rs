@@ -6,6 +6,7 @@ use super::exports::SharedAddress;
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::report_failure;
 use super::segment::Segment;
+use super::staging::Flow;
 use super::ticket::{PARKED_BYTES, Phase, Token, Use, prefetch_to_write};
 use super::worklist::Step;
 use crate::device::{Gpu, Result, Status};
@@ -24,7 +25,7 @@ pub struct Receive<Request> {
     /// An open copy is left to the sender until then.
     take_back_at: u64,
     direct: DirectCopy,
-    staged_bytes: usize,
+    flow: Flow,
 }
 
 impl<Request> Receive<Request> {
@@ -45,7 +46,7 @@ impl<Request> Receive<Request> {
             has_told_sender: false,
             take_back_at: 0,
             direct: DirectCopy::default(),
-            staged_bytes: 0,
+            flow: Flow::default(),
         })
     }
 
@@ -81,6 +82,7 @@ impl<Request> Receive<Request> {
             Phase::Staging => self.unstage(node),
             Phase::Done => Ok(self.count_direct()),
             Phase::Failed => {
+                self.flow.end(&mut node.belts, false);
                 self.tell_sender();
                 Ok(false)
             }
@@ -206,13 +208,13 @@ impl<Request> Receive<Request> {
 
     fn unstage(&mut self, node: &mut Node) -> std::result::Result<bool, Step> {
         node.pin_area(&self.sender.staging, &self.buffer);
-        match self.ticket.ticket.lane.empty(&self.sender.staging, &self.buffer, self.staged_bytes) {
-            Ok(0) => Err(Step::Waiting),
-            Ok(bytes) if self.staged_bytes + bytes < self.message_bytes => {
-                self.staged_bytes += bytes;
-                Err(Step::Moved)
+        match self.flow.empty(&mut node.belts, &self.ticket.ticket.lane, &self.sender.staging, &self.buffer) {
+            Ok(false) => Err(Step::Waiting),
+            Ok(true) if !self.flow.has_carried(self.message_bytes) => Err(Step::Moved),
+            last => {
+                self.flow.end(&mut node.belts, last.is_ok());
+                Ok(self.end_staged(last.map(drop)))
             }
-            last => Ok(self.end_staged(last.map(drop))),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::buffer::Buffer;
 use super::direct::{DirectCopy, End};
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
-use super::staging::LANES;
+use super::staging::{Flow, LANES};
 use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
 use super::worklist::{Step, Worklist};
 use super::{Outcomes, report_failure};
@@ -34,7 +34,7 @@ struct Send<Request> {
     is_parked: bool,
     direct: DirectCopy,
     lane: Option<usize>,
-    staged_bytes: usize,
+    flow: Flow,
 }
 
 pub struct Sends<Request> {
@@ -106,8 +106,16 @@ impl<Request: Copy> Sends<Request> {
         ticket.source.set(source);
         let ticket = Use::begin(ticket);
         let (request, direct) = (Some(request), DirectCopy::default());
-        self.pending[index] =
-            Some(Send { request, ticket, buffer, receiver, is_parked: false, direct, lane: None, staged_bytes: 0 });
+        self.pending[index] = Some(Send {
+            request,
+            ticket,
+            buffer,
+            receiver,
+            is_parked: false,
+            direct,
+            lane: None,
+            flow: Flow::default(),
+        });
 
         if let Some(device) = buffer.device().filter(|device| takes_turns(device.gpu)) {
             // The copy may be handed to this rank, and loading the kernel then would outlast the receiver's patience.
@@ -212,6 +220,7 @@ impl<Request: Copy> Sends<Request> {
                 outcomes.push((request, succeeded));
             }
             self.free_lanes.extend(send.lane);
+            send.flow.end(&mut node.belts, succeeded);
             self.vacant.extend(succeeded.then_some(index));
             self.pending[index] = None;
             Step::Ended
@@ -243,9 +252,9 @@ impl<Request> Send<Request> {
             Phase::Staging => Err(self.stage(node, free_lanes)),
             Phase::Done => {
                 // The receiver has fetched it into host memory, unless it went through this rank's segment.
-                let fetched = self.ticket.ticket.accepted_bytes.get().saturating_sub(self.staged_bytes);
+                let fetched = self.ticket.ticket.accepted_bytes.get().saturating_sub(self.flow.bytes);
                 stats::IPC_BYTES.add(if self.is_parked { 0 } else { fetched });
-                stats::STAGED_BYTES.add(self.staged_bytes);
+                stats::STAGED_BYTES.add(self.flow.bytes);
                 Ok(true)
             }
             Phase::Failed => Ok(false),
@@ -278,9 +287,9 @@ impl<Request> Send<Request> {
         self.lane = self.lane.or_else(|| free_lanes.pop());
         let Some(lane) = self.lane else { return Step::Waiting };
         node.pin_area(&node.own.staging, &self.buffer);
-        match self.ticket.ticket.lane.fill(&node.own.staging, lane, &self.buffer, self.staged_bytes) {
-            Ok(0) => return Step::Waiting,
-            Ok(bytes) => self.staged_bytes += bytes,
+        match self.flow.fill(&mut node.belts, &self.ticket.ticket.lane, (&node.own.staging, lane), &self.buffer) {
+            Ok(false) => return Step::Waiting,
+            Ok(true) => {}
             Err(error) => {
                 report_failure(&error);
                 self.ticket.set(Phase::Failed);

@@ -1,16 +1,18 @@
 //! The route through host memory, for data that no rank can copy directly. The sender fills chunks of a lane in its
 //! segment while the receiver empties them.
 
+use super::belt::{Belt, Belts};
 use super::buffer::Buffer;
 use super::segment::SharedBytes;
 use crate::device::{Error, Result};
+use crate::settings;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 pub const CHUNK_BYTES: usize = 512 << 10;
 /// So many messages can be staged at a time.
 pub const LANES: usize = 3;
-const CHUNKS_PER_LANE: usize = 3;
+pub const CHUNKS_PER_LANE: usize = 3;
 
 #[repr(C)]
 pub struct StagingArea {
@@ -23,8 +25,8 @@ pub struct StagingArea {
 #[repr(C)]
 pub struct Lane {
     index: AtomicUsize,
-    filled: AtomicU64,
-    emptied: AtomicU64,
+    filled: AtomicUsize,
+    emptied: AtomicUsize,
     lengths: [AtomicUsize; CHUNKS_PER_LANE],
 }
 
@@ -34,35 +36,154 @@ impl Lane {
         self.filled.store(0, Relaxed);
         self.emptied.store(0, Relaxed);
     }
+}
 
-    /// Fills the next chunk if one is free, from `offset` of the buffer, and returns how many bytes that was.
-    pub fn fill(&self, area: &StagingArea, index: usize, buffer: &Buffer, offset: usize) -> Result<usize> {
-        let filled = self.filled.load(Relaxed);
-        if offset == buffer.bytes() || filled.wrapping_sub(self.emptied.load(Acquire)) >= CHUNKS_PER_LANE as u64 {
-            return Ok(0);
-        }
-        let chunk = filled as usize % CHUNKS_PER_LANE;
-        // SAFETY: the receiver has emptied this chunk, and waits for `filled`.
-        let length = buffer.read(offset, unsafe { area.lanes[index][chunk].borrow() })?;
-        self.index.store(index, Relaxed);
-        self.lengths[chunk].store(length, Relaxed);
-        self.filled.store(filled + 1, Release);
-        Ok(length)
+/// One end of a staged message. With a belt the GPU's copies run beside each other and the CPU; without one each
+/// copy has ended as soon as it has started.
+#[derive(Default)]
+pub struct Flow {
+    belt: Option<Box<Belt>>,
+    /// Chunks whose copy has started, and is known to have ended.
+    started: usize,
+    ended: usize,
+    /// The bytes in the chunks that have started.
+    pub bytes: usize,
+}
+
+/// Short messages are cut up too, so that the two ranks work at the same time. The pieces come out alike, since a
+/// short upload would wait for its turn on a time-sliced GPU.
+fn piece_bytes(buffer: &Buffer) -> usize {
+    if buffer.array().is_some() {
+        // Each piece would cost a launch.
+        return CHUNK_BYTES;
+    }
+    let (bytes, least) = (buffer.bytes(), settings::STAGING_PIECE.bytes());
+    let pieces = (bytes / least).clamp(1, 2 * CHUNKS_PER_LANE).max(bytes.div_ceil(CHUNK_BYTES));
+    bytes.div_ceil(pieces).next_multiple_of(256)
+}
+
+impl Flow {
+    fn twin(&self, chunk: usize) -> Option<usize> {
+        self.belt.as_ref()?.twin(chunk % CHUNKS_PER_LANE)
     }
 
-    /// Empties the next chunk if one is full, to `offset` of the buffer, and returns how many bytes that was.
-    pub fn empty(&self, area: &StagingArea, buffer: &Buffer, offset: usize) -> Result<usize> {
-        let emptied = self.emptied.load(Relaxed);
-        if emptied == self.filled.load(Acquire) {
-            return Ok(0);
+    fn has_next_ended(&self) -> Result<bool> {
+        let belt = self.belt.as_ref().filter(|_| self.ended < self.started);
+        belt.map_or(Ok(self.ended < self.started), |belt| belt.has_ended(self.ended % CHUNKS_PER_LANE))
+    }
+
+    /// The sender's step, which returns whether anything moved.
+    pub fn fill(
+        &mut self,
+        belts: &mut Belts,
+        lane: &Lane,
+        chunks: (&StagingArea, usize),
+        from: &Buffer,
+    ) -> Result<bool> {
+        let ((area, index), before, piece) = (chunks, (self.started, self.ended), piece_bytes(from));
+        let emptied = lane.emptied.load(Acquire);
+        if self.started == 0 {
+            self.belt = belts.take(from, from.bytes());
+            lane.index.store(index, Relaxed);
         }
-        let chunk = emptied as usize % CHUNKS_PER_LANE;
-        let (lane, length) = (area.lanes.get(self.index.load(Relaxed)), self.lengths[chunk].load(Relaxed));
-        // SAFETY: the sender has filled this chunk, and waits for `emptied`.
-        let data = lane.and_then(|lane| unsafe { lane[chunk].borrow() }.get(..length));
-        buffer
-            .write(offset, data.ok_or_else(|| Error::Unavailable("the sender's shared memory is corrupt".into()))?)?;
-        self.emptied.store(emptied + 1, Release);
-        Ok(length)
+        let chunk = |number: usize| &area.lanes[index][number % CHUNKS_PER_LANE];
+
+        // A twin is free as soon as its data is in the lane.
+        let freed = if self.twin(0).is_some() { self.ended } else { emptied };
+        let mut length = 0;
+        while self.bytes < from.bytes() && self.started.wrapping_sub(freed) < CHUNKS_PER_LANE {
+            length = piece.min(from.bytes() - self.bytes);
+            if let Some((belt, device)) = self.belt.as_ref().zip(from.device()) {
+                let to = self.twin(self.started).unwrap_or(std::ptr::from_ref(chunk(self.started)) as usize);
+                // SAFETY: the place is free, holds a piece, and is not used until the copy has ended.
+                unsafe { belt.start(self.started % CHUNKS_PER_LANE, to, device.address + self.bytes, length) }?;
+            } else {
+                // SAFETY: the receiver has emptied this chunk, and waits for `filled`.
+                length = from.read(self.bytes, unsafe { chunk(self.started).borrow() }.split_at_mut(length).0)?;
+            }
+            (self.started, self.bytes) = (self.started + 1, self.bytes + length);
+            if self.belt.is_none() {
+                break;
+            }
+        }
+
+        if self.ended.wrapping_sub(emptied) < CHUNKS_PER_LANE && self.has_next_ended()? {
+            if self.belt.is_some() {
+                length = piece.min(from.bytes() - self.ended * piece);
+            }
+            if let Some(twin) = self.twin(self.ended) {
+                // SAFETY: the twin holds the piece. The receiver has emptied the chunk, and waits for `filled`.
+                unsafe { chunk(self.ended).borrow().as_mut_ptr().copy_from_nonoverlapping(twin as *const u8, length) };
+            }
+            lane.lengths[self.ended % CHUNKS_PER_LANE].store(length, Relaxed);
+            self.ended += 1;
+            lane.filled.store(self.ended, Release);
+        }
+        Ok(before != (self.started, self.ended))
+    }
+
+    /// The receiver's step, which returns whether anything moved. It drops what does not fit.
+    pub fn empty(&mut self, belts: &mut Belts, lane: &Lane, area: &StagingArea, to: &Buffer) -> Result<bool> {
+        let before = (self.started, self.ended);
+        if self.started < lane.filled.load(Acquire) && self.started - self.ended < CHUNKS_PER_LANE {
+            let slot = self.started % CHUNKS_PER_LANE;
+            let (chunks, length) = (area.lanes.get(lane.index.load(Relaxed)), lane.lengths[slot].load(Relaxed));
+            // SAFETY: the sender has filled this chunk, and waits for `emptied`.
+            let data = chunks.and_then(|chunks| unsafe { chunks[slot].borrow() }.get(..length));
+            let data = data.ok_or_else(|| Error::Unavailable("the sender's shared memory is corrupt".into()))?;
+            if self.started == 0 {
+                self.belt = belts.take(to, length);
+            }
+            self.upload(slot, &data[..length.min(to.bytes().saturating_sub(self.bytes))], to)?;
+            (self.started, self.bytes) = (self.started + 1, self.bytes + length);
+        }
+        while self.has_next_ended()? {
+            self.ended += 1;
+        }
+        let has_moved = before != (self.started, self.ended);
+        if has_moved {
+            lane.emptied.store(if self.twin(0).is_some() { self.started } else { self.ended }, Release);
+        }
+        Ok(has_moved)
+    }
+
+    fn upload(&self, slot: usize, data: &[u8], to: &Buffer) -> Result<()> {
+        let Some((belt, device)) = self.belt.as_ref().zip(to.device()).filter(|_| !data.is_empty()) else {
+            return to.write(self.bytes, data);
+        };
+        // SAFETY: the twin holds a chunk, and its last copy has ended.
+        let twin = belt.twin(slot).inspect(|twin| unsafe { data.as_ptr().copy_to(*twin as *mut u8, data.len()) });
+        // SAFETY: neither the twin nor the chunk is used again until the copy has ended.
+        unsafe { belt.start(slot, device.address + self.bytes, twin.unwrap_or(data.as_ptr() as usize), data.len()) }
+    }
+
+    pub fn has_carried(&self, bytes: usize) -> bool {
+        self.bytes >= bytes && self.ended == self.started
+    }
+
+    /// Must come before the buffer goes back to its owner.
+    #[inline]
+    pub fn end(&mut self, belts: &mut Belts, has_succeeded: bool) {
+        if let Some(belt) = self.belt.take() {
+            belts.give_back(belt, has_succeeded);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::Place;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn pieces_fit_a_chunk_and_the_last_is_not_short(bytes in prop_oneof![1..1usize << 20, 1..1usize << 25]) {
+            // SAFETY: it is never read.
+            let piece = piece_bytes(&unsafe { Buffer::new(Place::Host(0), bytes) });
+            prop_assert!((1..=CHUNK_BYTES).contains(&piece));
+            prop_assert!((bytes - 1) % piece >= piece.min(bytes) / 2);
+        }
     }
 }
