@@ -9,7 +9,7 @@ fn the_header_is_current() {
     emulator_only!();
     let config = cbindgen::Config::from_file(repository().join("cbindgen.toml")).unwrap();
     let (current, committed) = (scratch("ferry.h"), repository().join("ffi/ferry.h"));
-    let builder = cbindgen::Builder::new().with_config(config).with_src(repository().join("src/api.rs"));
+    let builder = cbindgen::Builder::new().with_config(config).with_src(repository().join("src/api/mod.rs"));
     builder.generate().unwrap().write_to_file(&current);
     let is_current = fs::read(&current).unwrap() == fs::read(&committed).unwrap();
     assert!(is_current, "the header is out of date. Run: cp {current:?} {committed:?}");
