@@ -1,5 +1,6 @@
 /* The GPU runtime, loaded by name so that one binary serves every machine.
- * FERRY_TEST_RUNTIME is hip (the default; the emulator is one), cuda, or host, where "device" memory is malloc's. */
+ * FERRY_TEST_RUNTIME is hip (the default; the emulator is one), cuda, opencl (tests/api/opencl_runtime.c), or host, where
+ * "device" memory is malloc's. */
 #pragma once
 #include "check.h"
 
@@ -28,8 +29,9 @@ static inline bool has_gpu(void) { return !runtime_is("host"); }
 static inline void *gpu_library(void) {
     static const char *const hip[] = {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", NULL};
     static const char *const cuda[] = {"libcudart.so.12", "libcudart.so.13", "libcudart.so", NULL};
+    static const char *const opencl[] = {"libtest_opencl.so", NULL};
     static _Thread_local void *library;
-    for (const char *const *name = runtime_is("cuda") ? cuda : hip; !library && *name; name++)
+    for (const char *const *name = runtime_is("cuda") ? cuda : runtime_is("opencl") ? opencl : hip; !library && *name; name++)
         library = dlopen(*name, RTLD_NOW | RTLD_LOCAL);
     if (!library) FAIL("no GPU runtime: %s", dlerror());
     return library;
@@ -40,7 +42,7 @@ static inline void *gpu_function(const char *name) {
     if (cuda && !strcmp(name, "HostMalloc")) name = "HostAlloc";
     if (cuda && !strcmp(name, "HostFree")) name = "FreeHost";
     char symbol[64];
-    snprintf(symbol, sizeof symbol, "%s%s", cuda ? "cuda" : "hip", name);
+    snprintf(symbol, sizeof symbol, "%s%s", cuda ? "cuda" : runtime_is("opencl") ? "opencl" : "hip", name);
     void *function = dlsym(gpu_library(), symbol);
     if (!function) FAIL("the runtime lacks %s", symbol);
     return function;

@@ -9,7 +9,7 @@ use std::{env, fs, process};
 
 use parking_lot::Mutex;
 
-const C_FLAGS: [&str; 6] = ["-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
+pub const C_FLAGS: [&str; 6] = ["-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"];
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -83,10 +83,11 @@ pub fn python() -> Option<PathBuf> {
     import.is_ok_and(|output| output.status.success()).then_some(python)
 }
 
-/// The words that start a program. A name that ends in `.py` is in tests/python.
+/// The words that start a program. A name that ends in `.py` is in tests/python, and a path is already built.
 pub fn launch(name: &str) -> Vec<PathBuf> {
     match name.ends_with(".py") {
         true => vec![python().unwrap(), repository().join("tests/python").join(name)],
+        false if Path::new(name).is_absolute() => vec![name.into()],
         false => vec![program(name)],
     }
 }

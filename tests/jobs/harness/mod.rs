@@ -1,5 +1,7 @@
 //! Builds ferry and the programs of tests/mpi, runs them as jobs, and reads what they print.
 
+#[macro_use]
+pub mod api;
 pub mod build;
 mod job;
 mod outcome;

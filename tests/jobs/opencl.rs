@@ -1,0 +1,96 @@
+//! The OpenCL back end: the programs of tests/mpi on SVM and USM, and tests/api/contexts.c.
+
+use crate::harness::{Job, MIB, Outcome, api};
+
+pub const AMD_QUERIES: &str = "cl_amd_device_attribute_query";
+
+pub fn contexts(cases: &[&'static str], extensions: &str) -> Job {
+    let program = api::built("tests/api/contexts.c", "contexts");
+    Job::new(program.into_os_string().into_string().unwrap().leak(), cases).on_opencl(extensions)
+}
+
+/// What tests/api/layer.c was asked to do.
+pub fn layer_lines(outcome: &Outcome) -> Vec<&str> {
+    outcome.stderr.lines().filter_map(|line| line.strip_prefix("layer: ")).collect()
+}
+
+#[test]
+fn long_messages_are_staged_and_pipelined() {
+    needs_opencl!();
+    let outcome = Job::new("routes", &["large_messages"]).on_opencl("").rank_env(1, "FERRY_TEST_DEVICE", last()).run();
+    let staged = outcome.stat(0, "staged_bytes");
+    outcome.each_has("staged_bytes", 4 * MIB..).each_has("pipelined_bytes", staged..=staged);
+    outcome.each_has("ipc_bytes", ..=0).said_nothing();
+}
+
+/// PoCL has two devices, and a real machine may have one.
+fn last() -> u8 {
+    crate::harness::real_runtime().is_none().into()
+}
+
+#[test]
+fn random_traffic_between_svm_usm_and_host_memory_arrives() {
+    needs_opencl!();
+    let job = Job::new("random", &["one_thread", "several_threads"]).ranks(3).env("FERRY_TEST_ROUNDS", 12);
+    let outcome = job.on_opencl("").run();
+    outcome.each_has("pipelined_bytes", 1..).total_is("packed_bytes", 1..).each_has("pinned_bytes", ..=64 * MIB);
+    outcome.said_nothing();
+}
+
+#[test]
+fn usm_is_device_memory_without_being_registered() {
+    needs_opencl!();
+    let outcome = Job::new("reported", &["pool_memory", "managed_memory"]).on_opencl("").run();
+    outcome.each_has("pipelined_bytes", MIB..).said_nothing();
+}
+
+#[test]
+fn datatypes_are_packed_by_kernel() {
+    needs_opencl!();
+    let job = Job::new("datatypes", &["random_types", "device_pairs", "bottom", "truncated", "pack_and_unpack"]);
+    let outcome = job.env("FERRY_TEST_ROUNDS", 20).on_opencl("").run();
+    outcome.each_has("packed_bytes", 15 * MIB..).each_has("tables", 2..).said_nothing();
+}
+
+#[test]
+fn the_network_stages_through_the_table() {
+    needs_opencl!();
+    let job = Job::new("routes", &["small_messages", "large_messages"]).mca("btl", "self,tcp");
+    job.on_opencl("").run().each_has("staged_bytes", 4 * MIB..).each_has("pipelined_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn contexts_and_ranges_come_and_go() {
+    needs_opencl!();
+    let cases = ["ranges", "detaching_releases_the_context", "one_context_for_all_devices"];
+    contexts(&cases, "").run().each_has("packed_bytes", 3 * MIB..=3 * MIB).said_nothing();
+}
+
+#[test]
+fn another_back_end_refuses_a_context() {
+    needs_opencl!();
+    contexts(&["refused_under_another_back_end"], "").ranks(1).param("backend", "hip").run();
+}
+
+#[test]
+fn the_suggested_size_shapes_launches_only_where_it_is_offered() {
+    emulator_only!();
+    needs_opencl!();
+    for (extensions, size) in [("cl_khr_suggested_local_work_size", 32), ("none", 256)] {
+        let outcome = contexts(&["one_context_for_all_devices"], extensions).run();
+        let launches: Vec<_> = layer_lines(&outcome).into_iter().filter(|line| line.starts_with("launch")).collect();
+        assert_eq!(launches, vec![format!("launch in groups of {size}"); 4], "{outcome}");
+    }
+}
+
+#[test]
+fn the_table_has_the_pci_address_of_either_query() {
+    emulator_only!();
+    needs_opencl!();
+    for (extensions, address) in
+        [("cl_khr_pci_bus_info", "0002:41:03.1"), (AMD_QUERIES, "0000:41:03.1"), ("", "unknown")]
+    {
+        let outcome = contexts(&["pci_address"], extensions).ranks(1).run();
+        assert!(outcome.stdout.contains(&format!("pci {address}\n")), "{outcome}");
+    }
+}
