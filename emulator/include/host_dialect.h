@@ -62,12 +62,15 @@ DEVICE_FN u8 *emulator_span(u64 address, u64 bytes, u64 alignment) {
 #define YIELD() ferry_emulator_yield()
 #define FENCE_DEVICE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define FENCE_SYSTEM() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define FORGET_PEER_DATA() BARRIER()
 #define ATOMIC_ADD(pointer, value) __atomic_fetch_add(pointer, value, __ATOMIC_SEQ_CST)
 #define NOW_NS() ferry_emulator_now()
 
 #define GLOBAL
 #define SPAN(address, bytes) emulator_span((u64)(address), bytes, 1)
 #define AT(Type, address) ((Type *)emulator_span((u64)(address), sizeof(Type), _Alignof(Type)))
+
+DEVICE_FN void store_through_u128(u128 *to, const u128 *from) { *to = *from; }
 
 DEVICE_FN u128 load_fresh_u128(const u128 *from) {
     typedef u64 pair __attribute__((vector_size(16)));

@@ -148,7 +148,8 @@ KERNEL(copy_ring, CopyArgs) {
         if (ready > 0) {
             if (BLOCK == 0)
                 for (u32 half = THREAD; half < 2 * ready; half += THREADS)
-                    ((u128 *)state->relayed)[(2 * next + half) % (2 * RING_JOBS)] = shared->fetched.halves[half];
+                    store_through_u128((u128 *)state->relayed + (2 * next + half) % (2 * RING_JOBS), &shared->fetched.halves[half]);
+            FORGET_PEER_DATA();
             for (u32 job = 0; job < ready; job++)
                 if (has_own_part(&jobs[job], next + job)) copy_own_part(&jobs[job]);
             BARRIER();

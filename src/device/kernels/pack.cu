@@ -66,6 +66,7 @@ DEVICE_FN u64 address_of(const Side *side, u64 offset) {
 }
 
 KERNEL(pack_copy, PackArgs) {
+    FORGET_PEER_DATA();
     const u64 word = args.word_bytes, step = (u64)BLOCKS * THREADS * word;
     for (u64 offset = ((u64)BLOCK * THREADS + THREAD) * word; offset < args.bytes; offset += step) {
         const u64 from = address_of(&args.from, offset), to = address_of(&args.to, offset);

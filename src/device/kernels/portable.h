@@ -21,7 +21,6 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define BARRIER() __syncthreads()
 /* Belongs in every loop that waits for the host. */
 #define YIELD() ((void)0)
-#define FENCE_DEVICE() __threadfence()
 #define FENCE_SYSTEM() __threadfence_system()
 /* Returns the old value of a u32. */
 #define ATOMIC_ADD(pointer, value) atomicAdd(pointer, value)
@@ -33,8 +32,27 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define AT(Type, address) ((Type *)SPAN(address, sizeof(Type)))
 
 #ifdef __HIP__
-/* The constant clock of AMD's data-centre GPUs ticks at 100 MHz. */
+/* The constant clock ticks at 25 MHz up to MI250, and at 100 MHz on later GPUs. */
+#if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
+#define NOW_NS() ((u64)wall_clock64() * 40)
+#else
 #define NOW_NS() ((u64)wall_clock64() * 10)
+#endif
+
+/* The copy engines and the CPU may not see what is only in the L2 cache, so the device's scope is not enough. */
+#define FENCE_DEVICE() __threadfence_system()
+/* The whole block does this before it reads a peer's memory. The L2 cache keeps such lines from earlier reads, and a
+ * launch does not drop them. */
+#define FORGET_PEER_DATA()                                             \
+    do {                                                               \
+        if (THREAD == 0) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); \
+        BARRIER();                                                     \
+    } while (0)
+
+/* For data that other blocks poll. An MI300 has an L2 cache for each die, where a plain store would stay. */
+DEVICE_FN void store_through_u128(u128 *to, const u128 *from) {
+    ((volatile u64 *)to)[0] = from->low, ((volatile u64 *)to)[1] = from->high;
+}
 
 DEVICE_FN u128 load_fresh_u128(const u128 *from) {
     u128 value = {((const volatile u64 *)from)[0], ((const volatile u64 *)from)[1]};
@@ -47,6 +65,9 @@ DEVICE_FN u64 global_timer(void) {
     return now;
 }
 #define NOW_NS() global_timer()
+#define FENCE_DEVICE() __threadfence()
+#define FORGET_PEER_DATA() ((void)0)
+#define store_through_u128(to, from) (*(to) = *(from))
 
 /* Reads past the multiprocessor's cache, which may hold what an earlier message left there. */
 DEVICE_FN u128 load_fresh_u128(const u128 *from) {

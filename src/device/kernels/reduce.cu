@@ -148,6 +148,7 @@ DEVICE_FN Word combine(u32 operation, u32 element, Word left, Word right) {
 
 KERNEL(reduce, ReduceArgs) {
     BLOCK_SHARED(Operands, operands);
+    FORGET_PEER_DATA();
     for (u32 k = THREAD; k < args.input_count; k += THREADS) operands->inputs[k] = SPAN(args.inputs[k], args.bytes);
     for (u32 k = THREAD; k < args.output_count; k += THREADS)
         operands->outputs[k] = args.outputs[k] ? SPAN(args.outputs[k], args.bytes) : 0;
