@@ -162,6 +162,9 @@ extern "C" fn ferry_emulator_translate(address: usize, bytes: usize, alignment: 
     }
     let removals = REMOVALS.load(SeqCst);
     let Some(region) = memory::find(address) else { illegal("which is neither device nor pinned memory") };
+    if region.on_device(address) != address {
+        illegal("which is the host's address of registered memory; ask hipHostGetDevicePointer");
+    }
     if !region.holds(address, bytes) {
         illegal(&format!("past the end of the {} bytes at {:#x}", region.bytes, region.start));
     }

@@ -16,6 +16,7 @@ use crate::device::Device;
 use crate::error::{Error, Result, fault, require};
 use crate::ledger::{Block, GRANULE};
 use crate::settings::SETTINGS;
+use crate::stream::Marker;
 
 /// What uninitialised memory starts with, since hardware does not promise zeros.
 pub const GARBAGE: u8 = 0xA5;
@@ -43,6 +44,8 @@ pub enum Kind {
     Managed,
     Pinned,
     Registered,
+    /// Registered memory, at its address for kernels.
+    Aliased,
 }
 
 pub struct Region {
@@ -56,6 +59,10 @@ pub struct Region {
     pub sync_memops: AtomicBool,
     /// How often imported memory is open.
     pub opens: AtomicU32,
+    /// The end of the last queued copy from or to imported memory.
+    pub last_copy: Mutex<Option<Marker>>,
+    /// Registered memory is known by two addresses, and kernels may use only the second. Each region names the other.
+    twin: Option<usize>,
     removed: AtomicBool,
     mapping: Option<MmapRaw>,
     pub block: Option<Block>,
@@ -73,6 +80,8 @@ impl Region {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             sync_memops: AtomicBool::new(false),
             opens: AtomicU32::new(1),
+            last_copy: Mutex::default(),
+            twin: None,
             removed: AtomicBool::new(false),
             mapping: None,
             block: None,
@@ -81,7 +90,17 @@ impl Region {
 
     /// Where the bytes at `start` really are. They stay mapped for as long as the region is referred to.
     pub fn backing(&self) -> usize {
-        self.mapping.as_ref().map_or(self.start, |mapping| mapping.as_mut_ptr() as usize)
+        self.mapping.as_ref().map_or(self.on_host(self.start), |mapping| mapping.as_mut_ptr() as usize)
+    }
+
+    /// What the CPU calls an address in the region.
+    pub fn on_host(&self, address: usize) -> usize {
+        self.twin.filter(|_| self.kind == Kind::Aliased).map_or(address, |twin| twin + (address - self.start))
+    }
+
+    /// What kernels call it.
+    pub fn on_device(&self, address: usize) -> usize {
+        self.twin.filter(|_| self.kind == Kind::Registered).map_or(address, |twin| twin + (address - self.start))
     }
 
     pub fn holds(&self, address: usize, bytes: usize) -> bool {
@@ -113,6 +132,9 @@ impl Region {
     fn release_addresses(&self) {
         if let Some(block) = &self.block {
             DEVICE_ADDRESSES.lock().free_range(self.start..self.start + block.bytes);
+        } else if self.kind == Kind::Aliased {
+            let first_page = self.start - self.start % GRANULE;
+            DEVICE_ADDRESSES.lock().free_range(first_page..(self.start + self.bytes).next_multiple_of(GRANULE));
         }
     }
 
@@ -132,7 +154,8 @@ impl Region {
             self.set_bar(None)?;
         }
         self.release_addresses();
-        Ok(())
+        let alias = self.twin.filter(|_| self.kind == Kind::Registered).and_then(find);
+        alias.map_or(Ok(()), |alias| alias.remove())
     }
 }
 
@@ -154,7 +177,7 @@ pub fn find_import(block: &Block, device: Device) -> Option<Arc<Region>> {
 }
 
 pub fn regions_of(device: Device) -> Vec<Arc<Region>> {
-    REGIONS.read().values().filter(|region| region.device == device).cloned().collect()
+    REGIONS.read().values().filter(|region| region.device == device && region.kind != Kind::Aliased).cloned().collect()
 }
 
 /// Allocates on the current device. Zero bytes give a null address.
@@ -195,7 +218,11 @@ pub fn register(start: usize, bytes: usize, flags: u32) -> Result {
     let overlaps = regions.range(..end).next_back().is_some_and(|(_, other)| other.start + other.bytes > start);
     require(!overlaps, Error::ALREADY_REGISTERED)?;
     Device::current().activate();
-    regions.insert(start, Arc::new(Region::new(Kind::Registered, start, bytes, flags)));
+    let pages = DEVICE_ADDRESSES.lock().allocate_range((end - first_page).next_multiple_of(GRANULE));
+    let alias = pages.map_err(|_| Error::OUT_OF_MEMORY)?.start + (start - first_page);
+    for (kind, start, twin) in [(Kind::Registered, start, alias), (Kind::Aliased, alias, start)] {
+        regions.insert(start, Arc::new(Region { twin: Some(twin), ..Region::new(kind, start, bytes, flags) }));
+    }
     Ok(())
 }
 

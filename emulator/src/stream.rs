@@ -45,6 +45,8 @@ struct Progress {
     waiting: VecDeque<Work>,
     submitted: u64,
     completed: u64,
+    /// How far a wait or a query has found the queue.
+    seen: u64,
     has_worker: bool,
     closed: bool,
 }
@@ -66,13 +68,20 @@ pub struct Marker {
 
 impl Marker {
     pub fn is_reached(&self) -> bool {
-        self.queue.progress.lock().completed >= self.position
+        let mut progress = self.queue.progress.lock();
+        progress.seen = progress.completed;
+        progress.completed >= self.position
+    }
+
+    /// HIP keeps finished work, with references to its memory, until then.
+    pub fn has_been_seen(&self) -> bool {
+        self.queue.progress.lock().seen >= self.position
     }
 
     pub fn wait(&self) {
-        self.queue
-            .completion
-            .wait_while(&mut self.queue.progress.lock(), |progress| progress.completed < self.position);
+        let mut progress = self.queue.progress.lock();
+        self.queue.completion.wait_while(&mut progress, |progress| progress.completed < self.position);
+        progress.seen = progress.completed;
     }
 }
 
@@ -95,11 +104,11 @@ impl Queue {
     }
 }
 
-/// The ends of the chosen queues that have work left.
+/// The ends of the chosen queues that are not known to be idle.
 fn unfinished(chosen: impl Fn(&Queue) -> bool) -> Vec<Marker> {
     let end = |queue: Arc<Queue>| {
         let progress = queue.progress.lock();
-        (progress.completed < progress.submitted).then(|| Marker { queue: queue.clone(), position: progress.submitted })
+        (progress.seen < progress.submitted).then(|| Marker { queue: queue.clone(), position: progress.submitted })
     };
     QUEUES.lock().iter().filter_map(Weak::upgrade).filter(|queue| chosen(queue)).filter_map(end).collect()
 }
@@ -188,7 +197,7 @@ impl Stream {
         run();
     }
 
-    fn end(&self) -> Marker {
+    pub fn end(&self) -> Marker {
         Marker { queue: self.queue.clone(), position: self.queue.progress.lock().submitted }
     }
 

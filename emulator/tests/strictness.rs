@@ -104,6 +104,7 @@ fn illegal_device_work_is_a_loud_fault() {
     for (name, message) in [
         ("kernel_overruns", "past the end of the 100 bytes"),
         ("kernel_touches_pageable_memory", "neither device nor pinned"),
+        ("kernel_uses_a_host_address", "ask hipHostGetDevicePointer"),
         ("kernel_is_misaligned", "not aligned to 4"),
         ("kernel_lacks_peer_access", "without peer access"),
         ("kernel_diverges", "different barriers"),

@@ -118,7 +118,7 @@ impl Vendor for Cuda {
         IPC_LAZY_PEER_ACCESS
     }
 
-    fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
+    fn describe(&self, _ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
         info.time_sliced = attribute(DEVICE_MPS_ENABLED).is_none_or(|enabled| enabled == 0);
     }
 

@@ -111,6 +111,8 @@ pub const EVENT_BETWEEN_PROCESSES: c_uint = 4;
 /// What HIP and CUDA do differently. Methods that `Runtime` also has mean the same here.
 pub trait Vendor: Sized + Sync + Send {
     const BACKEND: Backend;
+    /// The device must be synchronised before a mapping is closed.
+    const SYNCHRONIZES_TO_CLOSE: bool = false;
     const MULTIPROCESSORS_ATTRIBUTE: c_int;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int;
@@ -123,7 +125,7 @@ pub trait Vendor: Sized + Sync + Send {
     fn hide_not_ready(&self) {}
     fn ipc_open_flags(&self) -> c_uint;
     /// Fills in what only this vendor reports.
-    fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
+    fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
     fn kernel_image(&self, source: &Source) -> Result<Vec<u8>>;
     /// A stream that runs on the compute units in a mask.
     fn create_masked_stream(&self, _mask: &[u32]) -> Result<Stream> {
@@ -239,7 +241,7 @@ impl<V: Vendor> Runtime for Driver<V> {
             flush_register: None,
             time_sliced: false,
         };
-        self.vendor.describe(&mut info, &|attribute| self.attribute(attribute, ordinal).ok());
+        self.vendor.describe(ordinal, &mut info, &|attribute| self.attribute(attribute, ordinal).ok());
         Ok(info)
     }
 
@@ -424,7 +426,8 @@ impl<V: Vendor> Runtime for Driver<V> {
     }
 
     fn close_mapping(&self, base: usize) -> Result<()> {
-        call!(self.vendor, self.api.close_mapping, base)
+        let synchronized = if V::SYNCHRONIZES_TO_CLOSE { self.synchronize_device() } else { Ok(()) };
+        call!(self.vendor, self.api.close_mapping, base).and(synchronized)
     }
 
     fn load_module(&self, source: &Source) -> Result<Module> {

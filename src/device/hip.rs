@@ -4,7 +4,7 @@ use super::driver::{Entry, Lookup, NOT_MINE, NOT_READY, Vendor, call, functions}
 use super::kernels::Source;
 use super::runtime::*;
 use super::unanswered::require_host_memory;
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 
 functions!(Api {
@@ -47,11 +47,28 @@ pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
 pub const COPY_ANY_DIRECTION: c_int = 4;
 
+/// The call that fills `hipDeviceProp_t`, the size of that, and the offset of its `gcnArchName`.
+pub struct PropertiesLayout {
+    pub function: &'static str,
+    pub bytes: usize,
+    pub architecture: usize,
+}
+pub const OLD_PROPERTIES: PropertiesLayout =
+    PropertiesLayout { function: "hipGetDeviceProperties", bytes: 792, architecture: 396 };
+pub const NEW_PROPERTIES: PropertiesLayout =
+    PropertiesLayout { function: "hipGetDevicePropertiesR0600", bytes: 1472, architecture: 1160 };
+
+#[repr(C, align(8))]
+struct Properties([u8; NEW_PROPERTIES.bytes]);
+
+type GetProperties = unsafe extern "C" fn(&mut Properties, c_int) -> c_int;
 type ErrorText = unsafe extern "C" fn(c_int) -> *const c_char;
 
 pub struct Hip {
     api: Api,
     error_text: Option<ErrorText>,
+    /// With the offset of the architecture.
+    properties: Option<(Entry<GetProperties>, usize)>,
     version: (u32, u32),
     conventions: Conventions,
     library: PathBuf,
@@ -61,6 +78,15 @@ impl Hip {
     fn clear_error(&self) {
         // SAFETY: it takes nothing.
         unsafe { (self.api.take_last_error.function)() };
+    }
+
+    /// Such as `gfx90a:sramecc+:xnack-`.
+    fn architecture(&self, ordinal: c_int) -> Option<String> {
+        let ((entry, offset), mut properties) = (self.properties.as_ref()?, Properties([0; _]));
+        // SAFETY: it fills at most the longer of the two layouts.
+        self.probe(entry, |get| unsafe { get(&mut properties, ordinal) })?;
+        let name = CStr::from_bytes_until_nul(&properties.0[*offset..]).ok()?.to_str().ok()?;
+        name.starts_with("gfx").then(|| name.into())
     }
 
     /// For calls that fail in the normal course of things, and so must not build an `Error`.
@@ -76,6 +102,9 @@ impl Hip {
 
 impl Vendor for Hip {
     const BACKEND: Backend = Backend::Hip;
+    /// HIP counts a queued copy as a user of a mapping until the host has waited for it, and ferry only polls flags. A
+    /// close before that leaves a dangling entry in HIP's table of addresses. From ROCm 6 on it drains the device anyway.
+    const SYNCHRONIZES_TO_CLOSE: bool = true;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = DEVICE_MULTIPROCESSORS;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = DEVICE_MEMORY_KILOHERTZ;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int = DEVICE_MEMORY_BUS_BITS;
@@ -86,7 +115,12 @@ impl Vendor for Hip {
         let error_text =
             lookup("hipGetErrorString").map(|text| unsafe { std::mem::transmute::<*mut c_void, ErrorText>(text) });
         let conventions = if version.0 < 6 { ROCM_5 } else { ROCM_6_AND_LATER };
-        Ok(Hip { api: Api::load(lookup, 0)?, error_text, version, conventions, library: library.into() })
+        let properties = [NEW_PROPERTIES, OLD_PROPERTIES].iter().find_map(|layout| {
+            // SAFETY: that is the signature of both.
+            let function = unsafe { std::mem::transmute::<*mut c_void, GetProperties>(lookup(layout.function)?) };
+            Some((Entry { name: layout.function, function }, layout.architecture))
+        });
+        Ok(Hip { api: Api::load(lookup, 0)?, error_text, properties, version, conventions, library: library.into() })
     }
 
     fn version(&self) -> (u32, u32) {
@@ -113,7 +147,8 @@ impl Vendor for Hip {
         self.conventions.ipc_lazy_peer_access
     }
 
-    fn describe(&self, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
+    fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
+        info.name.extend(self.architecture(ordinal).map(|architecture| format!(" ({architecture})")));
         info.large_bar = attribute(DEVICE_IS_LARGE_BAR).is_some_and(|is_large| is_large != 0);
         if info.large_bar {
             info.flush_register = attribute(DEVICE_HDP_FLUSH_REGISTER).filter(|register| *register != 0);
@@ -121,7 +156,11 @@ impl Vendor for Hip {
     }
 
     fn kernel_image(&self, source: &Source) -> Result<Vec<u8>> {
-        super::hiprtc::Compiler::beside(&self.library, self.version.0)?.compile(source, &[])
+        // Left to itself, the hiprtc of ROCm 5 and 6 asks whichever `libamdhip64.so` the loader finds. That link comes
+        // only with the development package, and may lead to another ROCm than the application's.
+        let architecture = self.current_device().and_then(|device| self.architecture(device.ordinal));
+        let target = architecture.and_then(|name| CString::new(format!("--offload-arch={name}")).ok());
+        super::hiprtc::Compiler::beside(&self.library, self.version.0)?.compile(source, target.as_deref().as_slice())
     }
 
     fn create_masked_stream(&self, mask: &[u32]) -> Result<Stream> {

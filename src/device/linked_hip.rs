@@ -27,6 +27,7 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipPointerGetAttributes hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy
         hipStreamQuery hipStreamSynchronize hipStreamWriteValue64
         hipFreeAsync hipIpcGetEventHandle hipIpcOpenEventHandle hipMallocAsync hipStreamWaitEvent
+        hipGetDeviceProperties
     }
 }
 
@@ -45,6 +46,8 @@ const _: () = {
     assert!(driver::STREAM_NON_BLOCKING == hiprt::hipStreamNonBlocking);
     assert!(driver::EVENT_WITHOUT_TIMING == hiprt::hipEventDisableTiming);
     assert!(size_of::<hip::PointerAttributes>() == size_of::<hiprt::hipPointerAttribute_t>());
+    assert!(hip::OLD_PROPERTIES.bytes == size_of::<hiprt::hipDeviceProp_t>());
+    assert!(hip::OLD_PROPERTIES.architecture == std::mem::offset_of!(hiprt::hipDeviceProp_t, gcnArchName));
     assert!(size_of::<super::IpcHandle>() == size_of::<hiprt::hipIpcMemHandle_t>());
 };
 

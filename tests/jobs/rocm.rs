@@ -72,7 +72,10 @@ const POINTER_FIELDS: [(&str, usize); 6] = [
 fn the_headers_of_rocm_5_agree() {
     let (headers, library) = (reference!("debian/usr/include"), reference!(LIBRARY));
     let mut facts = vec!["HIP_VERSION_MAJOR == 5".to_owned()];
-    facts.extend(functions(&library).iter().map(|name| format!("sizeof &{name}")));
+    let as_in_rocm_5 = |name: &String| name.replace(hip::NEW_PROPERTIES.function, hip::OLD_PROPERTIES.function);
+    facts.extend(functions(&library).iter().map(|name| format!("sizeof &{}", as_in_rocm_5(name))));
+    facts.push(format!("sizeof(hipDeviceProp_t) == {}", hip::OLD_PROPERTIES.bytes));
+    facts.push(format!("offsetof(hipDeviceProp_t, gcnArchName) == {}", hip::OLD_PROPERTIES.architecture));
     facts.extend(constants(hip::ROCM_5).iter().map(|(name, _, value)| format!("({name}) == {value}")));
     facts.extend(SIZES.map(|(name, size)| format!("sizeof({name}) == {size}")));
     facts.extend(POINTER_FIELDS.map(|(name, at)| format!("offsetof(hipPointerAttribute_t, {name}) == {at}")));
@@ -86,6 +89,9 @@ fn the_bindings_of_rocm_6_and_7_agree() {
     let mut facts: Vec<_> = functions(&library).iter().map(|name| format!("size_of_val(&{name}) == 0")).collect();
     facts.extend(constants(hip::ROCM_6_AND_LATER).iter().map(|(name, of, value)| format!("({of}{name}) == {value}")));
     facts.extend(SIZES.map(|(name, size)| format!("size_of::<{name}>() == {size}")));
+    facts.push(format!("size_of::<hipDeviceProp_tR0600>() == {}", hip::NEW_PROPERTIES.bytes));
+    let architecture = hip::NEW_PROPERTIES.architecture;
+    facts.push(format!("std::mem::offset_of!(hipDeviceProp_tR0600, gcnArchName) == {architecture}"));
     for (name, at) in POINTER_FIELDS {
         facts.push(format!("std::mem::offset_of!(hipPointerAttribute_t, {}) == {at}", name.replace("type", "type_")));
     }
@@ -115,7 +121,7 @@ fn the_kernels_compile_with_hiprtc() {
     const MACHINE_AMDGPU: [u8; 2] = [224, 0];
     let compiler = Compiler::beside(&reference!(LIBRARY), 6).unwrap();
     // The low byte of an AMDGPU object's ELF flags names its processor.
-    for (target, processor) in [("gfx90a", 0x3f), ("gfx942", 0x4c), ("gfx1100", 0x41)] {
+    for (target, processor) in [("gfx90a:sramecc+:xnack-", 0x3f), ("gfx942:sramecc+:xnack+", 0x4c), ("gfx1100", 0x41)] {
         let option = CString::new(format!("--offload-arch={target}")).unwrap();
         for source in kernels::ALL {
             let code = compiler.compile(source, &[&option]);
@@ -123,4 +129,26 @@ fn the_kernels_compile_with_hiprtc() {
             assert_eq!((&code[..4], &code[18..20], code[48]), (&b"\x7fELF"[..], &MACHINE_AMDGPU[..], processor));
         }
     }
+}
+
+/// The emulator has no caches, so the machine code is the only evidence.
+#[test]
+fn the_code_for_mi200_and_mi300_gets_past_the_l2_caches() {
+    // First words of `buffer_invl2`, `buffer_inv sc0 sc1` and `flat_store_dwordx2 ... offset:8 sc0 sc1`.
+    const MI200_DROPS_PEER_LINES: u32 = 0xe0a4_0000;
+    const MI300_DROPS_PEER_LINES: u32 = 0xe0a4_c000;
+    const MI300_STORES_SECOND_HALF_THROUGH: u32 = 0xde75_0008;
+    let compiler = Compiler::beside(&reference!(LIBRARY), 6).unwrap();
+    let count = |source, target, instruction: u32| {
+        let code = compiler.compile(source, &[target]).unwrap();
+        code.chunks(4).filter(|word| **word == instruction.to_le_bytes()).count()
+    };
+    for (target, drop) in
+        [(c"--offload-arch=gfx90a", MI200_DROPS_PEER_LINES), (c"--offload-arch=gfx942", MI300_DROPS_PEER_LINES)]
+    {
+        // The copy kernel's other two belong to the fences of its reports and of its leaving.
+        let counts = [&kernels::COPY, &kernels::PACK, &kernels::REDUCE].map(|source| count(source, target, drop));
+        assert!(counts[0] >= 3 && counts[1] >= 1 && counts[2] >= 1, "{target:?}: {counts:?}");
+    }
+    assert!(count(&kernels::COPY, c"--offload-arch=gfx942", MI300_STORES_SECOND_HALF_THROUGH) >= 1);
 }

@@ -71,6 +71,13 @@ fn each_rocm_has_its_conventions_followed() {
 }
 
 #[test]
+fn rocm_5_closes_a_mapping_only_after_waiting_for_its_copies() {
+    emulator_only!();
+    let job = Job::new("routes", &["many_buffers"]).emulator("ROCM", 5).param("kernels", 0).param("mapping_limit", 4);
+    job.run().total_is("ipc_closes", 24..).total_is("driver_copies", 24..).said_nothing();
+}
+
+#[test]
 fn the_last_error_is_left_as_found() {
     not_on_amd!("up to ROCm 6, any call erases an unread error");
     let job = Job::new("routes", &["unread_error_survives", "no_error_is_left_behind"]);

@@ -119,8 +119,7 @@ api! { Runtime:
     }
 
     fn hipHostGetDevicePointer(out: Out<usize>, address: usize, flags: u32) {
-        let on_host = memory::find(address).is_some_and(|region| region.block.is_none());
-        require(on_host && flags == 0, Error::INVALID_VALUE)?;
-        out.set(address)
+        let region = memory::find(address).filter(|region| region.block.is_none() && flags == 0);
+        out.set(region.ok_or(Error::INVALID_VALUE)?.on_device(address))
     }
 }

@@ -1,12 +1,10 @@
 //! Copies and fills.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use crate::call::api;
 use crate::device::Device;
 use crate::error::{Error, Result, require};
 use crate::handles::Handle;
-use crate::memory::Span;
+use crate::memory::{Kind, Span};
 use crate::stream::{NULL_STREAM, Stream};
 
 const INFER_DIRECTION: i32 = 4;
@@ -57,13 +55,18 @@ fn copy_2d(
         Mode::Blocking(_) => to.device().is_none() || to.device() != from.device(),
         Mode::Async(_) => to.region.is_none() || from.region.is_none(),
     };
+    let regions = [to.region.clone(), from.region.clone()];
     submit(&stream, blocks, move || {
         let (to, from) = (to.pointer(), from.pointer());
         for row in 0..height {
             // SAFETY: the spans were checked and keep their memory mapped; pageable memory is the waiting caller's.
             unsafe { to.add(row * to_pitch).copy_from(from.add(row * from_pitch), width) };
         }
-    })
+    })?;
+    for region in regions.iter().flatten().filter(|region| !blocks && region.kind == Kind::Imported) {
+        *region.last_copy.lock() = Some(stream.end());
+    }
+    Ok(())
 }
 
 fn copy(to: usize, from: usize, bytes: usize, direction: i32, mode: Mode) -> Result {
@@ -78,8 +81,8 @@ fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, mode: 
     }
     require(address.is_multiple_of(align_of::<T>()), Error::INVALID_VALUE)?;
     let span = Span::known(address, count.saturating_mul(size_of::<T>()))?;
-    let synchronous = span.region.as_ref().is_some_and(|region| region.sync_memops.load(Relaxed));
-    let blocks = matches!(mode, Mode::Blocking(_)) && (synchronous || span.device().is_none());
+    // Unlike CUDA's, HIP's SYNC_MEMOPS does not make a fill wait.
+    let blocks = matches!(mode, Mode::Blocking(_)) && span.device().is_none();
     submit(&stream, blocks, move || {
         // SAFETY: the span was checked for size and alignment, and keeps its memory mapped.
         unsafe { std::slice::from_raw_parts_mut(span.pointer().cast::<T>(), count) }.fill(value);

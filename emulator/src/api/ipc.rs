@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::call::{Out, api};
 use crate::device::Device;
-use crate::error::{Error, Result, require};
+use crate::error::{Error, Result, fault, require};
 use crate::event::{EVENTS, Event};
 use crate::handles::Handle;
 use crate::ledger::{Block, Export};
@@ -82,7 +82,11 @@ api! { Runtime:
 
     fn hipIpcCloseMemHandle(address: usize) {
         let region = memory::find_start(address, &[Kind::Imported]).ok_or(Error::INVALID_VALUE)?;
-        synchronize_device(region.device);
+        if SETTINGS.rocm >= 6 {
+            synchronize_device(region.device);
+        } else if region.last_copy.lock().as_ref().is_some_and(|copy| !copy.has_been_seen()) {
+            fault(format_args!("the mapping at {address:#x} is closed, but nothing has waited for a copy that uses it"));
+        }
         let _imports = IMPORTS.lock();
         if region.opens.fetch_sub(1, Relaxed) == 1 { region.remove() } else { Ok(()) }
     }

@@ -34,7 +34,7 @@ struct Attributes {
 fn memory_type(kind: Kind) -> u32 {
     let (host, device, managed) = if SETTINGS.rocm == 5 { (0, 1, 4) } else { (1, 2, 3) };
     match kind {
-        Kind::Pinned | Kind::Registered => host,
+        Kind::Pinned | Kind::Registered | Kind::Aliased => host,
         Kind::Device | Kind::Pool | Kind::Imported => device,
         Kind::Managed => managed,
     }
@@ -55,8 +55,8 @@ fn get_attribute(out: &Out<u8>, attribute: i32, address: usize) -> Result {
     match attribute {
         MEMORY_TYPE if managed && SETTINGS.rocm < 7 => out.cast().set(memory_type(Kind::Pinned)),
         MEMORY_TYPE => out.cast().set(memory_type(region.kind)),
-        DEVICE_POINTER => out.cast().set(address),
-        HOST_POINTER if region.block.is_none() => out.cast().set(address),
+        DEVICE_POINTER => out.cast().set(region.on_device(address)),
+        HOST_POINTER if region.block.is_none() => out.cast().set(region.on_host(address)),
         HOST_POINTER => out.cast().set(0_usize).and(Err(Error::INVALID_VALUE)),
         SYNC_MEMOPS => out.set(region.sync_memops.load(Relaxed).into()),
         BUFFER_ID => out.cast().set(region.id),
@@ -80,8 +80,8 @@ api! { Runtime:
         out.set(Attributes {
             memory_type: memory_type(region.kind),
             device: region.device.ordinal(),
-            device_pointer: address,
-            host_pointer: if region.block.is_none() { address } else { 0 },
+            device_pointer: region.on_device(address),
+            host_pointer: if region.block.is_none() { region.on_host(address) } else { 0 },
             is_managed: (region.kind == Kind::Managed).into(),
             allocation_flags: region.flags,
         })

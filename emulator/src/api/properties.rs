@@ -8,7 +8,7 @@ use crate::settings::SETTINGS;
 
 pub const MAX_THREADS_PER_BLOCK: i32 = 1024;
 const NAME: &str = "ferry emulated GPU";
-const ARCHITECTURE: &str = "gfx90a";
+pub const ARCHITECTURE: &str = "gfx90a:sramecc+:xnack-";
 const OLD_PROPERTIES_BYTES: usize = 792;
 
 fn pci_bus(device: Device) -> i32 {
@@ -31,7 +31,7 @@ fn attributes(device: Device) -> impl Iterator<Item = (i32, i32, [usize; 2])> {
         (0, 0, [740, 580]),                              // ECC
         (2, 2, [0, 600]),                                // copy engines
         (3, 1, [388, 400]),                              // can map host memory
-        (4, 1, [0, 684]),                                // registered memory keeps its host address
+        (4, 0, [0, 684]),                                // registered memory keeps its host address
         (5, 1_700_000, [308, 348]),                      // clock in kHz
         (6, 0, [348, 404]),                              // compute mode
         (8, 1, [360, 576]),                              // concurrent kernels

@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::properties::ARCHITECTURE;
 use crate::call::{Array, Out, Text, api};
 use crate::error::{Error, Result, require};
 use crate::handles::Handle;
+use crate::settings::SETTINGS;
 
 pub const CODE_OBJECT: &str = "ferry emulator code object";
 const INVALID_INPUT: Error = Error(3);
 const INVALID_PROGRAM: Error = Error(4);
+const COMPILATION: Error = Error(6);
 
 /// Whether each program has been compiled. Programs belong to no device.
 static PROGRAMS: Mutex<BTreeMap<Handle, bool>> = Mutex::new(BTreeMap::new());
@@ -44,7 +47,11 @@ api! { Standalone:
         Ok(())
     }
 
-    fn hiprtcCompileProgram(program: Handle, _count: i32, _options: Array<Text>) {
+    /// Before ROCm 7, hiprtc finds the device's architecture only where ROCm's development package is installed.
+    fn hiprtcCompileProgram(program: Handle, count: u32, options: Array<Text>) {
+        let options = options.get(count as usize).unwrap_or_default().iter();
+        let mut targets = options.filter_map(|option| option.get().ok()?.to_str().ok()?.strip_prefix("--offload-arch="));
+        require(targets.next().map_or(SETTINGS.rocm >= 7, |target| ARCHITECTURE.starts_with(target)), COMPILATION)?;
         *PROGRAMS.lock().get_mut(&program).ok_or(INVALID_PROGRAM)? = true;
         Ok(())
     }

@@ -59,7 +59,7 @@ CASE(ipc_rules) {
         write_word(memory, 2);
         open_gate_soon(gate);
         OK(hipIpcCloseMemHandle(memory));
-        EQUAL(*gate, 1);
+        if (rocm() >= 6) EQUAL(*gate, 1);
         EQUAL(hipIpcCloseMemHandle(memory), INVALID_VALUE);
         return;
     }

@@ -70,8 +70,9 @@ CASE(barriers_and_shared_memory_work) {
 
 CASE(kernels_reach_every_kind_of_memory) {
     u32 registered;
-    void *kinds[] = {device_memory(4), pinned_memory(4), &registered, NULL, NULL, NULL};
+    void *kinds[] = {device_memory(4), pinned_memory(4), NULL, NULL, NULL, NULL};
     OK(hipHostRegister(&registered, 4, 0));
+    OK(hipHostGetDevicePointer(&kinds[2], &registered, 0));
     OK(hipMallocManaged(&kinds[3], 4, 1));
     OK(hipMallocAsync(&kinds[4], 4, NULL));
     OK(hipSetDevice(1));
@@ -83,6 +84,7 @@ CASE(kernels_reach_every_kind_of_memory) {
         run("touch", kinds[i], 4);
         EQUAL(read_word(kinds[i]), 0x01010101);
     }
+    EQUAL(registered, 0x01010101);
     run("touch", NULL, 0);
 }
 
@@ -120,6 +122,12 @@ CASE(kernel_overruns) { run("touch", device_memory(100), 101); }
 CASE(kernel_touches_pageable_memory) { run("touch", malloc(4), 4); }
 CASE(kernel_is_misaligned) { run("touch_word", (char *)device_memory(8) + 2, 0); }
 CASE(kernel_diverges) { run("diverge", NULL, 0); }
+
+CASE(kernel_uses_a_host_address) {
+    u32 registered;
+    OK(hipHostRegister(&registered, 4, 0));
+    run("touch", &registered, 4);
+}
 
 CASE(kernel_lacks_peer_access) {
     void *memory = device_memory(4);

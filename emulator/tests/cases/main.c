@@ -86,7 +86,8 @@ void *load_module(void) {
     void *program, *module;
     size_t bytes;
     OK(hiprtcCreateProgram(&program, "", "kernels", 0, NULL, NULL));
-    OK(hiprtcCompileProgram(program, 0, NULL));
+    EQUAL(hiprtcCompileProgram(program, 0, NULL), rocm() < 7 ? 6 : 0);
+    OK(hiprtcCompileProgram(program, 1, (const char *[]){"--offload-arch=gfx90a"}));
     OK(hiprtcGetCodeSize(program, &bytes));
     char code[bytes];
     OK(hiprtcGetCode(program, code));
