@@ -31,6 +31,7 @@ counters! {
     STAGED_BYTES "staged_bytes",
     PIPELINED_BYTES "pipelined_bytes",
     LAUNCHES "launches",
+    RESIDENT_LAUNCHES "resident_launches",
     DRIVER_COPIES "driver_copies",
     SERVED_FOR_PEER "served_for_peer",
     PARKED "parked",

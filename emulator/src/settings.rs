@@ -124,7 +124,7 @@ fn parse_failure(text: &str) -> Option<Failure> {
         last: if calls.ends_with('+') { u64::MAX } else { first },
         rank: rank.map(str::parse).transpose().ok()?,
         error: match code {
-            Some(code) => Error(code.parse().ok().filter(|&code| code > 0)?),
+            Some(code) => Error(code.parse().ok().filter(|&code| code >= 0)?),
             None => usual_error(function),
         },
     })

@@ -5,7 +5,7 @@ use super::gpu::Gpu;
 use super::kernels;
 use super::linger::Linger;
 use super::runtime::{Function, Grid, Result, Stream};
-use crate::settings;
+use crate::{settings, stats};
 use memoffset::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -178,6 +178,7 @@ impl Ring {
             let grid = Grid { blocks: 1 + self.copying_blocks, threads: THREADS };
             // SAFETY: those are the kernel's arguments. The board and the state outlive it.
             unsafe { self.gpu.launch(self.function, grid, &self.args, self.stream) }?;
+            stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
         }
         (self.served, self.kernel) = (self.next, Kernel::Busy);
         if !self.is_resident || self.next - self.launched_at >= JOBS_PER_LAUNCH {

@@ -7,6 +7,7 @@ mod install;
 mod launch;
 mod mca;
 mod open_mpi;
+mod self_test;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -37,12 +38,20 @@ enum Cli {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Check every path with real jobs, in about a minute, and print a report to send in
+        #[arg(long)]
+        self_test: bool,
+        #[command(flatten)]
+        options: self_test::Options,
     },
     /// Measure ferry beside the stock transports and the bare driver
     Bench(bench::Options),
     /// Be one process of a benchmark
     #[command(hide = true)]
     BenchRank(bench::rank::Options),
+    /// Be one process of the self-test
+    #[command(hide = true)]
+    SelfTestRank(self_test::rank::Options),
     /// Print as JSON how to start ferry and each stock transport
     #[command(hide = true)]
     Contenders {
@@ -57,9 +66,11 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Run { emulate, mpirun_arguments } => launch::run(emulate, &mpirun_arguments),
         Cli::Env { emulate } => launch::print_exports(emulate),
-        Cli::Doctor { json } => doctor::run(json),
+        Cli::Doctor { json, self_test: true, options } => self_test::run(&options, json),
+        Cli::Doctor { json, .. } => doctor::run(json),
         Cli::Bench(options) => bench::run(&options),
         Cli::BenchRank(options) => bench::rank::run(&options),
+        Cli::SelfTestRank(options) => self_test::rank::run(&options),
         Cli::Contenders { memory, choice } => contender::print_json(&choice, memory),
     };
     match outcome {

@@ -13,7 +13,7 @@ const THREADS: usize = 256;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
 
 pub struct Gpu {
-    runtime: &'static dyn Runtime,
+    pub runtime: &'static dyn Runtime,
     stream: Stream,
     module: Module,
     kernels: RefCell<HashMap<&'static CStr, Function>>,
@@ -65,6 +65,12 @@ impl Drop for Buffer<'_> {
 }
 
 impl Span<'_> {
+    /// # Safety
+    /// The memory outlives the span.
+    pub unsafe fn at(address: usize, bytes: usize) -> Self {
+        Self { address: address as u64, bytes, buffer: PhantomData }
+    }
+
     pub fn part(self, start: usize, bytes: usize) -> Self {
         assert!(start + bytes <= self.bytes);
         Self { address: self.address + start as u64, bytes, ..self }

@@ -30,6 +30,11 @@ pub struct Outcome {
     pub results: Vec<(usize, f64)>,
     /// ferry's line of statistics from each rank.
     pub stats: Vec<String>,
+    /// The other lines, each once.
+    pub said: Vec<String>,
+    /// How the job ended, unless it succeeded.
+    pub bad_end: Option<String>,
+    /// Both in short, if a benchmark failed.
     pub failure: Option<String>,
 }
 
@@ -73,6 +78,25 @@ impl Setup {
         sizes: &[usize],
         on_result: impl Fn(),
     ) -> Result<Outcome> {
+        let sizes_text = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        let arguments =
+            ["bench-rank", benchmark.name, self.backend.name(), &sizes_text, &self.milliseconds.to_string()];
+        let mut outcome = self.start(contender, ranks, &arguments, on_result)?;
+        if outcome.bad_end.is_some() || outcome.results.len() != sizes.len() {
+            let (said, how) = (&outcome.said, outcome.bad_end.as_deref().unwrap_or("results are missing"));
+            outcome.failure = Some(format!("{} ({how})", said[..said.len().min(4)].join(" | ")).trim().to_owned());
+        }
+        Ok(outcome)
+    }
+
+    /// Runs this program with the arguments, and after them Open MPI's library if the contender uses that.
+    pub fn start(
+        &self,
+        contender: &Contender,
+        ranks: usize,
+        arguments: &[&str],
+        on_result: impl Fn(),
+    ) -> Result<Outcome> {
         let mut command = Command::new("timeout");
         command.args(["--foreground", "--kill-after=10", &self.timeout.to_string()]).args(&contender.command);
         if self.emulated {
@@ -87,9 +111,7 @@ impl Setup {
             }
             command.args(["-n", &ranks.to_string()]);
         }
-        let sizes_text = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        command.arg(env::current_exe()?).args(["bench-rank", benchmark.name, self.backend.name(), &sizes_text]);
-        command.arg(self.milliseconds.to_string()).args(uses_mpi.then_some(&self.libmpi));
+        command.arg(env::current_exe()?).args(arguments).args(uses_mpi.then_some(&self.libmpi));
 
         let (reader, writer) = io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
@@ -97,7 +119,7 @@ impl Setup {
         // It holds the pipe open.
         drop(command);
 
-        let (mut outcome, mut said) = (Outcome::default(), Vec::new());
+        let mut outcome = Outcome::default();
         for line in BufReader::new(reader).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim().to_owned();
             if let Some(result) = parse_result(&line) {
@@ -105,20 +127,16 @@ impl Setup {
                 on_result();
             } else if line.starts_with("ferry: rank=") {
                 outcome.stats.push(line);
-            } else if line.contains(char::is_alphanumeric) && !said.contains(&line) {
-                said.push(line);
+            } else if line.contains(char::is_alphanumeric) && !outcome.said.contains(&line) {
+                outcome.said.push(line);
             }
         }
         let status = job.wait()?;
-        if !status.success() || outcome.results.len() != sizes.len() {
-            let how = if status.code() == Some(124) {
-                format!("timed out after {} s", self.timeout)
-            } else {
-                status.to_string()
-            };
-            said.truncate(4);
-            outcome.failure = Some(format!("{} ({how})", said.join(" | ")).trim().to_owned());
-        }
+        outcome.bad_end = match status.code() {
+            Some(0) => None,
+            Some(124) => Some(format!("timed out after {} s", self.timeout)),
+            _ => Some(status.to_string()),
+        };
         Ok(outcome)
     }
 }

@@ -3,10 +3,10 @@
 //! A new benchmark is a file with a [`Benchmark`], and an entry in [`BENCHMARKS`].
 
 mod datatypes;
-mod gpu;
+pub mod gpu;
 mod halo;
 pub mod job;
-mod mpi;
+pub mod mpi;
 pub mod point_to_point;
 pub mod rank;
 mod report;

@@ -13,7 +13,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use super::gpu::Span;
 
 /// Open MPI's handles are pointers, and the predefined ones are the addresses of exported objects.
-type Handle = *mut c_void;
+pub type Handle = *mut c_void;
 
 /// Declares the table of calls, each of which returns an error code.
 macro_rules! calls {
@@ -30,6 +30,7 @@ macro_rules! calls {
         }
     };
 }
+pub(crate) use calls;
 
 calls! {
     init = "MPI_Init"(*mut c_void, *mut c_void);
@@ -69,7 +70,7 @@ pub struct Message<'a> {
 /// The most messages in one [`Mpi::exchange`].
 pub const MOST_MESSAGES: usize = 64;
 
-fn check(code: c_int) -> Result<()> {
+pub fn check(code: c_int) -> Result<()> {
     ensure!(code == 0, "an MPI call failed with error {code}");
     Ok(())
 }

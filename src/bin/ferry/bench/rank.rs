@@ -26,7 +26,7 @@ pub struct Options {
     libmpi: Option<PathBuf>,
 }
 
-fn backend_named(name: &str) -> Result<Backend> {
+pub fn backend_named(name: &str) -> Result<Backend> {
     Backend::ALL.into_iter().find(|backend| backend.name() == name).context("no such back end")
 }
 
