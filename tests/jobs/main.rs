@@ -17,5 +17,6 @@ mod priority;
 mod reported;
 mod rocm;
 mod routes;
+mod self_test;
 mod semantics;
 mod vtable;
