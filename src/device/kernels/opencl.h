@@ -22,6 +22,8 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define BLOCK_SHARED(Type, name) __local Type name##_storage; __local Type *const name = &name##_storage
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define ATOMIC_ADD(pointer, value) atomic_add(pointer, value)
+/* No kernel reads another process's memory here. */
+#define FORGET_PEER_DATA() ((void)0)
 
 #define GLOBAL __global
 #define SPAN(address, bytes) ((GLOBAL u8 *)(address))
