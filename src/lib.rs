@@ -6,6 +6,7 @@ pub mod datatype;
 pub mod device;
 mod loaded;
 mod mca;
+mod network;
 pub mod ompi;
 pub mod report;
 pub mod settings;

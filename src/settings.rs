@@ -173,6 +173,12 @@ settings! {
         "Compute units for ferry's streams: a CU mask on HIP, a real-time queue on AMD's OpenCL. 0 shares them all";
     STAGING_PIECE "staging_piece": Kind::Number(4 << 10, 512 << 10), 64 << 10,
         "A staged message is cut into pieces of at least this many bytes, whose copies overlap";
+    NETWORK_FRAGMENTS "network_fragments": ANY, 4,
+        "A device message between nodes is pipelined if it is longer than this many of the network's fragments";
+    NETWORK_PIECE_BYTES "network_piece_bytes": Kind::Number(4096, 1 << 28), 1 << 20,
+        "The longest piece in which a pipelined message crosses the network";
+    NETWORK_LANES "network_lanes": Kind::Number(0, 1024), 4,
+        "Messages between nodes that pass pinned memory at a time. Each takes room for four pieces";
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }
 

@@ -1,6 +1,6 @@
 //! The accelerator component's life: registration, selection and finalize.
 
-use super::{accelerator, guard, messages};
+use super::{accelerator, guard, messages, network};
 use crate::ompi::Release;
 use crate::ompi::abi::{AcceleratorComponent, Component, ERR_NOT_AVAILABLE, SUCCESS};
 use crate::{ompi, report, settings, stats};
@@ -40,6 +40,7 @@ extern "C" fn finalize(_: *mut c_void) {
         if settings::STATS.is_on() {
             report::say(format_args!("{}", stats::line(ompi::launch_rank())));
         }
+        network::shut_down();
         messages::shut_down();
     });
 }

@@ -41,6 +41,7 @@ impl Installed {
             modules[0].inspect(|module| install::<0>(&mut (**module).data_path));
             modules[1].inspect(|module| install::<1>(&mut (**module).data_path));
             super::pml::wrap_once_selected(ompi);
+            super::network::install(ompi);
         }
         Some(Installed(modules))
     }
@@ -89,7 +90,7 @@ unsafe fn must_copy_behind_header<const BTL: usize>(convertor: *const Convertor,
 ///
 /// # Safety
 /// The arguments are those of one of ob1's eager sends.
-unsafe fn with_host_data(
+pub unsafe fn with_host_data(
     module: *mut Module,
     endpoint: Endpoint,
     convertor: *mut Convertor,

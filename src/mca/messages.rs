@@ -53,6 +53,11 @@ pub fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value> 
     with_transport(|transport| work(&mut transport.node))
 }
 
+/// Has the ACKs that reach this rank shown to ferry first.
+pub fn watch_acks() {
+    ompi::get().into_iter().for_each(declined::watch);
+}
+
 pub fn shut_down() {
     if let Some((_transport, ompi)) = TRANSPORT.lock().take().zip(ompi::get()) {
         (ompi.unregister_progress)(progress);
@@ -115,7 +120,10 @@ unsafe fn unpack_next(request: usize, data: *mut u8, bytes: usize) -> Option<usi
 
 /// # Safety
 /// The request is live, and does not complete before the transport has finished with the buffer.
-unsafe fn buffer_of(request: *mut Request, step: unsafe fn(usize, *mut u8, usize) -> Option<usize>) -> Buffer {
+pub(super) unsafe fn buffer_of(
+    request: *mut Request,
+    step: unsafe fn(usize, *mut u8, usize) -> Option<usize>,
+) -> Buffer {
     let packer = Place::Packer(Packer { state: request as usize, step });
     // SAFETY: the caller's promise.
     let request = unsafe { &*request };

@@ -8,6 +8,7 @@ mod files;
 mod hooks;
 mod ipc;
 pub mod messages;
+mod network;
 pub mod osc;
 mod pml;
 mod preload;

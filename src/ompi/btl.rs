@@ -55,6 +55,7 @@ pub struct Trigger {
 
 pub type PrepareFn =
     unsafe extern "C" fn(*mut Module, Endpoint, *mut Convertor, u8, usize, &mut usize, u32) -> *mut Descriptor;
+pub type RegisterFn = unsafe extern "C" fn(*mut Module, Endpoint, usize, usize, u32) -> usize;
 pub type SendFn = unsafe extern "C" fn(*mut Module, Endpoint, *mut Descriptor, u8) -> c_int;
 pub type SendInlineFn = unsafe extern "C" fn(
     *mut Module,
@@ -103,6 +104,27 @@ pub struct Module {
     pub allocate: unsafe extern "C" fn(*mut Module, Endpoint, u8, usize, u32) -> *mut Descriptor,
     pub free: unsafe extern "C" fn(*mut Module, *mut Descriptor) -> c_int,
     pub data_path: DataPath,
+    pub dump_and_atomics: [usize; 4],
+    /// `None` for a BTL that needs no registration.
+    pub register: Option<RegisterFn>,
+}
+
+impl Module {
+    pub const FRAGMENT_BYTES_WORD: usize = 2;
+    /// The flags are its high half.
+    pub const FLAGS_WORD: usize = 7;
+    pub const ACCELERATOR_RDMA: usize = 0xc00;
+
+    /// The most that one send carries.
+    pub fn fragment_bytes(&self) -> usize {
+        self.limits_and_set_up[Self::FRAGMENT_BYTES_WORD]
+    }
+
+    /// With these flags ob1 has the network card read device memory, which works only for the accelerators that the BTL
+    /// knows by name, and never for a stand-in.
+    pub fn forget_accelerator_rdma(&mut self) {
+        self.limits_and_set_up[Self::FLAGS_WORD] &= !(Self::ACCELERATOR_RDMA << u32::BITS);
+    }
 }
 
 #[repr(C)]
@@ -118,14 +140,18 @@ const _: () = {
 };
 
 impl Ompi {
-    /// The module of a BTL that this job uses.
-    pub fn btl_module(&self, name: &CStr) -> Option<*mut Module> {
+    /// The modules that this job uses, each with the name of its BTL.
+    pub fn btls(&self) -> impl Iterator<Item = (&CStr, *mut Module)> {
         // SAFETY: the list is zero before the framework opens, and does not change between selection and finalize.
         unsafe {
             let List { sentinel, length, .. } = &*self.btl_modules;
             let items = std::iter::successors(sentinel.next.as_ref(), |item| item.next.as_ref()).take(*length);
-            let mut selected = items.map(|item| &*std::ptr::from_ref(item).cast::<Selected>());
-            selected.find(|btl| CStr::from_bytes_until_nul(&(*btl.component).name) == Ok(name)).map(|btl| btl.module)
+            let selected = items.map(|item| &*std::ptr::from_ref(item).cast::<Selected>());
+            selected.map(|btl| (CStr::from_bytes_until_nul(&(*btl.component).name).unwrap_or_default(), btl.module))
         }
+    }
+
+    pub fn btl_module(&self, name: &CStr) -> Option<*mut Module> {
+        self.btls().find_map(|(found, module)| (found == name).then_some(module))
     }
 }

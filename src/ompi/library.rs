@@ -64,6 +64,8 @@ symbols! {
     group_has_remote_peers "ompi_group_have_remote_peers": unsafe extern "C" fn(usize) -> bool,
     btl_modules "mca_btl_base_modules_initialized": *const List,
     triggers "mca_btl_base_active_message_trigger": *mut Trigger,
+    pml "mca_pml": *const usize,
+    byte "ompi_mpi_byte": *const c_void,
     pack "opal_convertor_pack": Convert,
     unpack "opal_convertor_unpack": Convert,
     opal_datatype_class "opal_datatype_t_class": *const Class,

@@ -12,6 +12,7 @@ pub mod object;
 mod op;
 pub mod osc;
 pub mod parameters;
+pub mod pieces;
 pub mod pml;
 mod release;
 

@@ -9,8 +9,11 @@ use std::ptr;
 
 pub const TAG_MATCH: u8 = 65;
 pub const TAG_RENDEZVOUS: u8 = 66;
+pub const TAG_GET: u8 = 67;
 pub const TAG_ACK: u8 = 68;
 pub const TAG_FRAGMENT: u8 = 70;
+/// Comes before any first header while the peer does not know a communicator that was made from a session.
+pub const TAG_EXTENDED: u8 = 74;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
 #[derive(Clone, Copy)]
@@ -91,22 +94,34 @@ impl Convertor {
     }
 
     #[inline]
+    fn flags(&self) -> u32 {
+        self.fields[(Self::flags_offset(Release::current()) - offset_of!(Convertor, fields)) / size_of::<u32>()]
+    }
+
+    #[inline]
     pub fn is_on_device(&self) -> bool {
-        let release = Release::current();
-        let index = (Self::flags_offset(release) - offset_of!(Convertor, fields)) / size_of::<u32>();
-        self.fields[index] & Self::on_device_flag(release) != 0
+        self.flags() & Self::on_device_flag(Release::current()) != 0
+    }
+
+    /// Whether each element is one run of bytes. Packing can then stop at any byte.
+    pub fn is_contiguous(&self) -> bool {
+        self.flags() & u32::from(DATATYPE_CONTIGUOUS | DATATYPE_NO_GAPS) != 0
     }
 }
 
 /// `mca_pml_base_request_t`, the front of ob1's send and receive requests.
 #[repr(C)]
 pub struct Request {
-    before_error: [u32; 18],
+    before_source: [u32; 16],
+    /// A receive has it once it is matched.
+    pub source: c_int,
+    matched_tag: c_int,
     pub error: c_int,
-    before_datatype: [u32; 27],
+    before_communicator: [u32; 25],
+    pub communicator: usize,
     pub datatype: *const Datatype,
     pub convertor: Convertor,
-    /// The address and the count come first, after the rest of a longer convertor.
+    /// After the rest of a longer convertor: the address, the count, the peer and tag, and the process.
     tail: [usize; 5],
 }
 
@@ -132,6 +147,16 @@ impl Request {
     #[inline]
     pub fn count(&self) -> usize {
         self.after_convertor(1)
+    }
+
+    /// The rank that a send is addressed to.
+    pub fn target(&self) -> c_int {
+        self.after_convertor(2) as c_int
+    }
+
+    /// The address of the peer's `ompi_proc_t`.
+    pub fn process(&self) -> usize {
+        self.after_convertor(3)
     }
 
     /// The size of the message, or the room in the receive.

@@ -8,6 +8,7 @@ mod builds;
 mod collectives;
 mod datatypes;
 mod ffi;
+mod hosts;
 mod one_sided;
 mod open_mpi_abi;
 mod opencl;

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, framework, ob1, osc};
+use ferry::ompi::{Release, abi, btl, framework, ob1, osc, pieces};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -66,6 +66,7 @@ fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
     let headers = [
         "opal/mca/accelerator/accelerator.h",
         "opal/mca/btl/base/base.h",
+        "ompi/mca/pml/base/pml_base_recvreq.h",
         "ompi/mca/pml/ob1/pml_ob1.h",
         "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
         "ompi/win/win.h",
@@ -113,10 +114,15 @@ fn facts_that_vary(release: Release) -> Vec<String> {
     let mut facts = layouts! {
         (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
         (ob1::Request, "mca_pml_base_request_t") {
-            error: "req_ompi.req_status.MPI_ERROR", datatype: "req_datatype", convertor: "req_convertor"
+            source: "req_ompi.req_status.MPI_SOURCE", error: "req_ompi.req_status.MPI_ERROR",
+            communicator: "req_comm", datatype: "req_datatype", convertor: "req_convertor"
+        }
+        whole (pieces::Status, "MPI_Status") {
+            bytes: "_ucount"
         }
         (framework::Framework, "mca_base_framework_t") { built_in: "framework_static_components" }
     };
+    let word_after = |index| ob1::Request::size(release) + 8 * index;
     let values = [
         ("sizeof(opal_convertor_t)", ob1::Convertor::size(release)),
         ("offsetof(opal_convertor_t, flags)", ob1::Convertor::flags_offset(release)),
@@ -124,6 +130,16 @@ fn facts_that_vary(release: Release) -> Vec<String> {
         ("sizeof(mca_pml_base_request_t)", ob1::Request::size(release)),
         ("offsetof(mca_pml_base_request_t, req_addr)", ob1::Request::address_offset(release)),
         ("offsetof(mca_pml_base_request_t, req_count)", ob1::Request::address_offset(release) + 8),
+        ("offsetof(mca_pml_base_request_t, req_peer)", ob1::Request::address_offset(release) + 16),
+        ("offsetof(mca_pml_base_request_t, req_proc)", ob1::Request::address_offset(release) + 24),
+        ("offsetof(mca_pml_base_recv_request_t, req_bytes_packed)", word_after(pieces::MATCHED_BYTES_WORD)),
+        ("offsetof(mca_pml_base_send_request_t, req_send_mode)", word_after(pieces::SEND_MODE_WORD)),
+        ("MCA_PML_BASE_SEND_BUFFERED", pieces::SEND_BUFFERED as usize),
+        ("MCA_PML_BASE_SEND_STANDARD", pieces::SEND_STANDARD as usize),
+        ("offsetof(mca_btl_base_module_t, btl_max_send_size)", 8 + 8 * btl::Module::FRAGMENT_BYTES_WORD),
+        ("offsetof(mca_btl_base_module_t, btl_flags)", 12 + 8 * btl::Module::FLAGS_WORD),
+        ("offsetof(mca_btl_base_module_t, btl_register_mem)", offset_of!(btl::Module, register)),
+        ("MCA_BTL_FLAGS_ACCELERATOR_RDMA", btl::Module::ACCELERATOR_RDMA),
     ];
     facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     facts
@@ -153,7 +169,12 @@ fn the_layouts_of_6_agree() {
     };
     facts.extend(entries.map(|(name, at)| format!("offsetof(opal_accelerator_base_module_t, {name}) == {at}")));
     facts.extend(facts_that_vary(Release::V6));
-    let headers = ["opal/mca/accelerator/accelerator.h", "ompi/mca/pml/base/pml_base_request.h"];
+    let headers = [
+        "opal/mca/accelerator/accelerator.h",
+        "opal/mca/btl/btl.h",
+        "ompi/mca/pml/base/pml_base_recvreq.h",
+        "ompi/mca/pml/base/pml_base_sendreq.h",
+    ];
     assert_in_c("layouts-of-6", &headers, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), &facts);
 }
 
@@ -245,6 +266,9 @@ fn the_constants_agree() {
         ("MCA_BTL_NO_ORDER", btl::NO_ORDER.into()),
         ("MCA_PML_OB1_HDR_TYPE_MATCH", ob1::TAG_MATCH.into()),
         ("MCA_PML_OB1_HDR_TYPE_RNDV", ob1::TAG_RENDEZVOUS.into()),
+        ("MCA_PML_OB1_HDR_TYPE_RGET", ob1::TAG_GET.into()),
+        ("MCA_PML_OB1_HDR_TYPE_CID", ob1::TAG_EXTENDED.into()),
+        ("MCA_PML_OB1_HDR_FLAGS_NBO", pieces::FLAG_FOREIGN.into()),
         ("MCA_PML_OB1_HDR_TYPE_ACK", ob1::TAG_ACK.into()),
         ("MCA_PML_OB1_HDR_TYPE_FRAG", ob1::TAG_FRAGMENT.into()),
         ("OMPI_PML_OB1_MATCH_HDR_LEN", ob1::MATCH_HEADER_BYTES as i64),

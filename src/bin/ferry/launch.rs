@@ -16,6 +16,10 @@ use crate::open_mpi::OpenMpi;
 /// file in the folders and loses its own plug-ins. Open MPI looks for the long name first.
 const COMPONENT_PATH: &str = "opal_mca_base_component_path";
 const STOCK_COMPONENT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
+/// The variables that mpirun hands to ranks on other nodes. Unlike `-x`, this covers every program of a job, and works
+/// from the environment.
+const FORWARDED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+const STOCK_FORWARDED: &str = "OMPI_*,OPAL_*";
 
 pub type Environment = Vec<(String, String)>;
 
@@ -74,6 +78,13 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
         let theirs = env::var("LD_LIBRARY_PATH").unwrap_or_default();
         let path = library_folders.iter().try_fold(theirs, |path, folder| prepend(folder, &path))?;
         variables.push(("LD_LIBRARY_PATH".into(), path));
+    }
+    let for_the_loader = variables.iter().map(|(name, _)| name.as_str()).filter(|name| name.starts_with("LD_"));
+    let wanted: Vec<_> = for_the_loader.chain(emulate.then_some("FERRY_EMULATOR_*")).collect();
+    if !wanted.is_empty() {
+        let theirs = env::var(FORWARDED).unwrap_or(STOCK_FORWARDED.into());
+        let others = theirs.split(',').filter(|other| !other.is_empty() && !wanted.contains(other));
+        variables.push((FORWARDED.into(), others.chain(wanted.iter().copied()).collect::<Vec<_>>().join(",")));
     }
     Ok(variables)
 }

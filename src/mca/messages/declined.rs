@@ -2,7 +2,7 @@
 //! then goes as ob1's own fragments, and later ones to that rank are not offered.
 
 use super::with_transport;
-use crate::mca::guard_or_abort;
+use crate::mca::{guard_or_abort, network};
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
 use crate::ompi::{self, Ompi};
@@ -40,6 +40,8 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
         if let Some(token) = Token::recognize(ack.send_request) {
             let Some(send) = fall_back(module, arrival.endpoint, token, &ack) else { return };
             ack.send_request = send.request as u64;
+            (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
+        } else if network::take_over(module, &mut ack).is_some() {
             (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
         }
         STOCK_ON_ACK.get().inspect(|stock| stock(module, arrival));

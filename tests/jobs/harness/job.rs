@@ -21,6 +21,7 @@ pub struct Job {
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     emulate: bool,
+    has_two_hosts: bool,
 }
 
 impl Job {
@@ -32,6 +33,7 @@ impl Job {
             arguments: Vec::new(),
             environment: Vec::new(),
             emulate: real_runtime().is_none(),
+            has_two_hosts: false,
         };
         job.env("FERRY_TEST_RUNTIME", real_runtime().unwrap_or("hip".into()))
             .env("OMPI_MCA_accelerator_ferry_stats", 1)
@@ -44,6 +46,13 @@ impl Job {
     pub fn ranks(mut self, count: usize) -> Self {
         self.ranks.resize(count, Vec::new());
         self
+    }
+
+    /// The second half of the ranks runs on another host.
+    pub fn on_two_hosts(mut self) -> Self {
+        self.has_two_hosts = true;
+        self.env("OMPI_MCA_btl_tcp_if_include", "192.0.2.0/24")
+            .env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*")
     }
 
     pub fn mca(mut self, name: &str, value: impl Display) -> Self {
@@ -91,11 +100,17 @@ impl Job {
     #[track_caller]
     pub fn try_run(&self) -> Outcome {
         let mut command = Command::new("timeout");
-        command.args(["--kill-after=5", TIME_LIMIT]).arg(build::ferry()).arg("run");
+        command.args(["--kill-after=5", TIME_LIMIT]);
+        command.args(self.has_two_hosts.then(|| build::repository().join("tests/two-hosts")));
+        command.arg(build::ferry()).arg("run");
         command.args(self.emulate.then_some("--emulate"));
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         for (rank, settings) in self.ranks.iter().enumerate() {
-            command.args((rank > 0).then_some(":")).args(["-n", "1", "env"]).args(settings);
+            command.args((rank > 0).then_some(":"));
+            if self.has_two_hosts {
+                command.args(["--host", if rank < self.ranks.len() / 2 { "first" } else { "second" }]);
+            }
+            command.args(["-n", "1", "env"]).args(settings);
             command.args(build::launch(self.program)).args(&self.cases);
         }
         hide_build_folder(&mut command);

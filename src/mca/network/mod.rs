@@ -1,0 +1,208 @@
+//! Takes long device messages between nodes out of ob1's hands after the match, and gives them to the pipeline.
+//!
+//! The receiver marks its ACK. A sender that knows the mark shortens the range in the ACK, so that ob1 sends only a
+//! head, and then tells the receiver in a notice how the rest will come. Without ferry at either end nothing changes.
+
+mod btls;
+
+use super::{guard_or_abort, messages};
+use crate::network::{Owner, Pipeline, Plan, Transfer};
+use crate::ompi::abi::MPI_ERR_OTHER;
+use crate::ompi::btl::{Arrival, Descriptor, Endpoint, Module};
+use crate::ompi::ob1::{AckHeader, FragmentHeader, MatchedReceive, Request};
+use crate::ompi::pieces::*;
+use crate::ompi::{self, Ompi};
+use crate::transport::{Buffer, Place};
+use crate::{explain, settings, stats};
+use parking_lot::Mutex;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+const HEAD_BYTES: usize = 256;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Notice {
+    receive_request: usize,
+    plan: Plan,
+}
+
+/// One of ob1's requests, which waits for a transfer.
+struct Waiter {
+    request: usize,
+    module: usize,
+    /// For a send: its head, and the receive's address in the peer.
+    head: Option<(SeenFragment, usize)>,
+}
+
+static IS_USABLE: AtomicBool = AtomicBool::new(false);
+static IS_PROGRESSING: AtomicBool = AtomicBool::new(false);
+/// Sends whose head ob1 has not sent yet.
+static HEADLESS: Mutex<Vec<(usize, Transfer)>> = Mutex::new(Vec::new());
+/// BTLs call back while the pipeline is locked, so they leave their transfers here.
+static ARRIVED: Mutex<Vec<(Waiter, Transfer)>> = Mutex::new(Vec::new());
+static PIPELINE: Mutex<Pipeline<Waiter>> = Mutex::new(Pipeline::new());
+/// The transfers in any of the three.
+static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+
+/// # Safety
+/// Called inside MPI_Init, after the BTLs are chosen and before they meet any peer.
+pub unsafe fn install(ompi: &Ompi) {
+    // SAFETY: the caller's promise, and the table has an entry for every tag.
+    unsafe {
+        IS_USABLE.store(btls::install(ompi), Relaxed);
+        (*ompi.triggers.add(TAG_NOTICE.into())).callback = Some(on_notice);
+    }
+    if !IS_USABLE.load(Relaxed) {
+        explain!("device messages between nodes go as Open MPI's own fragments, since ferry does not know every BTL");
+    }
+}
+
+pub fn shut_down() {
+    if let Some(ompi) = ompi::get().filter(|_| IS_PROGRESSING.swap(false, Relaxed)) {
+        (ompi.unregister_progress)(progress);
+        *PIPELINE.lock() = Pipeline::new();
+    }
+}
+
+fn count_in(ompi: &Ompi) {
+    UNFINISHED.fetch_add(1, Relaxed);
+    if !IS_PROGRESSING.swap(true, Relaxed) {
+        (ompi.register_progress)(progress);
+    }
+}
+
+/// `None` unless the request's bytes can be reached in any order.
+///
+/// # Safety
+/// The request is live, and does not complete while the buffer is in use.
+unsafe fn buffer_of(request: *mut Request) -> Option<Buffer> {
+    // SAFETY: the caller's promise.
+    Some(unsafe { messages::buffer_of(request, messages::pack_next) })
+        .filter(|buffer| !matches!(buffer.place(), Place::Packer(_)))
+}
+
+/// # Safety
+/// The ACK is ob1's, and about to be sent.
+unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
+    // SAFETY: the caller's promise. ob1 has matched the request, and waits for its data.
+    unsafe {
+        let mut ack = header.read_unaligned();
+        if let Some(request) = ack.receive_request.as_ref().filter(|_| ack.tag[1] & FLAG_FOREIGN == 0)
+            && IS_USABLE.load(Relaxed)
+            && matched_bytes(request) <= request.bytes()
+            && let Some(buffer) = buffer_of(ack.receive_request)
+        {
+            ack.tag[1] |= ACK_TAKES_PIECES | if buffer.device().is_some() { ACK_TO_DEVICE } else { 0 };
+            header.write_unaligned(ack);
+        }
+    }
+}
+
+/// Shortens the range that an ACK asks for, if the pipeline is to send the rest.
+///
+/// # Safety
+/// The ACK has arrived on this module, and ob1 has not seen it yet.
+#[inline]
+pub unsafe fn take_over(module: *mut Module, ack: &mut AckHeader) -> Option<()> {
+    let (flags, request) = (ack.tag[1], ack.send_request as *mut Request);
+    let ompi = ompi::get().filter(|_| flags & ACK_TAKES_PIECES != 0 && IS_USABLE.load(Relaxed))?;
+    // SAFETY: the request waits for this ACK.
+    let (send, fragment_bytes) = unsafe { (&*request, (*module).fragment_bytes()) };
+    let offset = ack.offset as usize;
+    let bytes = if ack.bytes == 0 { send.bytes().saturating_sub(offset) } else { ack.bytes as usize };
+    let is_long = bytes > settings::NETWORK_FRAGMENTS.bytes().saturating_mul(fragment_bytes).max(HEAD_BYTES);
+    let meets_device = flags & ACK_TO_DEVICE != 0 || send.convertor.is_on_device();
+    // A buffered send's data has left the user's buffer.
+    // SAFETY: it is a live send.
+    if !is_long || !meets_device || unsafe { is_buffered(request) } {
+        return None;
+    }
+    let plan = Plan::new(offset + HEAD_BYTES, bytes - HEAD_BYTES);
+    // SAFETY: the request holds its communicator, and cannot complete before these bytes are counted.
+    let transfer = unsafe { Transfer::new(plan, buffer_of(request)?, Channel::of_send(send), true) };
+    count_in(ompi);
+    HEADLESS.lock().push((request as usize, transfer));
+    ack.bytes = HEAD_BYTES as u64;
+    Some(())
+}
+
+/// # Safety
+/// The descriptor is one of ob1's fragments, about to be sent.
+#[inline]
+unsafe fn see_fragment(module: *mut Module, endpoint: Endpoint, descriptor: &Descriptor) -> Option<()> {
+    let mut headless = (UNFINISHED.load(Relaxed) > 0).then(|| HEADLESS.lock())?;
+    // SAFETY: the caller's promise.
+    let (header, fragment) = unsafe {
+        let header = (*descriptor.segments).address.cast::<FragmentHeader>().read_unaligned();
+        (header, SeenFragment::new(module, endpoint, descriptor)?)
+    };
+    let request = descriptor.callback_data as usize;
+    let is_its_head = |(waiting, transfer): &(usize, Transfer)| {
+        *waiting == request && transfer.plan.offset == header.offset as usize + HEAD_BYTES
+    };
+    let index = headless.iter().position(is_its_head)?;
+    let waiter = Waiter { request, module: module as usize, head: Some((fragment, header.receive_request as usize)) };
+    ARRIVED.lock().push((waiter, headless.remove(index).1));
+    Some(())
+}
+
+unsafe extern "C" fn on_notice(module: *mut Module, arrival: &Arrival) {
+    // SAFETY: under this tag the first segment is a notice. Its request offered to take pieces, and waits for them.
+    guard_or_abort(|| unsafe {
+        let Notice { receive_request, plan } = (*arrival.segments).address.cast::<Notice>().read_unaligned();
+        let request = receive_request as *mut Request;
+        let (Some(ompi), Some(buffer)) = (ompi::get(), buffer_of(request)) else {
+            crate::warn!("ending the job, since the buffer of a receive was freed while its message was under way.");
+            std::process::abort()
+        };
+        let transfer = Transfer::new(plan, buffer, Channel::of_receive(&*request), false);
+        count_in(ompi);
+        ARRIVED.lock().push((Waiter { request: receive_request, module: module as usize, head: None }, transfer));
+    });
+}
+
+// SAFETY: ob1's requests may be completed from any thread.
+unsafe impl Send for Waiter {}
+
+impl Owner for Waiter {
+    fn peer(&self) -> usize {
+        // SAFETY: the request waits for its transfer.
+        unsafe { (*(self.request as *const Request)).process() }
+    }
+
+    fn announce(&self, plan: &Plan) -> bool {
+        // SAFETY: as above.
+        self.head
+            .is_none_or(|(head, receive_request)| unsafe { head.follow_with(Notice { receive_request, plan: *plan }) })
+    }
+}
+
+impl Waiter {
+    fn finish(self, ompi: &Ompi, transfer: &Transfer) {
+        let (request, bytes) = (self.request as *mut Request, transfer.plan.bytes);
+        stats::PIPELINED_BYTES.add(bytes);
+        UNFINISHED.fetch_sub(1, Relaxed);
+        // SAFETY: the request has waited for these bytes, which are counted once.
+        unsafe {
+            if transfer.has_failed {
+                (*request).error = MPI_ERR_OTHER;
+            }
+            let receive = MatchedReceive { module: self.module as *mut Module, request, message_bytes: bytes };
+            match self.head {
+                Some((head, _)) => head.count_as_sent(bytes),
+                None => ompi.complete_receive(&receive, true),
+            }
+        }
+    }
+}
+
+extern "C" fn progress() -> c_int {
+    let advance = || {
+        // The thread that holds the lock makes progress for all.
+        let (ompi, mut pipeline) = (ompi::get()?, PIPELINE.try_lock()?);
+        ARRIVED.lock().drain(..).for_each(|(waiter, transfer)| pipeline.add(waiter, transfer));
+        Some(pipeline.advance(ompi, |waiter, transfer| waiter.finish(ompi, transfer)))
+    };
+    (UNFINISHED.load(Relaxed) > 0 && guard_or_abort(advance) == Some(true)).into()
+}

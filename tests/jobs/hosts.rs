@@ -1,0 +1,112 @@
+//! Jobs on two hosts, which tests/two-hosts makes out of namespaces, and jobs under other networks and PMLs.
+
+use std::process::Command;
+
+use crate::harness::build::{repository, run_tool};
+use crate::harness::{Job, MIB, announce_skip};
+
+const LONG_MESSAGES: [&str; 4] = ["every_size_and_kind", "many_at_once", "strided", "too_long"];
+/// ob1 sends the first 256 bytes of a pipelined message itself.
+const FAR: u64 = 2 * (8 * MIB - 256);
+
+macro_rules! needs_two_hosts {
+    () => {
+        emulator_only!();
+        let trial = Command::new(repository().join("tests/two-hosts")).arg("true").output().unwrap();
+        if !trial.status.success() {
+            return announce_skip(&format!("needs namespaces: {}", String::from_utf8_lossy(&trial.stderr).trim()));
+        }
+    };
+}
+
+macro_rules! needs_component {
+    ($component:literal) => {
+        emulator_only!();
+        if !run_tool(Command::new("ompi_info").arg("--parsable")).contains(concat!("mca:", $component, ":")) {
+            return announce_skip(concat!("this Open MPI has no ", $component));
+        }
+    };
+}
+
+fn two_by_two(program: &'static str, cases: &[&'static str]) -> Job {
+    Job::new(program, cases).ranks(4).on_two_hosts()
+}
+
+fn one_on_each(program: &'static str, cases: &[&'static str]) -> Job {
+    Job::new(program, cases).on_two_hosts()
+}
+
+#[test]
+fn ipc_stays_on_within_a_host_and_the_link_is_pipelined() {
+    needs_two_hosts!();
+    // The second host's ranks count their BAR copies only if the emulator's settings have reached them.
+    let outcome = two_by_two("network", &["near_and_far"]).emulator("LARGE_BAR", 1).run();
+    outcome.each_has("ipc_bytes", 8 * MIB..=8 * MIB).each_has("staged_bytes", 16 * MIB..=16 * MIB);
+    outcome.each_has("pipelined_bytes", FAR..=FAR).each_has("bar_bytes", 256..).said_nothing();
+}
+
+#[test]
+fn long_messages_cross_in_bounded_memory() {
+    needs_two_hosts!();
+    let outcome = two_by_two("network", &LONG_MESSAGES).run();
+    outcome.each_has("pipelined_bytes", 80 * MIB..).each_has("pinned_bytes", 4 * MIB..=64 * MIB).said_nothing();
+}
+
+#[test]
+fn host_messages_are_left_alone() {
+    needs_two_hosts!();
+    let outcome = one_on_each("network", &["host_only"]).run();
+    outcome.each_has("pipelined_bytes", ..=0).each_has("pinned_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn the_rules_of_point_to_point_hold() {
+    needs_two_hosts!();
+    let modes = ["blocking_sends", "bsend_needs_no_receive", "persistent_requests", "freed_requests"];
+    one_on_each("modes", &modes).run().each_has("pipelined_bytes", 40 * MIB..).said_nothing();
+    // With these, the random test's messages of more than a fragment go in many pieces.
+    let random = two_by_two("random", &["one_thread", "several_threads"]).env("OMPI_MCA_btl_tcp_max_send_size", 65536);
+    let outcome = random.param("network_fragments", 1).param("network_piece_bytes", "32k").run();
+    outcome.each_has("pipelined_bytes", MIB..).each_has("ipc_bytes", 1..).said_nothing();
+}
+
+#[test]
+fn the_pipeline_works_without_pinned_memory_or_a_peer_with_ferry() {
+    needs_two_hosts!();
+    let job = one_on_each("network", &["many_at_once", "strided"]);
+    for job in [job.clone().param("network_lanes", 0), job.emulator("FAIL", "hipHostRegister")] {
+        job.run().each_has("pipelined_bytes", 10 * MIB..);
+    }
+    let lone = one_on_each("routes", &["large_messages"]).rank_env(1, "FERRY_TEST_RUNTIME", "host");
+    lone.rank_env(1, "OMPI_MCA_accelerator", "null").run().rank_has(0, "pipelined_bytes", ..=0);
+}
+
+#[test]
+fn a_failed_copy_is_an_error_at_both_ends() {
+    needs_two_hosts!();
+    one_on_each("network", &["send_fails"]).run();
+}
+
+#[test]
+fn windows_span_the_hosts() {
+    needs_two_hosts!();
+    let outcome = two_by_two("one_sided", &["device_windows", "mixed_windows", "long_accumulate"]).run();
+    outcome.each_has("window_orders", 1..).total_is("ipc_bytes", 1..).total_is("pipelined_bytes", MIB..).said_nothing();
+}
+
+#[test]
+fn ofi_never_meets_a_device_address() {
+    needs_two_hosts!();
+    needs_component!("btl:ofi");
+    let job = one_on_each("network", &LONG_MESSAGES).mca("btl", "self,ofi").mca("btl_ofi_mode", 2);
+    let outcome = job.mca("opal_common_ofi_provider_include", "sockets").run();
+    outcome.each_has("pipelined_bytes", 80 * MIB..).said_nothing();
+}
+
+#[test]
+fn uct_never_meets_a_device_address() {
+    needs_component!("btl:uct");
+    // It cannot use TCP, so shared memory stands in for a network.
+    let job = Job::new("network", &LONG_MESSAGES).mca("btl", "self,uct").mca("btl_uct_memory_domains", "posix");
+    job.mca("btl_uct_transports", "any").run().each_has("pipelined_bytes", 80 * MIB..).said_nothing();
+}
