@@ -37,6 +37,7 @@ extern "C" fn register() -> c_int {
 
 /// Orders rely on device messages, so ferry's windows need its accelerator.
 extern "C" fn init(_: bool, _: bool) -> c_int {
+    super::guard((), super::pml::note_selection);
     if super::component::is_selected() { SUCCESS } else { ERR_NOT_AVAILABLE }
 }
 

@@ -1,11 +1,12 @@
 //! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
 
 use super::stand_in::StandIn;
-use super::{files, guard};
+use super::{component, files, guard, support};
 use crate::ompi::btl::Module;
 use crate::ompi::datatype::Handle;
 use crate::ompi::pml::*;
 use crate::ompi::{self, Ompi};
+use crate::warn;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -57,6 +58,21 @@ wrappers! {
     send SEND(target: c_int, tag: c_int, mode: c_int, communicator: usize);
     imrecv IMRECV(message: usize, request: usize);
     mrecv MRECV(message: usize, status: usize);
+}
+
+/// Tells the user if messages are not ferry's to move. Called by whichever of ferry's components starts after the PML.
+pub fn note_selection() {
+    let Some((ompi, name)) = ompi::get().and_then(|ompi| Some((ompi, ompi.selected_pml()?))) else { return };
+    if name == c"ob1" || !component::is_selected() {
+        return;
+    }
+    support::declare_as_stock_would(ompi);
+    if ompi::launch_rank() == 0 {
+        let name = name.to_string_lossy();
+        warn!(
+            "point-to-point messages are left to pml/{name}, which must handle device buffers itself. ferry moves them under --mca pml ob1."
+        );
+    }
 }
 
 /// Selecting the PML overwrites its table, so the wrappers go in at the first `add_procs` of the `self` BTL after that.

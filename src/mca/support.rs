@@ -13,6 +13,15 @@ pub fn declare(ompi: &Ompi) {
     }
 }
 
+/// For another PML, which decides by the accelerator's name how to register device memory. Whether it can is not
+/// ferry's to promise, so this only stands in for an accelerator that the build has of its own.
+pub fn declare_as_stock_would(ompi: &Ompi) {
+    if let Some(backend) = device::expected_backend().filter(|backend| ompi.was_built_for(*backend)) {
+        ompi.declare_support(backend);
+        ompi.take_stock_name(backend);
+    }
+}
+
 /// Open MPI asks every accelerator for a kind. With no GPU, and for OpenCL, which MPI has no name for, it gets one that no request can name.
 pub extern "C" fn get_memkind(kind: Option<&mut MaybeUninit<MemoryKind>>) {
     let name = match guard(None, device::expected_backend) {

@@ -13,6 +13,14 @@ pub struct Framework {
     pub built_in: *const *const c_void,
 }
 
+fn stock_name(backend: Backend) -> Option<&'static str> {
+    match backend {
+        Backend::Hip => Some("rocm"),
+        Backend::Cuda => Some("cuda"),
+        Backend::OpenCl => None,
+    }
+}
+
 impl Ompi {
     /// Adds a component to those that were linked into a framework, which Open MPI opens without dlopen.
     ///
@@ -43,13 +51,23 @@ impl Ompi {
                     unsafe { flag.cast::<bool>().write(true) };
                 }
             }
-            Backend::Cuda => {
-                if let Some(selected) = self.symbol("opal_accelerator_base_selected_component") {
-                    // SAFETY: it is a whole component.
-                    unsafe { (*selected.cast::<Component>()).name = padded("cuda") };
-                }
-            }
+            Backend::Cuda => self.take_stock_name(backend),
             Backend::OpenCl => {}
         }
+    }
+
+    /// Gives Open MPI's copy of the selected component the name of its own one for this back end.
+    pub fn take_stock_name(&self, backend: Backend) {
+        if let Some((selected, name)) = self.symbol("opal_accelerator_base_selected_component").zip(stock_name(backend))
+        {
+            // SAFETY: it is a whole component.
+            unsafe { (*selected.cast::<Component>()).name = padded(name) };
+        }
+    }
+
+    pub fn was_built_for(&self, backend: Backend) -> bool {
+        let flag = stock_name(backend).and_then(|name| self.symbol(&format!("opal_built_with_{name}_support")));
+        // SAFETY: it is a C bool.
+        flag.is_some_and(|flag| unsafe { flag.cast::<bool>().read() })
     }
 }

@@ -27,11 +27,15 @@ impl Module {
 }
 
 impl Ompi {
-    /// The entries of `mca_pml`, if ob1 has been selected.
-    pub fn ob1_entries(&self) -> Option<*mut [usize; ENTRIES]> {
+    /// `None` until there is one.
+    pub fn selected_pml(&self) -> Option<&CStr> {
         // SAFETY: every framework's component starts with `Component`.
         let selected = unsafe { &*self.symbol("mca_pml_base_selected_component")?.cast::<Component>() };
-        let is_ob1 = CStr::from_bytes_until_nul(&selected.name) == Ok(c"ob1");
-        self.symbol("mca_pml").filter(|_| is_ob1).map(|table| table.cast())
+        CStr::from_bytes_until_nul(&selected.name).ok().filter(|name| !name.is_empty())
+    }
+
+    /// The entries of `mca_pml`, if ob1 has been selected.
+    pub fn ob1_entries(&self) -> Option<*mut [usize; ENTRIES]> {
+        (self.selected_pml()? == c"ob1").then_some(self.pml.cast_mut().cast())
     }
 }

@@ -95,6 +95,28 @@ fn windows_span_the_hosts() {
 }
 
 #[test]
+fn collectives_span_the_hosts() {
+    needs_two_hosts!();
+    let outcome = two_by_two("reductions", &["all_forms", "long_vectors"]).run();
+    outcome.each_has("launches", 1..).said_nothing();
+    two_by_two("movement", &["all_forms", "neighbours"]).run().each_has("ipc_bytes", 1..).said_nothing();
+}
+
+#[test]
+fn another_pml_keeps_its_messages_and_reductions_stay_right() {
+    needs_component!("pml:ucx");
+    let ucx = |job: Job| {
+        job.mca("pml", "ucx").mca("pml_ucx_tls", "any").mca("pml_ucx_devices", "any").env("UCX_TLS", "self,sm")
+    };
+    let cases = ["all_forms", "long_doubles", "user_operator", "mixed_memory"];
+    let outcome = ucx(Job::new("reductions", &cases)).ranks(3).run();
+    outcome.each_has("direct_collectives", 96..).each_has("staged_reductions", 48..);
+    assert!(matches!(outcome.messages()[..], [only] if only.contains("left to pml/ucx")), "{outcome}");
+    // This UCX knows no HIP, so the answer is no.
+    ucx(Job::new("aware", &["told_nothing_for_host_messages"])).run().each_has("ipc_bytes", ..=0);
+}
+
+#[test]
 fn ofi_never_meets_a_device_address() {
     needs_two_hosts!();
     needs_component!("btl:ofi");

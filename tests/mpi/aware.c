@@ -13,6 +13,11 @@ static void runtime_first(void) { expect_answers(runtime_is("hip"), runtime_is("
 static void question_first(void) { runtime_first(); }
 static void told_cuda(void) { expect_answers(false, true); }
 static void told_nothing(void) { expect_answers(false, false); }
+static void told_nothing_for_host_messages(void) {
+    EXPECT(!MPIX_Query_rocm_support() && !MPIX_Query_cuda_support());
+    shift_ring_between(HOST, HOST, MIB);
+}
 
 CASES(CASE(runtime_first), CASE_WITH(question_first, LATE_RUNTIME), CASE(told_cuda),
+      CASE(told_nothing_for_host_messages),
       CASE_WITH(told_nothing, LATE_RUNTIME))

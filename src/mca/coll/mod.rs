@@ -29,6 +29,7 @@ extern "C" fn register() -> c_int {
 }
 
 extern "C" fn init(_has_progress_threads: bool, _has_threads: bool) -> c_int {
+    guard((), super::pml::note_selection);
     if component::is_selected() && settings::COLL_PRIORITY.is_on() { SUCCESS } else { ERR_NOT_AVAILABLE }
 }
 
