@@ -98,7 +98,7 @@ fn windows_span_the_hosts() {
 fn collectives_span_the_hosts() {
     needs_two_hosts!();
     let outcome = two_by_two("reductions", &["all_forms", "long_vectors"]).run();
-    outcome.each_has("launches", 1..).said_nothing();
+    outcome.each_has("staged_bytes", 1..).said_nothing();
     two_by_two("movement", &["all_forms", "neighbours"]).run().each_has("ipc_bytes", 1..).said_nothing();
 }
 
@@ -128,7 +128,11 @@ fn ofi_never_meets_a_device_address() {
 #[test]
 fn uct_never_meets_a_device_address() {
     needs_component!("btl:uct");
-    // It cannot use TCP, so shared memory stands in for a network.
+    // It cannot use TCP, so shared memory stands in for a network. That has no registration, so all its sends must be short.
     let job = Job::new("network", &LONG_MESSAGES).mca("btl", "self,uct").mca("btl_uct_memory_domains", "posix");
-    job.mca("btl_uct_transports", "any").run().each_has("pipelined_bytes", 80 * MIB..).said_nothing();
+    job.mca("btl_uct_transports", "any")
+        .env("UCX_POSIX_FIFO_ELEM_SIZE", 16384)
+        .run()
+        .each_has("pipelined_bytes", 80 * MIB..)
+        .said_nothing();
 }

@@ -4,7 +4,7 @@
 use crate::device;
 use crate::mca::{guard, guard_or_abort, messages, stand_in};
 use crate::ompi::Ompi;
-use crate::ompi::abi::{ERROR, SUCCESS};
+use crate::ompi::abi::ERROR;
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
 use std::ffi::{CStr, c_int, c_void};
@@ -78,11 +78,6 @@ unsafe extern "C" fn send<const BTL: usize>(
             TAG_ACK => guard_or_abort(|| super::offer_to_take_pieces((*(*descriptor).segments).address.cast())),
             TAG_FRAGMENT => _ = guard_or_abort(|| super::see_fragment(module, endpoint, &*descriptor)),
             _ => {}
-        }
-        // Unless asked to, btl/uct never reports a send that it has had to put off, and ob1 would wait for ever.
-        if BTL == UCT && matches!(tag, TAG_MATCH | TAG_RENDEZVOUS | TAG_EXTENDED) && (*descriptor).callback.is_some() {
-            (*descriptor).flags |= FLAG_ALWAYS_CALL_BACK;
-            return (stock::<BTL>().path.send)(module, endpoint, descriptor, tag).min(SUCCESS);
         }
         (stock::<BTL>().path.send)(module, endpoint, descriptor, tag)
     }
