@@ -97,7 +97,7 @@ checks! {
     "staged": messages::all_sizes, TWO, "ipc=0", &[STAGED, Sign::None("ipc_bytes")], "through host memory";
     "host-memory": messages::with_host_memory, TWO, "memcpyH2D_limit=0 memcpyD2H_limit=0",
         &[IPC, STAGED, Sign::None("bar_bytes")], "from and to pageable and pinned memory";
-    "large-bar": messages::with_host_memory, Ranks::OnLargeBar, "", &[Sign::Some("bar_bytes")],
+    "large-bar": messages::with_host_memory, Ranks::OnLargeBar, "ipc=0", &[Sign::Some("bar_bytes")],
         "the CPU copies device memory";
     "managed-memory": messages::with_managed_memory, TWO, "", &[STAGED], "which has no IPC handle";
     "pool-memory": messages::with_pool_memory, TWO, "", &[], "stream-ordered allocations, by either route";
