@@ -42,32 +42,32 @@ fn ipc_stays_on_within_a_host_and_the_link_is_pipelined() {
     // The second host's ranks count their BAR copies only if the emulator's settings have reached them.
     let outcome = two_by_two("network", &["near_and_far"]).emulator("LARGE_BAR", 1).run();
     outcome.each_has("ipc_bytes", 8 * MIB..=8 * MIB).each_has("staged_bytes", 16 * MIB..=16 * MIB);
-    outcome.each_has("pipelined_bytes", FAR..=FAR).each_has("bar_bytes", 256..).said_nothing();
+    outcome.each_has("network_bytes", FAR..=FAR).each_has("bar_bytes", 256..).said_nothing();
 }
 
 #[test]
 fn long_messages_cross_in_bounded_memory() {
     needs_two_hosts!();
     let outcome = two_by_two("network", &LONG_MESSAGES).run();
-    outcome.each_has("pipelined_bytes", 80 * MIB..).each_has("pinned_bytes", 4 * MIB..=64 * MIB).said_nothing();
+    outcome.each_has("network_bytes", 80 * MIB..).each_has("pinned_bytes", 4 * MIB..=64 * MIB).said_nothing();
 }
 
 #[test]
 fn host_messages_are_left_alone() {
     needs_two_hosts!();
     let outcome = one_on_each("network", &["host_only"]).run();
-    outcome.each_has("pipelined_bytes", ..=0).each_has("pinned_bytes", ..=0).said_nothing();
+    outcome.each_has("network_bytes", ..=0).each_has("pinned_bytes", ..=0).said_nothing();
 }
 
 #[test]
 fn the_rules_of_point_to_point_hold() {
     needs_two_hosts!();
     let modes = ["blocking_sends", "bsend_needs_no_receive", "persistent_requests", "freed_requests"];
-    one_on_each("modes", &modes).run().each_has("pipelined_bytes", 40 * MIB..).said_nothing();
+    one_on_each("modes", &modes).run().each_has("network_bytes", 40 * MIB..).said_nothing();
     // With these, the random test's messages of more than a fragment go in many pieces.
     let random = two_by_two("random", &["one_thread", "several_threads"]).env("OMPI_MCA_btl_tcp_max_send_size", 65536);
     let outcome = random.param("network_fragments", 1).param("network_piece_bytes", "32k").run();
-    outcome.each_has("pipelined_bytes", MIB..).each_has("ipc_bytes", 1..).said_nothing();
+    outcome.each_has("network_bytes", MIB..).each_has("ipc_bytes", 1..).said_nothing();
 }
 
 #[test]
@@ -75,10 +75,10 @@ fn the_pipeline_works_without_pinned_memory_or_a_peer_with_ferry() {
     needs_two_hosts!();
     let job = one_on_each("network", &["many_at_once", "strided"]);
     for job in [job.clone().param("network_lanes", 0), job.emulator("FAIL", "hipHostRegister")] {
-        job.run().each_has("pipelined_bytes", 10 * MIB..);
+        job.run().each_has("network_bytes", 10 * MIB..);
     }
     let lone = one_on_each("routes", &["large_messages"]).rank_env(1, "FERRY_TEST_RUNTIME", "host");
-    lone.rank_env(1, "OMPI_MCA_accelerator", "null").run().rank_has(0, "pipelined_bytes", ..=0);
+    lone.rank_env(1, "OMPI_MCA_accelerator", "null").run().rank_has(0, "network_bytes", ..=0);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_failed_copy_is_an_error_at_both_ends() {
 fn windows_span_the_hosts() {
     needs_two_hosts!();
     let outcome = two_by_two("one_sided", &["device_windows", "mixed_windows", "long_accumulate"]).run();
-    outcome.each_has("window_orders", 1..).total_is("ipc_bytes", 1..).total_is("pipelined_bytes", MIB..).said_nothing();
+    outcome.each_has("window_orders", 1..).total_is("ipc_bytes", 1..).total_is("network_bytes", MIB..).said_nothing();
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn ofi_never_meets_a_device_address() {
     needs_component!("btl:ofi");
     let job = one_on_each("network", &LONG_MESSAGES).mca("btl", "self,ofi").mca("btl_ofi_mode", 2);
     let outcome = job.mca("opal_common_ofi_provider_include", "sockets").run();
-    outcome.each_has("pipelined_bytes", 80 * MIB..).said_nothing();
+    outcome.each_has("network_bytes", 80 * MIB..).said_nothing();
 }
 
 #[test]
@@ -133,6 +133,6 @@ fn uct_never_meets_a_device_address() {
     job.mca("btl_uct_transports", "any")
         .env("UCX_POSIX_FIFO_ELEM_SIZE", 16384)
         .run()
-        .each_has("pipelined_bytes", 80 * MIB..)
+        .each_has("network_bytes", 80 * MIB..)
         .said_nothing();
 }

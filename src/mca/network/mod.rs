@@ -181,7 +181,7 @@ impl Owner for Waiter {
 impl Waiter {
     fn finish(self, ompi: &Ompi, transfer: &Transfer) {
         let (request, bytes) = (self.request as *mut Request, transfer.plan.bytes);
-        stats::PIPELINED_BYTES.add(bytes);
+        stats::NETWORK_BYTES.add(bytes);
         UNFINISHED.fetch_sub(1, Relaxed);
         // SAFETY: the request has waited for these bytes, which are counted once.
         unsafe {
