@@ -158,6 +158,8 @@ settings! {
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
         "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
+    REDUCE_BY_NODE "reduce_by_node": ANY, 512 << 10,
+        "From this many bytes on, a blocking reduction across nodes runs on the device within each node. The same on all ranks";
     ABSENCE_US "absence_us": ANY, 50,
         "A rank that comes to a collective after this many microseconds elsewhere counts as its GPU's last user, and issues the work";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,

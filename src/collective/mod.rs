@@ -3,16 +3,18 @@
 //! Every route is a future, so that one path serves the blocking, non-blocking and persistent forms. They are polled in
 //! MPI's progress loop, and never woken.
 
+mod blocks;
 pub mod direct;
 mod issue;
 mod lane;
+pub mod nodes;
 mod plan;
 mod scratch;
 mod shape;
 pub mod staged;
 
 pub use lane::{Card, Lane};
-pub use shape::Shape;
+pub use shape::{Elements, Shape};
 
 use crate::transport::Node;
 use std::task::Poll;

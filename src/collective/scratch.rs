@@ -1,8 +1,11 @@
-//! Host memory for one piece of a staged reduction.
+//! Memory for one piece of a reduction.
 
+use super::shape::Elements;
+use crate::device::Gpu;
 use crate::ompi::coll::{MPI_ERR_NO_MEM, Outcome};
 use crate::ompi::datatype::Handle;
 use crate::settings;
+use crate::transport::DeviceAddress;
 use parking_lot::Mutex;
 
 /// A non-blocking reduction needs scratch in case it is staged, and must not pay the allocator's system calls for that.
@@ -37,6 +40,44 @@ impl Drop for Scratch {
         let mut spare = SPARE.lock();
         if spare.len() < MOST_SPARE && self.memory.capacity() * WORD <= 2 * (settings::REDUCE_PIECE.bytes() + WORD) {
             spare.push(std::mem::take(&mut self.memory));
+        }
+    }
+}
+
+/// As many as threads have needed at once. They are kept, since peers have mapped them.
+static SPARE_ON_DEVICE: Mutex<Vec<(&'static Gpu, usize)>> = Mutex::new(Vec::new());
+
+/// Room for a node's result, where its inputs are.
+pub enum Partial {
+    Host(Scratch),
+    Device(&'static Gpu, usize),
+}
+
+impl Partial {
+    /// `input` is of a predefined type, and one element or no longer than a piece.
+    pub fn beside(input: Elements) -> Outcome<Partial> {
+        let on_device = || {
+            let gpu = DeviceAddress::locate(input.address)?.ok()?.gpu;
+            let spare = SPARE_ON_DEVICE.lock().extract_if(.., |(owner, _)| std::ptr::eq(*owner, gpu)).next();
+            let allocate = || gpu.allocate(settings::REDUCE_PIECE.bytes().max(WORD)).ok();
+            Some(Partial::Device(gpu, spare.map(|(_, address)| address).or_else(allocate)?))
+        };
+        // SAFETY: the datatype of any elements is live.
+        on_device().map_or_else(|| unsafe { Scratch::new(input.datatype, input.count) }.map(Partial::Host), Ok)
+    }
+
+    pub fn address(&self) -> usize {
+        match self {
+            Partial::Host(scratch) => scratch.input,
+            Partial::Device(_, address) => *address,
+        }
+    }
+}
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        if let Partial::Device(gpu, address) = *self {
+            SPARE_ON_DEVICE.lock().push((gpu, address));
         }
     }
 }

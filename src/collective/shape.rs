@@ -17,13 +17,20 @@ pub struct Elements {
 impl Elements {
     #[inline]
     pub fn bytes(&self) -> usize {
-        // SAFETY: these come only from a `Shape`, whose datatypes are live.
+        // SAFETY: these come only from valid calls, whose datatypes are live.
         self.count * unsafe { self.datatype.size() }
     }
 
-    pub fn address_of(&self, index: usize) -> usize {
+    /// A negative one wraps around.
+    #[inline]
+    pub fn extent(&self) -> usize {
         // SAFETY: as above.
-        self.address.wrapping_add_signed(index as isize * unsafe { self.datatype.extent() })
+        unsafe { self.datatype.extent() as usize }
+    }
+
+    #[inline]
+    pub fn address_of(&self, index: usize) -> usize {
+        self.address.wrapping_add(index.wrapping_mul(self.extent()))
     }
 
     /// The lowest address of the first element.
@@ -34,6 +41,7 @@ impl Elements {
     }
 
     /// Whether the packed bytes are those from `start` on.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
         // SAFETY: as above.
         unsafe { self.datatype.is_plain() }
@@ -53,7 +61,7 @@ pub struct Shape {
 
 impl Shape {
     /// # Safety
-    /// The call is valid, and what it names outlives the shape.
+    /// The call is valid and of a kind that `has_direct_route`, and what it names outlives the shape.
     #[inline]
     pub unsafe fn new(call: &Call, group: Group) -> Shape {
         let Call { kind, send, receive, count, datatype, root, .. } = *call;
@@ -76,7 +84,7 @@ impl Shape {
                 (Some(elements(source, shape.count)), (own > 0).then(|| elements(receive, own)))
             }
             Kind::Bcast => (is_root.then(|| elements(receive, count)), (!is_root).then(|| elements(receive, count))),
-            Kind::Allgather | Kind::Alltoall => {
+            _ => {
                 let (all, blocks) =
                     (elements(receive, count * group.size), if kind == Kind::Alltoall { group.size } else { 1 });
                 let input = match (send, kind) {

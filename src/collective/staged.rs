@@ -40,7 +40,11 @@ struct Vote {
     ballots: Box<[Cell<u8>; 2]>,
 }
 
+/// Copies to the first elements from the second, in any two kinds of memory.
+pub type Copier = unsafe fn(Elements, Elements) -> Outcome;
+
 pub struct Staged<'a> {
+    copier: Copier,
     stock: &'a Stock,
     shape: Shape,
     is_host: bool,
@@ -56,7 +60,7 @@ pub struct Staged<'a> {
 
 impl<'a> Staged<'a> {
     /// Unless it is blocking, all ranks must call this at the same point in their order of collectives.
-    pub fn new(stock: &'a Stock, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
+    pub fn new(stock: &'a Stock, copier: Copier, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
         let step = |call: Call| match is_blocking {
             true => Ok(Step::Blocking(call)),
             // SAFETY: the request is dropped before the scratch and the ballots, and the shape's buffers outlive it.
@@ -91,7 +95,18 @@ impl<'a> Staged<'a> {
         }
         let (piece, left_over) = (step(copy)?, shape.count % piece_count);
         let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
-        Ok(Staged { stock, shape: *shape, is_host, vote, piece_count, piece, rest, result: copy.receive, scratch })
+        Ok(Staged {
+            copier,
+            stock,
+            shape: *shape,
+            is_host,
+            vote,
+            piece_count,
+            piece,
+            rest,
+            result: copy.receive,
+            scratch,
+        })
     }
 
     pub async fn run(&self) -> Outcome {
@@ -130,8 +145,7 @@ impl<'a> Staged<'a> {
         let Shape { call, input, output, .. } = &self.shape;
         let second = output.filter(|_| call.kind == Kind::ReduceLocal);
         [(*input, self.scratch.input), (second, self.scratch.output)].into_iter().try_for_each(|(buffer, to)| {
-            // SAFETY: the piece is within the buffer, and fits the scratch.
-            buffer.map_or(Ok(()), |buffer| unsafe { call.copy(to, buffer.address_of(piece.start), piece.len()) })
+            buffer.map_or(Ok(()), |buffer| self.copy(to, buffer.address_of(piece.start), piece.len()))
         })
     }
 
@@ -149,7 +163,12 @@ impl<'a> Staged<'a> {
             return Ok(());
         }
         let from = Elements { address: self.result, ..output }.address_of(start - piece.start);
-        // SAFETY: those elements are within both the piece and this rank's block.
-        unsafe { self.shape.call.copy(output.address_of(start - own.start), from, end - start) }
+        self.copy(output.address_of(start - own.start), from, end - start)
+    }
+
+    fn copy(&self, to: usize, from: usize, count: usize) -> Outcome {
+        let [to, from] = [to, from].map(|address| Elements { address, count, datatype: self.shape.call.datatype });
+        // SAFETY: the two callers keep within a piece, which fits the scratch, and within the rank's buffers.
+        unsafe { (self.copier)(to, from) }
     }
 }

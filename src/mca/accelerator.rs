@@ -181,7 +181,7 @@ impl Transfer {
 }
 
 /// Open MPI aborts on a failed copy without saying why.
-fn report_copy(copied: device::Result<()>, bytes: usize) -> Outcome {
+pub fn report_copy(copied: device::Result<()>, bytes: usize) -> Outcome {
     Ok(copied.inspect_err(|error| {
         warn!("copying {bytes} bytes: {error}. Check that both buffers are allocated and that long.")
     })?)

@@ -133,3 +133,20 @@ fn every_collective_moves_device_data() {
     movement(&["all_forms", "mixed_in_all_forms", "two_groups", "neighbours"]).ranks(3).run().said_nothing();
     movement(&["all_forms"]).ranks(1).run().said_nothing();
 }
+
+#[test]
+fn packed_data_may_be_on_the_device() {
+    for ranks in [1, 2] {
+        movement(&["packed"]).ranks(ranks).run().said_nothing();
+    }
+}
+
+#[test]
+fn derived_types_are_copied_by_kernel() {
+    emulator_only!();
+    // A copy for each block would pass this count within the first collective that made them.
+    let job = movement(&["derived"]).emulator("FAIL", "hipMemcpyAsync:4000+,hipMemcpy:4000+");
+    for ranks in [1, 4] {
+        job.clone().ranks(ranks).run().each_has("packed_bytes", MIB..).said_nothing();
+    }
+}

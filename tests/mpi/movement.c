@@ -144,8 +144,20 @@ static void packed(void) {
         movement m = of_ints(10);
         *(variant & 1 ? &m.send_type : &m.receive_type) = MPI_PACKED;
         m.from = variant & 2 ? HOST : DEVICE, m.to = variant & 4 ? HOST : DEVICE;
-        check_range(m, BCAST, ALLTOALLW, 2, false);
+        check_range(m, BCAST, ALLTOALLW, FORMS, false);
     }
+}
+
+/* Open MPI alone would make thousands of copies for each rank's own block. */
+static void derived(void) {
+    MPI_Datatype strided = every_other_int();
+    for (int variant = 1; variant < 4; variant++) {
+        movement m = of_ints(5000);
+        if (variant & 1) m.send_type = strided;
+        if (variant & 2) m.receive_type = strided;
+        check_range(m, BCAST, variant == 3 ? ALLTOALLV : ALLTOALLW, FORMS, variant == 3);
+    }
+    MPI_Type_free(&strided);
 }
 
 static void two_groups(void) {
@@ -164,5 +176,5 @@ static void neighbours(void) {
     }
 }
 
-CASES(CASE(direct_copies), CASE(all_forms), CASE(mixed_blocking), CASE(mixed_in_all_forms), CASE(packed),
+CASES(CASE(direct_copies), CASE(all_forms), CASE(mixed_blocking), CASE(mixed_in_all_forms), CASE(packed), CASE(derived),
       CASE(two_groups), CASE(neighbours))

@@ -2,6 +2,7 @@
 
 mod site;
 mod tasks;
+mod typed;
 
 use super::{component, guard, guard_or_abort};
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, ERROR, Object, SUCCESS};

@@ -1,13 +1,14 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
-use super::tasks::{block_on, spawn};
+use super::tasks::{Operation, block_on, give_request, spawn};
+use super::typed;
+use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
 use crate::collective::{Card, Lane, Lender, Shape, direct, wait_for};
-use crate::mca::{guard_or_abort, messages};
+use crate::mca::messages;
 use crate::ompi::abi::SUCCESS;
-use crate::ompi::coll::{
-    Call, Form, Group, Kind, Outcome, OwnCounts, OwnRequest, Retained, Stock, StockRequest, checked,
-};
+use crate::ompi::coll::{Call, Form, Group, Kind, Outcome, OwnCounts, Retained, Stock, StockRequest, checked};
+use crate::ompi::osc::Comm;
 use crate::transport::Node;
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
@@ -28,10 +29,11 @@ pub struct Site {
     /// apart. Persistent requests may be started in any order, so each has a lane to itself.
     blocking_lane: OnceLock<Arc<Lane>>,
     nonblocking_lane: OnceLock<Arc<Lane>>,
+    nodes: OnceLock<Outcome<Option<Nodes>>>,
 }
 
 /// A non-blocking or persistent reduction.
-struct Operation {
+struct Deferred {
     shape: Shape,
     is_host: bool,
     lane: Option<Arc<Lane>>,
@@ -42,11 +44,11 @@ struct Operation {
 }
 
 // SAFETY: one thread at a time runs an operation, and MPI's handles may be used from any.
-unsafe impl Send for Operation {}
+unsafe impl Send for Deferred {}
 // SAFETY: as above.
-unsafe impl Sync for Operation {}
+unsafe impl Sync for Deferred {}
 
-impl Operation {
+impl Operation for Deferred {
     async fn run(&self) -> Outcome {
         if let Some(lane) = &self.lane
             && let Some(outcome) = direct::run::<Transport>(lane, &self.shape, self.is_host).await
@@ -55,22 +57,12 @@ impl Operation {
         }
         self.staged.run().await
     }
-
-    fn start(self: &Arc<Self>, request: OwnRequest) -> c_int {
-        let operation = Arc::clone(self);
-        spawn(async move {
-            let outcome = operation.run().await;
-            // So that the communicator's last reference goes with the request, in the application's call.
-            drop(operation);
-            request.complete(outcome);
-        });
-        SUCCESS
-    }
 }
 
 impl Site {
     pub fn new(stock: Stock) -> Site {
-        Site { stock, group: OnceLock::new(), blocking_lane: OnceLock::new(), nonblocking_lane: OnceLock::new() }
+        let (group, blocking_lane, nonblocking_lane, nodes) = Default::default();
+        Site { stock, group, blocking_lane, nonblocking_lane, nodes }
     }
 
     /// # Safety
@@ -79,7 +71,19 @@ impl Site {
     pub unsafe fn handle(&'static self, call: &Call, form: Form) -> c_int {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.serve(call, form) {
+            let group = if call.kind == Kind::ReduceLocal {
+                &Group::ALONE
+            } else {
+                self.group.get_or_init(|| Group::of(call.comm))
+            };
+            let mut outcome = None;
+            if call.kind.reduces() || (call.kind.has_direct_route() && matches!(form, Form::Blocking)) {
+                outcome = self.serve(call, *group, form);
+            }
+            if outcome.is_none() && !call.kind.reduces() {
+                outcome = typed::serve(&self.stock, call, *group, form);
+            }
+            match outcome {
                 Some(outcome) => outcome.err().unwrap_or(SUCCESS),
                 None => self.stock.call(call, form),
             }
@@ -91,10 +95,8 @@ impl Site {
     /// # Safety
     /// As for `handle`.
     #[inline(always)]
-    unsafe fn serve(&'static self, call: &Call, form: Form) -> Option<Outcome> {
+    unsafe fn serve(&'static self, call: &Call, group: Group, form: Form) -> Option<Outcome> {
         let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
-        // SAFETY: the caller's promise.
-        let group = if is_local { Group::ALONE } else { *self.group.get_or_init(|| unsafe { Group::of(call.comm) }) };
         let has_lane = direct::serves(&group);
         // A single rank only copies, which the stock modules do in any memory.
         let only_copies = !kind.reduces() || (group.size == 1 && !group.is_inter && !is_local);
@@ -107,6 +109,10 @@ impl Site {
             return None;
         }
         let is_host = shape.is_for_stock();
+        let is_blocking = matches!(form, Form::Blocking);
+        if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
+            return self.run_by_node(&shape, is_host);
+        }
         let needs_no_vote = is_host && (only_copies || is_local || shape.is_one_piece());
         let lane = match form {
             _ if !has_lane => None,
@@ -117,7 +123,6 @@ impl Site {
                 return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, lane));
             }
         };
-        let is_blocking = matches!(form, Form::Blocking);
         if needs_no_vote && (is_blocking || self.stock.mixes_forms(kind)) && lane.is_none_or(|lane| lane.try_pass()) {
             return None;
         }
@@ -128,6 +133,25 @@ impl Site {
         }
     }
 
+    /// The communicators of the nodes are made only once some rank has device buffers.
+    #[inline(never)]
+    fn run_by_node(&self, shape: &Shape, is_host: bool) -> Option<Outcome> {
+        let (sent, mut is_any_on_device) = (u8::from(!is_host), 0_u8);
+        let (from, to) = (&raw const sent as usize, &raw mut is_any_on_device as usize);
+        let vote = Call::on_bytes(Kind::Allreduce, shape.call.comm, from, to, 1);
+        // SAFETY: both bytes outlive the call.
+        if let Err(error) = checked(unsafe { self.stock.call(&vote, Form::Blocking) }) {
+            return Some(Err(error));
+        }
+        // SAFETY: the communicator is live.
+        let find = || Nodes::find(unsafe { Comm::new(shape.call.comm) });
+        match (is_any_on_device != 0).then(|| self.nodes.get_or_init(find))? {
+            Ok(Some(nodes)) => Some(nodes.reduce(shape)),
+            Ok(None) => self.run_blocking(shape, is_host, None),
+            Err(error) => Some(Err(*error)),
+        }
+    }
+
     #[inline(never)]
     fn run_blocking(&self, shape: &Shape, is_host: bool, lane: Option<&Arc<Lane>>) -> Option<Outcome> {
         let direct = match lane {
@@ -135,11 +159,10 @@ impl Site {
             None if shape.call.kind == Kind::ReduceLocal => block_on(direct::reduce_local::<Transport>(shape)),
             None => None,
         };
-        let stage = || block_on(Staged::new(&self.stock, shape, is_host, true)?.run());
+        let stage = || block_on(Staged::new(&self.stock, typed::copy, shape, is_host, true)?.run());
         direct.or_else(|| shape.call.kind.reduces().then(stage))
     }
 
-    /// Gives the caller a request of ferry's own.
     #[inline(never)]
     fn defer(&'static self, shape: &Shape, form: Form, is_host: bool, lane: Option<Arc<Lane>>) -> Outcome {
         let call = shape.call;
@@ -148,12 +171,9 @@ impl Site {
             (call.counts.duplicate(shape.group.size), [call.op, call.datatype.0, call.comm].map(|it| Retained::new(it)))
         };
         let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
-        let staged = Staged::new(&self.stock, &shape, is_host, false)?;
-        let operation = Arc::new(Operation { shape, is_host, lane, staged, _counts, _handles });
+        let staged = Staged::new(&self.stock, typed::copy, &shape, is_host, false)?;
         // SAFETY: the form is the call's.
-        unsafe {
-            OwnRequest::create(call.comm, form, Box::new(move |request| guard_or_abort(|| operation.start(request))))
-        }
+        unsafe { give_request(call.comm, form, Deferred { shape, is_host, lane, staged, _counts, _handles }) }
     }
 
     #[inline(always)]

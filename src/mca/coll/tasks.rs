@@ -1,10 +1,12 @@
 //! Runs the futures of collectives in Open MPI's progress loop.
 
 use crate::mca::guard_or_abort;
-use crate::ompi::coll::mpi;
+use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::{Form, Outcome, OwnRequest, mpi};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
@@ -43,6 +45,32 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
             (mpi().register_progress)(progress);
         }
     }
+}
+
+/// What a non-blocking or persistent collective does each time that it is started.
+pub trait Operation: Send + Sync + 'static {
+    async fn run(&self) -> Outcome;
+}
+
+/// Gives the caller a request of ferry's own.
+///
+/// # Safety
+/// The form is that of the current call, on `comm`.
+pub unsafe fn give_request(comm: usize, form: Form, operation: impl Operation) -> Outcome {
+    let operation = Arc::new(operation);
+    let start = move |request: OwnRequest| {
+        let operation = Arc::clone(&operation);
+        let task = async move {
+            let outcome = operation.run().await;
+            // So that the communicator's last reference goes with the request, in the application's call.
+            drop(operation);
+            request.complete(outcome);
+        };
+        guard_or_abort(|| spawn(task));
+        SUCCESS
+    };
+    // SAFETY: the caller's promise.
+    unsafe { OwnRequest::create(comm, form, Box::new(start)) }
 }
 
 extern "C" fn progress() -> c_int {

@@ -34,7 +34,7 @@ pub fn mpi() -> &'static Ompi {
     super::get().expect("the component was registered")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub enum Kind {
     Allreduce,
     Reduce,
@@ -46,11 +46,24 @@ pub enum Kind {
     Bcast,
     Allgather,
     Alltoall,
+    Allgatherv,
+    Alltoallv,
+    Alltoallw,
+    Gather,
+    Gatherv,
+    Scatter,
+    Scatterv,
 }
 
 impl Kind {
+    #[inline]
     pub fn reduces(self) -> bool {
-        !matches!(self, Kind::Bcast | Kind::Allgather | Kind::Alltoall)
+        self <= Kind::ReduceLocal
+    }
+
+    #[inline]
+    pub fn has_direct_route(self) -> bool {
+        self <= Kind::Alltoall
     }
 
     pub fn scatters(self) -> bool {
@@ -79,6 +92,12 @@ pub struct Call {
     pub datatype: Handle,
     pub send_count: usize,
     pub send_type: Handle,
+    /// The other lists of the v and w collectives. The last two are addresses of arrays of datatypes.
+    pub places: Counts,
+    pub send_counts: Counts,
+    pub send_places: Counts,
+    pub datatypes: usize,
+    pub send_types: usize,
     pub op: usize,
     pub root: c_int,
 }
@@ -86,16 +105,28 @@ pub struct Call {
 impl Call {
     #[inline]
     pub fn new(kind: Kind, comm: usize) -> Call {
-        let (counts, datatype, send_type) = (Counts::NONE, Handle(0), Handle(0));
-        Call { kind, comm, send: 0, receive: 0, count: 0, counts, datatype, send_count: 0, send_type, op: 0, root: 0 }
+        // SAFETY: every field is a number or an address, and the first kind is zero.
+        Call { kind, comm, ..unsafe { std::mem::zeroed() } }
+    }
+
+    /// MPI_BYTE, MPI_PACKED and MPI_BOR.
+    fn predefined() -> [usize; 3] {
+        static HANDLES: std::sync::OnceLock<[usize; 3]> = std::sync::OnceLock::new();
+        let find = |name| mpi().handle(name).expect("MPI's predefined handles are exported");
+        *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_packed", "ompi_mpi_op_bor"].map(find))
+    }
+
+    pub fn byte() -> Handle {
+        Handle(Call::predefined()[0])
+    }
+
+    pub fn packed() -> Handle {
+        Handle(Call::predefined()[1])
     }
 
     /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
     pub fn on_bytes(kind: Kind, comm: usize, send: usize, receive: usize, count: usize) -> Call {
-        static HANDLES: std::sync::OnceLock<[usize; 2]> = std::sync::OnceLock::new();
-        let find = |name| mpi().handle(name).expect("MPI's predefined handles are exported");
-        let [byte, op] = *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_op_bor"].map(find));
-        let (datatype, send_type) = (Handle(byte), Handle(byte));
+        let (datatype, send_type, op) = (Call::byte(), Call::byte(), Call::predefined()[2]);
         Call { send, receive, count, datatype, send_count: count, send_type, op, ..Call::new(kind, comm) }
     }
 

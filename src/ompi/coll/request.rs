@@ -1,13 +1,14 @@
 //! `ompi_request_t`: the stock modules' requests, and ferry's own.
 
-use super::{Call, Form, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
+use super::{Call, Form, Group, Kind, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
+use crate::ompi::Release;
 use crate::ompi::abi::{Object, SUCCESS};
 use crate::ompi::object::{self, Subclass};
 use memoffset::offset_of;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{self, Acquire};
 
 pub const TYPE_COLLECTIVE: c_int = 4;
 pub const STATE_INVALID: c_int = 0;
@@ -111,6 +112,11 @@ static CLASS: Subclass<Start> = Subclass::new(c"ferry_coll_request_t");
 pub struct OwnRequest(*mut Request);
 
 impl OwnRequest {
+    /// `complete` reads a flag of generalized requests in 6.0, where MPI_Ialltoallw keeps the second byte of a group's size.
+    pub fn suits(kind: Kind, group: Group) -> bool {
+        kind != Kind::Alltoallw || group.size < 256 || Release::current() == Release::V5
+    }
+
     /// Gives the caller of a non-blocking or persistent form its request, and starts the former.
     ///
     /// # Safety
@@ -135,8 +141,8 @@ impl OwnRequest {
     }
 
     pub fn complete(self, outcome: Outcome) {
-        // SAFETY: `start` took a reference, which this call drops after it has woken any waiting thread. Of a generalized
-        // request's own fields it reads one flag, in 6.0, at a place that only MPI_Ialltoallw writes to.
+        // SAFETY: `start` took a reference, which this call drops after it has woken any waiting thread. See `suits` for the
+        // one field of a generalized request that it reads.
         unsafe {
             (*self.0).status.error = outcome.err().unwrap_or(SUCCESS);
             (mpi().complete_request)(self.0 as usize);
@@ -149,7 +155,7 @@ unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
     let start_one = |index| unsafe {
         let request: *mut Request = *requests.add(index);
         ((*request).state, (*request).status.error) = (STATE_ACTIVE, SUCCESS);
-        (*request).complete.store(PENDING, Release);
+        (*request).complete.store(PENDING, Ordering::Release);
         object::retain(request.cast());
         checked(CLASS.value(request.cast::<Object>()).map_or(MPI_ERR_REQUEST, |on_start| on_start(OwnRequest(request))))
     };

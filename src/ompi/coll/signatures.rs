@@ -31,8 +31,6 @@ impl From<usize> for Count {
 pub struct Counts(usize);
 
 impl Counts {
-    pub const NONE: Counts = Counts(0);
-
     /// The array holds words in 6.0, and `int`s in 5.0.
     fn of_words() -> bool {
         Release::current() == Release::V6
@@ -52,7 +50,7 @@ impl Counts {
     }
 
     /// # Safety
-    /// The array is `NONE`, or live with that many ranks.
+    /// The array is null, or live with that many ranks.
     pub unsafe fn duplicate(self, ranks: usize) -> OwnCounts {
         // SAFETY: the caller's promise.
         (0..if self.0 == 0 { 0 } else { ranks }).map(|rank| unsafe { self.of(rank) }).collect()
@@ -127,7 +125,7 @@ macro_rules! signatures {
 
         /// # Safety
         /// `function` is null or `module`'s entry for this kind and form, and the call is valid.
-        #[inline]
+        #[inline(always)]
         pub(super) unsafe fn invoke(function: usize, module: *mut Object, call: &Call, form: Form) -> c_int {
             type Module = *mut Object;
             // SAFETY: the caller's promise.
@@ -168,6 +166,27 @@ signatures! {
     Bcast(receive: usize, count: Count, datatype: Handle, root: c_int);
     Allgather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
     Alltoall(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    Allgatherv(
+        send: usize, send_count: Count, send_type: Handle, receive: usize, counts: Counts, places: Counts, datatype: Handle
+    );
+    Alltoallv(
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
+        receive: usize, counts: Counts, places: Counts, datatype: Handle
+    );
+    Alltoallw(
+        send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
+        receive: usize, counts: Counts, places: Counts, datatypes: usize
+    );
+    Gather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle, root: c_int);
+    Gatherv(
+        send: usize, send_count: Count, send_type: Handle,
+        receive: usize, counts: Counts, places: Counts, datatype: Handle, root: c_int
+    );
+    Scatter(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle, root: c_int);
+    Scatterv(
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
+        receive: usize, count: Count, datatype: Handle, root: c_int
+    );
 }
 
 type ReduceLocal = unsafe extern "C" fn(usize, usize, Count, Handle, usize, *mut Object) -> c_int;

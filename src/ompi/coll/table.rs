@@ -1,14 +1,14 @@
 //! The tables of functions in a coll module and in a communicator, and how ferry's get there.
 
 use super::signatures::{self, Handler};
-use super::{Call, Form, Kind, Retained, mpi};
+use super::{Call, Form, Kind, Outcome, Retained, checked, mpi};
 use crate::ompi::Release;
-use crate::ompi::abi::{Class, Component, ComponentData, Object};
+use crate::ompi::abi::{Class, Component, ComponentData, ERROR, Object};
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 
-/// Each kind and its place among the blocking functions. The other two forms follow in the same order.
-pub const PLACES: [(Kind, usize); 10] = [
+/// Each kind, in order, and its place among the blocking functions. The other two forms follow in the same order.
+pub const PLACES: [(Kind, usize); 17] = [
     (Kind::Allreduce, 2),
     (Kind::Reduce, 11),
     (Kind::ReduceScatter, 12),
@@ -19,6 +19,13 @@ pub const PLACES: [(Kind, usize); 10] = [
     (Kind::Bcast, 7),
     (Kind::Allgather, 0),
     (Kind::Alltoall, 3),
+    (Kind::Allgatherv, 1),
+    (Kind::Alltoallv, 4),
+    (Kind::Alltoallw, 5),
+    (Kind::Gather, 9),
+    (Kind::Gatherv, 10),
+    (Kind::Scatter, 15),
+    (Kind::Scatterv, 16),
 ];
 pub const FUNCTIONS_PER_FORM: usize = 17;
 pub const REDUCE_LOCAL_IN_MODULE: usize = 69;
@@ -90,6 +97,30 @@ pub fn module_class() -> Option<*const Class> {
     (MODULE_SIZES.contains(&unsafe { (*class).size }) && table_word().is_some()).then_some(class)
 }
 
+impl Call {
+    /// Makes the blocking call as an application would, though without MPI's checks and error handlers.
+    ///
+    /// # Safety
+    /// The call is valid.
+    pub unsafe fn run(&self) -> Outcome {
+        let word = table_word().ok_or(ERROR)?;
+        // SAFETY: the caller's promise means that the communicator has its table.
+        unsafe {
+            let entry = *(*(self.comm as *const *const Entry).add(word)).add(PLACES[self.kind as usize].1);
+            checked(signatures::invoke(entry.function, entry.module, self, Form::Blocking))
+        }
+    }
+}
+
+impl Entry {
+    /// # Safety
+    /// The module is null or live.
+    unsafe fn class_name<'a>(&self) -> &'a CStr {
+        // SAFETY: the caller's promise.
+        unsafe { self.module.as_ref().map_or(c"", |module| CStr::from_ptr((*module.class).name)) }
+    }
+}
+
 /// coll/cuda, which 6.0 calls coll/accelerator, only stages, after looking at the pointers once more. Its own table names what lies beneath it.
 ///
 /// # Safety
@@ -99,7 +130,7 @@ unsafe fn entry_beneath_staging(table: *const Entry, index: usize) -> Entry {
     unsafe {
         let entry = *table.add(index);
         let staging = Release::current().pick(c"mca_coll_cuda_module_t", c"mca_coll_accelerator_module_t");
-        if entry.module.is_null() || CStr::from_ptr((*(*entry.module).class).name) != staging {
+        if entry.class_name() != staging {
             return entry;
         }
         *entry.module.byte_add((*mpi().coll_module_class).size).cast::<Entry>().add(index)
@@ -122,7 +153,7 @@ impl Stock {
         unsafe { (&raw mut (*module.cast::<Module>()).enable).write(enable) };
     }
 
-    /// Puts `H` in front of every reduction, and of the blocking form of the other kinds.
+    /// Puts `H` in front of every kind, but for the broadcasts that do not block.
     ///
     /// # Safety
     /// These are the arguments of `enable`.
@@ -144,7 +175,7 @@ impl Stock {
                     modules.push(Retained::new(entry.module as usize));
                     let in_module = if kind == Kind::ReduceLocal { REDUCE_LOCAL_IN_MODULE } else { index };
                     match Release::current() {
-                        _ if !kind.reduces() && form > 0 => {}
+                        _ if kind == Kind::Bcast && form > 0 => {}
                         // 5.0 copies a module's functions to the table, where 6.0 leaves that to the module.
                         Release::V5 => (*module.cast::<Module>()).functions[in_module] = own,
                         Release::V6 => *table.add(index) = Entry { function: own, module },
@@ -162,9 +193,26 @@ impl Stock {
         nonblocking.module == persistent.module
     }
 
+    /// Whether the module is one of Open MPI's own, which touch a buffer only through the PML and the datatype engine.
+    pub fn uses_the_pml(&self, kind: Kind, is_blocking: bool) -> bool {
+        // SAFETY: the modules are retained.
+        let [blocking, nonblocking, _] = self.entries[kind as usize].map(|entry| unsafe { entry.class_name() });
+        let own = [
+            c"mca_coll_tuned_module_t",
+            c"mca_coll_basic_module_t",
+            c"mca_coll_han_module_t",
+            c"mca_coll_self_module_t",
+        ];
+        if is_blocking {
+            own.contains(&blocking)
+        } else {
+            nonblocking == c"ompi_coll_libnbc_module_t" && self.mixes_forms(kind)
+        }
+    }
+
     /// # Safety
     /// The call is valid, on this table's communicator.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(&self, call: &Call, form: Form) -> c_int {
         let [blocking, nonblocking, persistent] = &self.entries[call.kind as usize];
         let entry = match form {

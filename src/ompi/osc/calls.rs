@@ -2,6 +2,7 @@
 
 use super::data::fitting;
 use super::{Data, Outcome, Type, Win, checked, mpi};
+use crate::ompi::coll::request::MPI_UNDEFINED;
 use crate::ompi::library::StartMessage;
 use arrayvec::ArrayVec;
 use std::ffi::c_int;
@@ -68,15 +69,30 @@ impl Comm {
         }
     }
 
+    pub fn handle(self) -> usize {
+        self.0
+    }
+
+    /// The ranks that join, in their order.
+    pub fn subset(self, joins: bool) -> Outcome<Option<Comm>> {
+        let mut subset = Comm(0);
+        // SAFETY: the communicator is live.
+        checked(unsafe { (mpi().comm_split)(self.0, if joins { 0 } else { MPI_UNDEFINED }, 0, &mut subset.0) })?;
+        Ok(joins.then_some(subset))
+    }
+
+    pub fn split_by_node(self) -> Outcome<Comm> {
+        let (mut node, no_info) = (Comm(0), (mpi().info_f2c)(FORTRAN_INFO_NULL));
+        // SAFETY: the communicator is live.
+        checked(unsafe { (mpi().comm_split_type)(self.0, TYPE_SHARED, 0, no_info, &mut node.0) }).and(Ok(node))
+    }
+
     /// The ranks on this rank's node.
     pub fn neighbours(self) -> Outcome<Vec<c_int>> {
-        let mut node = Comm(0);
-        // SAFETY: the communicator is live, and the new one is not used after it is freed.
-        unsafe {
-            checked((mpi().comm_split_type)(self.0, TYPE_SHARED, 0, (mpi().info_f2c)(FORTRAN_INFO_NULL), &mut node.0))?;
-            let ranks = node.gather_all(self.rank());
-            node.free().and(ranks)
-        }
+        let node = self.split_by_node()?;
+        let ranks = node.gather_all(self.rank());
+        // SAFETY: it is not used again.
+        unsafe { node.free() }.and(ranks)
     }
 
     /// # Safety
