@@ -161,7 +161,7 @@ settings! {
     REDUCE_BY_NODE "reduce_by_node": ANY, 512 << 10,
         "From this many bytes on, a blocking reduction across nodes runs on the device within each node. The same on all ranks";
     ABSENCE_US "absence_us": ANY, 50,
-        "A rank that comes to a collective after this many microseconds elsewhere counts as its GPU's last user, and issues the work";
+        "A rank that comes to a collective after this many microseconds outside MPI counts as its GPU's last user, and issues the work";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a rank issues a copy that it had handed to its peer";
     PARK_US "park_us": Kind::Number(0, 1_000_000), 100,

@@ -15,8 +15,15 @@ use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// When this rank last left a collective for which it had posted.
-static LEFT_AT: AtomicU64 = AtomicU64::new(0);
+/// When this rank left its last direct collective, unless it has waited in MPI since.
+static AWAY_SINCE: AtomicU64 = AtomicU64::new(NOT_AWAY);
+const NOT_AWAY: u64 = u64::MAX;
+
+/// Belongs in MPI's progress loop.
+#[inline]
+pub fn note_presence() {
+    AWAY_SINCE.store(NOT_AWAY, Relaxed);
+}
 
 /// Whether a communicator's collectives go through a lane. It is the same on all its ranks.
 pub fn serves(group: &Group) -> bool {
@@ -50,8 +57,10 @@ fn can_copy(shape: &Shape) -> bool {
 /// A rank that has been away has probably run a kernel. The last to come is also the one that can start a non-blocking
 /// collective at once.
 fn gpu_used_at(node: &mut Node) -> u64 {
-    let (used_at, time) = (node.gpu_used_at(node.key()), now());
-    if time.saturating_sub(used_at.max(LEFT_AT.load(Relaxed))) > settings::ABSENCE_US.get() { time } else { used_at }
+    let since = Some(AWAY_SINCE.load(Relaxed)).filter(|since| *since != NOT_AWAY);
+    let returned_at =
+        since.and_then(|since| Some(now()).filter(|time| time.saturating_sub(since) > settings::ABSENCE_US.get()));
+    returned_at.unwrap_or_else(|| node.gpu_used_at(node.key()))
 }
 
 /// This rank's side of a collective.
@@ -59,6 +68,7 @@ struct Own {
     gpu: &'static Gpu,
     reduction: Option<Reduction>,
     offer: Offer,
+    used_at: u64,
 }
 
 impl Own {
@@ -70,24 +80,25 @@ impl Own {
         let gpu = input.or(output)?.0.gpu;
         // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
         let _ = reduction.map(|_| Reducer::on(gpu));
-        let offer = L::with_node(|node| {
+        L::with_node(|node| {
             let (used_at, nowhere) = (gpu_used_at(node), SharedAddress::nowhere(node.key()));
             let mut share = |buffer: Option<(DeviceAddress, usize)>| {
                 let Some((at, bytes)) = buffer else { return Some(nowhere) };
                 Some(node.share(&at)).filter(|shared| shared.can_be_mapped(bytes) && std::ptr::eq(at.gpu, gpu))
             };
             let (input, output, takes_turns) = (share(input)?, share(output)?, takes_turns(gpu));
-            Some(Offer { bytes: shape.bytes(), gpu: gpu.info.identity, used_at, takes_turns, input, output })
-        })??;
-        Some(Own { gpu, reduction, offer })
+            let offer = Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, input, output };
+            Some(Own { gpu, reduction, offer, used_at })
+        })?
     }
 }
 
 /// Whether the work succeeded.
 fn ended<L: Lender>(completion: &Completion) -> impl Future<Output = bool> {
-    wait_for(|| match L::with_node(|node| node.status(completion)) {
-        Some(Status::Pending) => None,
-        status => Some(status == Some(Status::Done)),
+    let watched = L::with_node(|node| node.watch(completion)).flatten();
+    wait_for(move || match watched.map_or(Status::Failed, |(board, mark)| board.status(mark)) {
+        Status::Pending => None,
+        status => Some(status == Status::Done),
     })
 }
 
@@ -101,10 +112,10 @@ pub async fn run<L: Lender>(lane: &Lane, shape: &Shape, is_for_stock: bool) -> O
         lane.pass(number);
         return None;
     };
-    let post = wait_for(|| lane.try_post(number, &own.offer, seats)).await;
-    let outcome = Meeting { shape, own, seats, number }.hold::<L>().await;
+    let post = wait_for(|| lane.try_post(number, &own.offer, own.used_at, seats)).await;
+    let outcome = Meeting { lane, shape, own, seats, number }.hold::<L>().await;
     post.advance(Stage::Left);
-    LEFT_AT.store(now(), Relaxed);
+    AWAY_SINCE.store(now(), Relaxed);
     if outcome.is_some() {
         stats::DIRECT_COLLECTIVES.add(1);
         stats::IPC_BYTES.add(shape.input.iter().chain(&shape.output).map(Elements::bytes).sum());
@@ -114,6 +125,7 @@ pub async fn run<L: Lender>(lane: &Lane, shape: &Shape, is_for_stock: bool) -> O
 
 /// A collective for which this rank has posted.
 struct Meeting<'a> {
+    lane: &'a Lane,
     shape: &'a Shape,
     own: &'a Own,
     seats: &'a [Seat],
@@ -139,6 +151,7 @@ impl Meeting<'_> {
             self.post_of(rank).report.set(self.issue::<L>(&plan, issue).await);
             self.post_of(rank).advance(Stage::Reported);
         }
+        self.lane.clear_place_after(self.number, self.seats);
         let outcome = self.hear_reports::<L>(&plan).await;
         issue.and_then(|issue| L::with_node(|node| issue.release(node)));
         Some(outcome?.and_then(|()| self.move_block_to_front(&plan)))
@@ -147,8 +160,9 @@ impl Meeting<'_> {
     fn plan(&self) -> Option<Plan> {
         let (call, bytes) = (&self.shape.call, self.own.offer.bytes);
         let mut members = ArrayVec::<Member, MOST_RANKS>::new();
-        for offer in self.offers() {
-            members.push((offer.bytes == bytes).then(|| offer.into())?);
+        for post in self.seats.iter().map(|seat| seat.post(self.number)) {
+            let offer = post.offer.get();
+            members.push((offer.bytes == bytes).then(|| Member::new(&offer, post.used_at.get()))?);
         }
         Some(Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members))
     }
@@ -158,19 +172,14 @@ impl Meeting<'_> {
             let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
             done.is_some_and(|done| done.inspect_err(explain).is_ok())
         };
-        if !succeeded(L::with_node(|node| issue.prepare(node, self.offers()))) {
-            return Report::default();
-        }
-        if plan.is_destructive() {
-            self.post_of(self.shape.group.rank).advance(Stage::Ready);
-            for post in plan.issuers().map(|rank| self.post_of(rank)) {
-                until(|| post.has_reached(Stage::Ready)).await;
-                if post.has_reached(Stage::Reported) && !post.report.get().is_whole {
-                    return Report::default();
-                }
-            }
-        }
-        let mut report = Report { is_whole: succeeded(L::with_node(|node| issue.start(node))), ..Report::default() };
+        let is_whole = if plan.must_start_together() {
+            succeeded(L::with_node(|node| issue.prepare(node, self.offers())))
+                && self.are_all_ready(plan).await
+                && succeeded(L::with_node(|node| issue.start(node)))
+        } else {
+            succeeded(L::with_node(|node| issue.prepare(node, self.offers()).and_then(|()| issue.start(node))))
+        };
+        let mut report = Report { is_whole, ..Report::default() };
         if let Some((last, earlier)) = issue.completions().split_last() {
             report.last = Some(*last);
             for completion in earlier {
@@ -178,6 +187,17 @@ impl Meeting<'_> {
             }
         }
         report
+    }
+
+    async fn are_all_ready(&self, plan: &Plan) -> bool {
+        self.post_of(self.shape.group.rank).advance(Stage::Ready);
+        for post in plan.issuers().map(|rank| self.post_of(rank)) {
+            until(|| post.has_reached(Stage::Ready)).await;
+            if post.has_reached(Stage::Reported) && !post.report.get().is_whole {
+                return false;
+            }
+        }
+        true
     }
 
     /// Waits until no GPU works on the collective any more.

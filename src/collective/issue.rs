@@ -47,8 +47,9 @@ impl<'a> Issue<'a> {
     }
 
     fn map(&mut self, node: &mut Node, shared: &SharedAddress) -> Result<usize> {
-        if shared.address == 0 {
-            return Ok(0);
+        // An own buffer is on this GPU, or the rank would not have posted.
+        if shared.address == 0 || shared.owner == node.key() {
+            return Ok(shared.address);
         }
         // The owner has checked that the allocation is long enough.
         let lease = node.map(self.gpu, shared, 0);

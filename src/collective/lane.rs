@@ -43,13 +43,19 @@ pub struct Report {
     pub last: Option<Completion>,
 }
 
+/// What changes from one collective to the next is in the first cache line. An offer is written only when it differs, so
+/// in a loop over the same buffers it stays in the readers' caches.
 #[repr(C, align(128))]
 pub struct Post {
     /// The desk's count once the number is reached, then the stage.
     state: AtomicU64,
+    /// When the rank last used its GPU.
+    pub used_at: Posted<u64>,
     pub report: Posted<Report>,
     pub offer: Posted<Offer>,
 }
+
+const _: () = assert!(std::mem::offset_of!(Post, report) + size_of::<Report>() <= 64);
 
 impl Post {
     pub fn has_reached(&self, stage: Stage) -> bool {
@@ -124,7 +130,7 @@ impl Seat {
     /// like a pass.
     pub fn has_posted(&self, number: u64) -> Option<bool> {
         let is_posted = || self.post(number).state.load(Acquire) / STAGES == self.first + number + 1;
-        (self.reached() > number).then(is_posted)
+        if is_posted() { Some(true) } else { (self.reached() > number).then(is_posted) }
     }
 
     /// Whether no rank will read what this desk last posted in the place of `number`.
@@ -185,6 +191,8 @@ impl Registry {
 pub struct Lane {
     own: Option<Seat>,
     next: AtomicU64,
+    /// A number whose place is known to be vacant.
+    cleared: AtomicU64,
     cards: OnceLock<Vec<Card>>,
     /// Attached when this rank first has something to post.
     seats: OnceLock<Option<Vec<Seat>>>,
@@ -194,7 +202,13 @@ impl Lane {
     /// The ranks must then exchange their cards.
     pub fn open() -> Lane {
         let own = REGISTRY.lock().take_desk();
-        Lane { own, next: AtomicU64::new(0), cards: OnceLock::new(), seats: OnceLock::new() }
+        Lane {
+            own,
+            next: AtomicU64::new(0),
+            cleared: AtomicU64::new(0),
+            cards: OnceLock::new(),
+            seats: OnceLock::new(),
+        }
     }
 
     pub fn card(&self) -> Card {
@@ -240,11 +254,21 @@ impl Lane {
         Some(self.seats.get_or_init(attach).as_deref())
     }
 
+    /// Does the slow part of the next post while there is time.
+    pub(super) fn clear_place_after(&self, number: u64, seats: &[Seat]) {
+        if self.own.is_some_and(|own| own.is_vacant(number + 1, seats)) {
+            self.cleared.store(number + 1, Release);
+        }
+    }
+
     /// In the number's turn. `None` while ranks may still read the post that it replaces.
-    pub(super) fn try_post(&self, number: u64, offer: &Offer, seats: &[Seat]) -> Option<&'static Post> {
-        let own = self.own.filter(|own| own.is_vacant(number, seats))?;
+    pub(super) fn try_post(&self, number: u64, offer: &Offer, used_at: u64, seats: &[Seat]) -> Option<&'static Post> {
+        let own = self.own.filter(|own| self.cleared.load(Acquire) == number || own.is_vacant(number, seats))?;
         let post = own.post(number);
-        post.offer.set(*offer);
+        if post.offer.get() != *offer {
+            post.offer.set(*offer);
+        }
+        post.used_at.set(used_at);
         post.state.store((own.first + number + 1) * STAGES + Stage::Offered as u64, Release);
         own.reach(number);
         Some(post)
@@ -268,7 +292,7 @@ mod tests {
 
     fn offer(number: u64) -> Offer {
         let nowhere = SharedAddress::nowhere(SegmentKey(1));
-        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, used_at: 0, takes_turns: false }
+        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, takes_turns: false }
     }
 
     proptest! {
@@ -287,9 +311,10 @@ mod tests {
                 let seats = lane.seats().unwrap().unwrap();
                 if action == 0 && lane.try_pass() {
                     did_post[rank].push(false);
-                } else if action < 3 && let Some(post) = lane.try_post(number, &offer(number), seats) {
+                } else if action < 3 && let Some(post) = lane.try_post(number, &offer(number), 0, seats) {
                     prop_assert_eq!(lane.take_number(), number);
                     did_post[rank].push(true);
+                    lane.clear_place_after(number, seats);
                     reading[rank].push((number, post));
                 } else if pick < reading[rank].len() {
                     reading[rank].remove(pick).1.advance(Stage::Left);

@@ -12,13 +12,12 @@ pub const MOST_RANKS: usize = MOST_OPERANDS;
 const SHARE_GRAIN: usize = 256;
 
 /// A rank's buffers. One that it does not have has the address zero.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C, align(128))]
 pub struct Offer {
     /// As `Shape::bytes`: ranks that disagree are left to the stock module's error.
     pub bytes: usize,
     pub gpu: u64,
-    pub used_at: u64,
     pub takes_turns: bool,
     pub input: SharedAddress,
     pub output: SharedAddress,
@@ -33,8 +32,8 @@ pub struct Member {
     is_in_place: bool,
 }
 
-impl From<Offer> for Member {
-    fn from(Offer { gpu, used_at, takes_turns, input, output, .. }: Offer) -> Member {
+impl Member {
+    pub fn new(&Offer { gpu, takes_turns, input, output, .. }: &Offer, used_at: u64) -> Member {
         Member { gpu, used_at, takes_turns, is_in_place: input.address == output.address }
     }
 }
@@ -95,6 +94,11 @@ impl Plan {
     /// Whether it overwrites an input, so that it cannot be done again another way once it has begun.
     pub fn is_destructive(&self) -> bool {
         self.kind.reduces() && self.in_place != 0
+    }
+
+    /// Whether each issuer must know that the others can do their shares before it begins its own.
+    pub fn must_start_together(&self) -> bool {
+        self.is_destructive() && !self.issuers.is_power_of_two()
     }
 
     /// Whether a rank's block of a scattered reduction is reduced where it lies, for the rank to move to the front

@@ -209,7 +209,7 @@ impl Node {
     }
 
     /// Where a completion will show. `None` counts as a failure.
-    pub(super) fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
+    pub fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
         let segment = if completion.owner == self.key { Some(self.own) } else { self.segment(completion.owner) };
         let board = segment.and_then(|segment| segment.boards.get(completion.board));
         if board.is_none() {

@@ -117,8 +117,9 @@ fn reductions_overlap_on_any_communicator() {
 }
 
 #[test]
-fn scratch_does_not_grow_with_the_message() {
-    expect_routes(reductions(&["scratch_is_bounded"]), 0, 2).each_has("device_bytes", ..MIB);
+fn memory_grows_with_neither_the_message_nor_the_calls() {
+    expect_routes(reductions(&["scratch_is_bounded", "requests_leave_nothing_behind"]), 110, 2)
+        .each_has("device_bytes", ..MIB);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 /* Reductions on device buffers. */
 #include "reduction.h"
 
+#include <malloc.h>
+
 /* Each pair of operator and type is tried with several counts, while the other arguments rotate. */
 static void sweep(const element *types, int type_count, int least_valid) {
     const MPI_Op ops[] = {MPI_SUM, MPI_PROD, MPI_MAX, MPI_MIN,  MPI_LAND,   MPI_LOR,
@@ -297,7 +299,28 @@ static void scratch_is_bounded(void) {
     release(DEVICE, numbers);
 }
 
+static size_t allocated_host_bytes(void) {
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* Each sets up a persistent stock reduction, in case it is staged. */
+static void requests_leave_nothing_behind(void) {
+    enum { COUNT = 16384, ROUNDS = 100 };
+    int *in = sequence(DEVICE, COUNT, rank, 1), *out = sequence(DEVICE, COUNT, 0, 0);
+    size_t before = 0;
+    for (int round = -10; round < ROUNDS; round++) {
+        if (round == 0) before = allocated_host_bytes();
+        MPI_Request request;
+        MPI_Iallreduce(in, out, COUNT, MPI_INT, MPI_SUM, WORLD, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    EXPECT(allocated_host_bytes() < before + ROUNDS / 4 * COUNT * sizeof(int));
+    EXPECT_SEQUENCE(out, COUNT, ranks * (ranks - 1) / 2, ranks);
+    release(DEVICE, in), release(DEVICE, out);
+}
+
 CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(all_forms), CASE(long_vectors),
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
-      CASE_WITH(threads, THREADED), CASE(scratch_is_bounded))
+      CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind))

@@ -1,5 +1,6 @@
 //! Runs the futures of collectives in Open MPI's progress loop.
 
+use crate::collective::direct;
 use crate::mca::guard_or_abort;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Form, Outcome, OwnRequest, mpi};
@@ -20,6 +21,9 @@ static TASKS: Mutex<Vec<Task>> = Mutex::new(Vec::new());
 static HAS_TASKS: AtomicBool = AtomicBool::new(false);
 static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
 
+/// A progress call takes as long as many looks at shared memory, and delays the one that succeeds.
+const POLLS_PER_PROGRESS: usize = 16;
+
 fn poll<Value>(future: Pin<&mut (impl Future<Output = Value> + ?Sized)>) -> Poll<Value> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
@@ -27,9 +31,12 @@ fn poll<Value>(future: Pin<&mut (impl Future<Output = Value> + ?Sized)>) -> Poll
 pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
     let mut future = pin!(future);
     loop {
-        if let Poll::Ready(value) = poll(future.as_mut()) {
-            return value;
+        for _ in 0..POLLS_PER_PROGRESS {
+            if let Poll::Ready(value) = poll(future.as_mut()) {
+                return value;
+            }
         }
+        join_progress_loop();
         (mpi().progress)();
     }
 }
@@ -41,9 +48,13 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
         let mut tasks = TASKS.lock();
         tasks.push(task);
         HAS_TASKS.store(true, Relaxed);
-        if !IS_REGISTERED.swap(true, Relaxed) {
-            (mpi().register_progress)(progress);
-        }
+        join_progress_loop();
+    }
+}
+
+fn join_progress_loop() {
+    if !IS_REGISTERED.load(Relaxed) && !IS_REGISTERED.swap(true, Relaxed) {
+        (mpi().register_progress)(progress);
     }
 }
 
@@ -74,6 +85,7 @@ pub unsafe fn give_request(comm: usize, form: Form, operation: impl Operation) -
 }
 
 extern "C" fn progress() -> c_int {
+    direct::note_presence();
     if HAS_TASKS.load(Relaxed) { guard_or_abort(advance) } else { 0 }
 }
 

@@ -5,7 +5,8 @@ use crate::ompi::Release;
 use crate::ompi::abi::{Object, SUCCESS};
 use crate::ompi::object::{self, Subclass};
 use memoffset::offset_of;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{self, Acquire};
@@ -95,8 +96,34 @@ impl StockRequest {
     }
 }
 
+/// What libnbc's requests add to their parent class.
+#[repr(C)]
+pub struct Schedule {
+    progress: [usize; 6],
+    pub rounds: *mut Object,
+    pub scratch: *mut libc::c_void,
+}
+
+impl StockRequest {
+    /// libnbc never frees these for a persistent request, and the scratch is as long as the message.
+    fn free_schedule(&mut self) {
+        // SAFETY: the request is live and not active, and its class tells what it is.
+        unsafe {
+            let (class, inherited) = (&*(*self.0.cast::<Object>()).class, (*mpi().coll_request_class).size);
+            if CStr::from_ptr(class.name) == c"ompi_coll_libnbc_request_t"
+                && class.size == inherited + size_of::<Schedule>()
+            {
+                let schedule = &mut *self.0.byte_add(inherited).cast::<Schedule>();
+                NonNull::new(std::mem::take(&mut schedule.rounds)).inspect(|rounds| object::release(rounds.as_ptr()));
+                libc::free(std::mem::take(&mut schedule.scratch));
+            }
+        }
+    }
+}
+
 impl Drop for StockRequest {
     fn drop(&mut self) {
+        self.free_schedule();
         // SAFETY: the request is live until this call.
         unsafe { ((*self.0).free)(&mut self.0) };
     }
