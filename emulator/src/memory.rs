@@ -20,7 +20,8 @@ use crate::stream::Marker;
 
 /// What uninitialised memory starts with, since hardware does not promise zeros.
 pub const GARBAGE: u8 = 0xA5;
-const RESERVED_BYTES: usize = 1 << 40;
+/// Valgrind has room only for the second.
+const RESERVED_BYTES: [usize; 2] = [1 << 40, 1 << 34];
 
 static REGIONS: RwLock<BTreeMap<usize, Arc<Region>>> = RwLock::new(BTreeMap::new());
 /// Counts removed regions, so that a cached translation can tell when it may be stale.
@@ -28,12 +29,13 @@ pub static REMOVALS: AtomicU64 = AtomicU64::new(0);
 
 static DEVICE_ADDRESSES: LazyLock<Mutex<RangeAllocator<usize>>> = LazyLock::new(|| {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-    let start = unsafe { libc::mmap(ptr::null_mut(), RESERVED_BYTES, libc::PROT_NONE, flags, -1, 0) };
-    if start == libc::MAP_FAILED {
-        fault("cannot reserve 1 TiB of addresses for device memory; lift `ulimit -v`");
-    }
-    Mutex::new(RangeAllocator::new(start as usize..start as usize + RESERVED_BYTES))
+    let reserved = RESERVED_BYTES.into_iter().find_map(|bytes| {
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0) };
+        (start != libc::MAP_FAILED).then(|| start as usize..start as usize + bytes)
+    });
+    let complain = || fault("cannot reserve 16 GiB of addresses for device memory; lift `ulimit -v`");
+    Mutex::new(RangeAllocator::new(reserved.unwrap_or_else(complain)))
 });
 
 #[derive(Clone, Copy, PartialEq)]

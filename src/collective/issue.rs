@@ -38,21 +38,34 @@ impl<'a> Issue<'a> {
     pub fn prepare(&mut self, node: &mut Node, offers: impl Iterator<Item = Offer>) -> Result<()> {
         self.reduction.map(|_| Reducer::on(self.gpu)).transpose()?;
         for (rank, Offer { input, output, .. }) in offers.enumerate() {
-            let input = self.map(node, &input)?;
-            let output = if self.plan.writes(self.shape.group.rank, rank) { self.map(node, &output)? } else { 0 };
+            let (input_bytes, output_bytes) = self.lengths(rank);
+            let input = self.map(node, &input, input_bytes)?;
+            let writes = self.plan.writes(self.shape.group.rank, rank);
+            let output = if writes { self.map(node, &output, output_bytes)? } else { 0 };
             self.lists.inputs.push(input);
             self.lists.outputs.push(output);
         }
         Ok(())
     }
 
-    fn map(&mut self, node: &mut Node, shared: &SharedAddress) -> Result<usize> {
+    /// How far the work may reach into a rank's input, and into its output.
+    fn lengths(&self, rank: usize) -> (usize, usize) {
+        let (kind, one, all) = (self.shape.call.kind, self.shape.bytes(), self.shape.bytes() * self.shape.group.size);
+        match self.reduction.map(|reduction| reduction.element()) {
+            Some(element) => {
+                let received = if kind.scatters() { self.shape.block(rank).len() } else { self.shape.count };
+                (element.span(self.shape.count), element.span(received))
+            }
+            None => (if kind == Kind::Alltoall { all } else { one }, if kind == Kind::Bcast { one } else { all }),
+        }
+    }
+
+    fn map(&mut self, node: &mut Node, shared: &SharedAddress, bytes: usize) -> Result<usize> {
         // An own buffer is on this GPU, or the rank would not have posted.
         if shared.address == 0 || shared.owner == node.key() {
             return Ok(shared.address);
         }
-        // The owner has checked that the allocation is long enough.
-        let lease = node.map(self.gpu, shared, 0);
+        let lease = node.map(self.gpu, shared, bytes);
         let address = lease.as_ref().filter(|lease| lease.suits_kernels).map(|lease| lease.address);
         self.lists.leases.extend(lease);
         address.ok_or_else(|| Error::Unavailable("a rank's buffer cannot be mapped".into()))

@@ -8,8 +8,8 @@
 
 use super::plan::Offer;
 use crate::device::Line;
-use crate::explain;
 use crate::transport::{Completion, Posted, SegmentKey, Shared};
+use crate::{explain, settings, warn};
 use parking_lot::Mutex;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -97,6 +97,12 @@ pub struct Card {
     office: u64,
     desk: usize,
     first: u64,
+    /// The parameters on which ranks must agree.
+    thresholds: [usize; 2],
+}
+
+fn thresholds() -> [usize; 2] {
+    [settings::REDUCE_PIECE.bytes(), settings::REDUCE_SPLIT.bytes()]
 }
 
 /// A desk as one lane uses it.
@@ -212,10 +218,22 @@ impl Lane {
     }
 
     pub fn card(&self) -> Card {
-        self.own.map_or_else(Card::default, |Seat { office, desk, first }| Card { office: office.key().0, desk, first })
+        self.own.map_or_else(Card::default, |Seat { office, desk, first }| Card {
+            office: office.key().0,
+            desk,
+            first,
+            thresholds: thresholds(),
+        })
     }
 
     pub fn introduce(&self, cards: Vec<Card>) {
+        if cards.iter().any(|card| card.office != 0 && card.thresholds != thresholds()) {
+            // The ranks would take different routes, and wait for each other for ever.
+            warn!(
+                "ending the job, since its ranks differ in accelerator_ferry_reduce_piece or _reduce_split. Set them alike."
+            );
+            std::process::abort();
+        }
         self.cards.get_or_init(|| cards);
     }
 

@@ -69,6 +69,27 @@ impl Side {
         &self.levels[..self.depth as usize]
     }
 
+    /// Checks a side that another process has described, whose address counts from the start of `span_bytes`: `bytes` of
+    /// its stream stay within those, as far as that shows without reading the table. Returns the table's least length.
+    pub fn table_bytes_if_within(&self, bytes: usize, span_bytes: usize) -> Option<usize> {
+        let (mut lowest, mut highest) = (self.address as isize, self.address as isize);
+        let mut item_bytes = self.offset.checked_add(bytes)?;
+        for level in self.levels.get(..self.depth as usize)? {
+            let last_item = item_bytes.saturating_sub(1).checked_div(level.item_bytes)?;
+            let reach = isize::try_from(last_item).ok()?.checked_mul(level.stride)?;
+            (lowest, highest) = (lowest.checked_add(reach.min(0))?, highest.checked_add(reach.max(0))?);
+            item_bytes = level.item_bytes;
+        }
+        let (run, table_bytes) = match self.leaf {
+            LEAF_BYTES => (item_bytes, 0),
+            _ if self.table == 0 || self.leaf_size == 0 => return None,
+            LEAF_GRAINS => (self.leaf_size, item_bytes.div_ceil(self.leaf_size).checked_mul(size_of::<isize>())?),
+            LEAF_TREE => (1, self.leaf_size.checked_mul(size_of::<Entry>())?),
+            _ => return None,
+        };
+        (lowest >= 0 && (highest as usize).checked_add(run)? <= span_bytes).then_some(table_bytes)
+    }
+
     /// Drops the outer levels whose first item holds all of `bytes`. They would cost a division and narrow the word.
     pub(super) fn trimmed(mut self, bytes: usize) -> Side {
         while self.levels().first().is_some_and(|outer| self.offset + bytes <= outer.item_bytes) {

@@ -6,6 +6,7 @@ use super::driver::{Driver, Lookup, NOT_MINE};
 use super::hip::Hip;
 use super::opencl::OpenCl;
 use super::runtime::{Allocation, Backend, Error, Result, Runtime};
+use super::unanswered::require_host_memory;
 use crate::{explain, loaded, settings, warn};
 use libloading::os::unix::Library;
 use std::path::{Path, PathBuf};
@@ -18,6 +19,8 @@ static IN_USE: OnceLock<&'static dyn Runtime> = OnceLock::new();
 const SOUGHT: [Backend; 2] = [Backend::Hip, Backend::Cuda];
 /// For each of those whose library is loaded: its runtime, if usable.
 static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; SOUGHT.len()] = [const { OnceLock::new() }; _];
+/// Why a runtime that is loaded cannot be asked.
+static UNUSABLE: OnceLock<Error> = OnceLock::new();
 static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(NEVER_SEARCHED);
 const NEVER_SEARCHED: u64 = u64::MAX;
 
@@ -70,7 +73,8 @@ fn search(generation: u64) {
             continue;
         }
         if let Some(runtime) = bind_loaded(backend) {
-            let runtime = runtime.inspect_err(|error| warn!("{error}. Device buffers will not work.")).ok();
+            let complain = |error| warn!("{}. Device buffers will not work.", UNUSABLE.get_or_init(|| error));
+            let runtime = runtime.map_err(complain).ok();
             // Counting devices would start CUDA in a process that only has it loaded; HIP starts on any query anyway.
             let has_devices = |runtime: &&dyn Runtime| {
                 backend == Backend::Cuda
@@ -122,7 +126,10 @@ fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>
     }
     match IN_USE.get() {
         Some(runtime) => question(*runtime),
-        None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))),
+        None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))).or_else(|| {
+            UNUSABLE.get().inspect(|error| require_host_memory(address, error));
+            None
+        }),
     }
 }
 

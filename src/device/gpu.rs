@@ -4,7 +4,7 @@ use super::kernels::Source;
 use super::runtime::*;
 use super::shuttle::Shuttle;
 use super::{bar, discover};
-use crate::{explain, settings, stats};
+use crate::{explain, settings, stats, warn};
 use parking_lot::{Mutex, RwLock};
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -36,7 +36,8 @@ const IN_TURN_UPLOADS: std::ops::Range<usize> = 2..32 << 10;
 impl Gpu {
     /// The GPU that owns an allocation.
     pub fn of(allocation: &Allocation) -> Result<&'static Gpu> {
-        let is_new = |gpu: &Gpu| allocation.id > gpu.newest_id.load(Relaxed);
+        // Without a range there is no id either.
+        let is_new = |gpu: &Gpu| allocation.id > gpu.newest_id.load(Relaxed) || allocation.size == 0;
         let gpu = match Gpu::find(allocation.device) {
             Some(gpu) if !is_new(gpu) => gpu,
             _ => {
@@ -70,7 +71,9 @@ impl Gpu {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.device == device) {
             return Ok(gpu);
         }
-        let gpu = Box::leak(Box::new(Gpu::open(runtime, device)?));
+        // Open MPI aborts on what follows from this without saying why.
+        let complain = |error: &_| warn!("device {} cannot be used: {error}. Check the GPU's health.", device.ordinal);
+        let gpu = Box::leak(Box::new(Gpu::open(runtime, device).inspect_err(complain)?));
         gpus.push(gpu);
         Ok(gpu)
     }

@@ -4,6 +4,7 @@
 //! it like any other and answers with an ACK that names the receive. That ACK is caught before it leaves the receiver,
 //! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
 
+use super::messages::backlog::{self, Link, Outgoing};
 use super::{guard_or_abort, messages};
 use crate::ompi::Ompi;
 use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
@@ -130,6 +131,11 @@ unsafe extern "C" fn send_inline<const BTL: usize>(
         if tag == TAG_ACK && guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) {
             return SUCCESS;
         }
+        if backlog::holds_up(endpoint) {
+            // As `sm` answers while it has a backlog of its own.
+            descriptor.as_mut().into_iter().for_each(|descriptor| *descriptor = ptr::null_mut());
+            return ERR_OUT_OF_RESOURCE;
+        }
         if tag == TAG_MATCH
             && must_copy_behind_header::<BTL>(convertor, data_bytes)
             && let Some(whole) =
@@ -218,14 +224,34 @@ unsafe extern "C" fn send<const BTL: usize>(
             }
             _ => {}
         }
-        (stock::<BTL>().send)(module, endpoint, descriptor, tag)
+        send_in_order(stock::<BTL>(), module, endpoint, descriptor, tag)
+    }
+}
+
+/// # Safety
+/// As for the BTL's own `send`.
+#[inline(always)]
+unsafe fn send_in_order(
+    stock: &'static DataPath,
+    module: *mut Module,
+    endpoint: Endpoint,
+    descriptor: *mut Descriptor,
+    tag: u8,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if backlog::holds_up(endpoint) {
+            Link { stock, module, endpoint }.send(Outgoing::Descriptor(descriptor, tag));
+            return SUCCESS;
+        }
+        (stock.send)(module, endpoint, descriptor, tag)
     }
 }
 
 /// # Safety
 /// The descriptor is the first of one of ob1's device sends, and holds only its header.
 unsafe fn send_from_device(
-    stock: &DataPath,
+    stock: &'static DataPath,
     module: *mut Module,
     endpoint: Endpoint,
     descriptor: *mut Descriptor,
@@ -249,37 +275,19 @@ unsafe fn send_from_device(
                 return ERROR;
             }
             segment.length += if is_eager { bytes } else { 0 };
-            (stock.send)(module, endpoint, descriptor, tag)
+            send_in_order(stock, module, endpoint, descriptor, tag)
         };
     };
-    let header = segment.address.cast::<RendezvousHeader>();
-    // SAFETY: the descriptor has room for this header, which starts as a match header does. ferry calls back in the BTL's
-    // place, so the BTL must not.
+    // SAFETY: the descriptor has room for this header, which starts as a match header does. It has served its purpose
+    // then, and ferry calls back in the BTL's place.
     unsafe {
-        header.write_unaligned(RendezvousHeader {
-            message_bytes: bytes as u64,
-            send_request: token.0,
-            ..header.read_unaligned()
-        });
         *segment.address = TAG_RENDEZVOUS;
-        (segment.length, first.callback) = (RENDEZVOUS_BYTES, None);
-        let (flags, no_convertor, no_descriptor) = (first.flags, ptr::null_mut(), ptr::null_mut());
-        match (stock.send_inline)(
-            module,
-            endpoint,
-            no_convertor,
-            segment.address,
-            segment.length,
-            0,
-            NO_ORDER,
-            flags,
-            TAG_RENDEZVOUS,
-            no_descriptor,
-        ) {
-            SUCCESS => ((*module).free)(module, descriptor),
-            _ => (stock.send)(module, endpoint, descriptor, TAG_RENDEZVOUS).min(SUCCESS),
-        }
+        let RendezvousHeader { envelope, .. } = segment.address.cast::<RendezvousHeader>().read_unaligned();
+        ((*module).free)(module, descriptor);
+        let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: token.0 };
+        Link { stock, module, endpoint }.send(Outgoing::Offer(header));
     }
+    SUCCESS
 }
 
 /// A long message from host memory. The stock `get` would aim the CPU at a device address.

@@ -8,8 +8,9 @@ use crate::transport::{self, Buffer, DeviceAddress, Node, Outcomes, Packer, Plac
 use crate::{ompi, stats, warn};
 use parking_lot::Mutex;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+pub mod backlog;
 mod declined;
 
 type Transport = transport::Transport<HeldSend, MatchedReceive>;
@@ -19,7 +20,9 @@ static TRANSPORT: Mutex<Option<Transport>> = Mutex::new(None);
 static IS_UNAVAILABLE: AtomicBool = AtomicBool::new(false);
 /// Lets an idle progress call return without the lock.
 static HAS_WORK: AtomicBool = AtomicBool::new(false);
-const IDLE_CALLS_PER_HOUSEKEEPING: u32 = 256;
+const HOUSEKEEPING_INTERVAL_US: u64 = 10_000;
+/// Few, since a rank that is seldom in MPI must let go of its peers' freed memory too.
+const CALLS_PER_LOOK_AT_CLOCK: u32 = 16;
 
 #[cold]
 fn start() -> Option<Transport> {
@@ -59,6 +62,7 @@ pub fn watch_acks() {
 }
 
 pub fn shut_down() {
+    backlog::discard();
     if let Some((_transport, ompi)) = TRANSPORT.lock().take().zip(ompi::get()) {
         (ompi.unregister_progress)(progress);
     }
@@ -69,12 +73,17 @@ extern "C" fn progress() -> c_int {
     // A count lost between threads does no harm.
     let calls = CALLS.load(Relaxed).wrapping_add(1);
     CALLS.store(calls, Relaxed);
-    let is_housekeeping_turn = calls.is_multiple_of(IDLE_CALLS_PER_HOUSEKEEPING);
-    if HAS_WORK.load(Relaxed) || is_housekeeping_turn {
-        guard_or_abort(|| advance(is_housekeeping_turn)).into()
-    } else {
-        0
-    }
+    let is_housekeeping_turn = calls.is_multiple_of(CALLS_PER_LOOK_AT_CLOCK) && is_housekeeping_due();
+    let has_sent = !backlog::is_empty() && guard_or_abort(backlog::send_queued);
+    let has_work = HAS_WORK.load(Relaxed) || is_housekeeping_turn;
+    ((has_work && guard_or_abort(|| advance(is_housekeeping_turn))) || has_sent).into()
+}
+
+#[inline(never)]
+fn is_housekeeping_due() -> bool {
+    static DUE_AT: AtomicU64 = AtomicU64::new(0);
+    let time = transport::now();
+    DUE_AT.fetch_update(Relaxed, Relaxed, |due_at| (time >= due_at).then_some(time + HOUSEKEEPING_INTERVAL_US)).is_ok()
 }
 
 fn advance(is_housekeeping_turn: bool) -> bool {

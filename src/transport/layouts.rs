@@ -3,7 +3,7 @@
 use super::buffer::{Buffer, DeviceAddress, Place};
 use super::exports::SharedAddress;
 use super::node::{Completion, Lease, Node};
-use super::ticket::{Posted, Ticket};
+use super::ticket::Posted;
 use crate::datatype::{Packer, Side};
 use crate::device::{Gpu, Result};
 
@@ -80,9 +80,14 @@ impl Node {
     ) -> Option<LeasedSide> {
         let plain = SharedLayout { side: Side::default(), table: *shared };
         let SharedLayout { mut side, table } = if shared.span_bytes > 0 { layout.get() } else { plain };
+        let span_bytes = if shared.span_bytes > 0 { shared.span_bytes } else { bytes };
+        let table_bytes = side.table_bytes_if_within(bytes, span_bytes)?;
+        if table.owner != shared.owner {
+            return None;
+        }
         // Within this process `map` leaves the length to the runtime, which a kernel cannot do.
         let data = shared.can_be_mapped(bytes).then(|| self.map(gpu, shared, bytes))??;
-        let table = if side.table == 0 { None } else { self.map(gpu, &table, 0) };
+        let table = if side.table == 0 { None } else { self.map(gpu, &table, table_bytes) };
         let is_usable = data.suits_kernels && table.as_ref().map_or(side.table == 0, |table| table.suits_kernels);
         side.address = side.address.wrapping_add(data.address);
         side.table = table.as_ref().map_or(0, |table| table.address);
@@ -98,12 +103,13 @@ impl Node {
     pub(super) fn fetch_array(
         &mut self,
         gpu: &'static Gpu,
-        ticket: &Ticket,
+        source: &SharedAddress,
+        layout: &Posted<SharedLayout>,
         target: &Buffer,
         bytes: usize,
     ) -> Option<Result<()>> {
         let packer = Packer::of(gpu).ok().filter(|packer| packer.reaches_host())?;
-        let source = self.map_side(gpu, &ticket.source.get(), &ticket.source_layout, bytes)?;
+        let source = self.map_side(gpu, source, layout, bytes)?;
         // SAFETY: the lease is kept until the last read has returned, and a buffer has room for its bytes.
         let fetched = unsafe {
             match *target.place() {

@@ -8,6 +8,7 @@ mod frees;
 mod layouts;
 mod mappings;
 mod node;
+mod parking;
 mod receives;
 mod segment;
 mod sends;
@@ -27,8 +28,6 @@ use sends::Sends;
 use slab::Slab;
 use worklist::{Step, Worklist};
 
-const HOUSEKEEPING_INTERVAL_US: u64 = 10_000;
-
 /// Requests that have ended, each with whether it succeeded.
 pub type Outcomes<Request> = arrayvec::ArrayVec<(Request, bool), 64>;
 
@@ -44,7 +43,6 @@ pub struct Transport<SendRequest, ReceiveRequest> {
     /// They are too large to move whenever an earlier one ends, so the worklist holds their keys.
     receives: Slab<Receive<ReceiveRequest>>,
     receiving: Worklist<usize>,
-    housekeeping_at: u64,
     /// Last, since the others refer to its segments.
     pub node: Node,
 }
@@ -55,7 +53,6 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
             sends: Sends::default(),
             receives: Slab::new(),
             receiving: Worklist::default(),
-            housekeeping_at: 0,
             node: Node::new()?,
         })
     }
@@ -115,12 +112,8 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
         !self.node.settle() || !self.receives.is_empty() || !self.sends.is_empty()
     }
 
-    /// Call often, even when there is nothing to progress.
+    /// Call every few milliseconds, even when there is nothing to progress.
     pub fn keep_house(&mut self) {
-        let time = now();
-        if time >= self.housekeeping_at {
-            self.node.keep_house(self.receives.is_empty() && !self.sends.has_matched());
-            self.housekeeping_at = time + HOUSEKEEPING_INTERVAL_US;
-        }
+        self.node.keep_house(self.receives.is_empty() && !self.sends.has_matched());
     }
 }

@@ -48,7 +48,14 @@ impl Mapper for &'static Gpu {
         let opened = self.enter().and_then(|_entered| self.runtime.open_mapping(&shared.handle));
         let opened = opened
             .inspect_err(|error| explain!("staging a peer's {} bytes at {:#x}: {error}", shared.size, shared.base));
-        opened.inspect(|_| stats::IPC_OPENS.add(1)).ok()
+        let base = opened.inspect(|_| stats::IPC_OPENS.add(1)).ok()?;
+        // Every copy is checked against the size that the peer wrote, so that is checked against the runtime's.
+        if device::locate(base).is_some_and(|found| found.size > 0 && !found.contains(base, shared.size)) {
+            explain!("staging a peer's {} bytes at {:#x}: the allocation is shorter", shared.size, shared.base);
+            self.close(base);
+            return None;
+        }
+        Some(base)
     }
 
     fn close(self, base: usize) {
@@ -234,6 +241,7 @@ impl Node {
     /// Pins a staging area for copies with a buffer, if that is on a device and the budget allows.
     pub(super) fn pin_area(&mut self, area: &StagingArea, buffer: &Buffer) {
         let address = std::ptr::from_ref(area) as usize;
+        self.pinned_areas.retain(|(_, gpu)| gpu.is_none_or(|gpu| !gpu.was_reset()));
         if let Some(DeviceAddress { gpu, .. }) = buffer.device()
             && self.pinned_areas.len() < MOST_PINNED_AREAS
             && self.pinned_areas.iter().all(|(pinned, _)| *pinned != address)

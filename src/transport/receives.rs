@@ -7,7 +7,7 @@ use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
 use super::report_failure;
 use super::segment::Segment;
 use super::staging::Flow;
-use super::ticket::{PARKED_BYTES, Phase, Token, Use, prefetch_to_write};
+use super::ticket::{Phase, Token, Use, prefetch_to_write};
 use super::worklist::Step;
 use crate::device::{Gpu, Result, Status};
 use crate::{settings, stats};
@@ -35,12 +35,14 @@ impl<Request> Receive<Request> {
         prefetch_to_write(&sender.tickets[token.index()]);
         let ticket = Use::current(&sender.tickets[token.index()]);
         let message_bytes = ticket.ticket.bytes.get();
+        // In this rank's own name it would be taken for an address of this process.
+        let source = Some(ticket.ticket.source.get()).filter(|source| source.owner == token.segment());
         Some(Receive {
             request: request(message_bytes),
             sender,
             index: token.index(),
             ticket,
-            source: ticket.ticket.source.get(),
+            source: source.unwrap_or(SharedAddress::nowhere(token.segment())),
             buffer,
             message_bytes,
             has_told_sender: false,
@@ -176,7 +178,9 @@ impl<Request> Receive<Request> {
     fn fetch_to_host(&mut self, node: &mut Node) -> bool {
         let bytes = self.accepted_bytes();
         if self.source.span_bytes > 0 {
-            let fetched = self.gpu().and_then(|gpu| node.fetch_array(gpu, self.ticket.ticket, &self.buffer, bytes));
+            let fetched = self.gpu().and_then(|gpu| {
+                node.fetch_array(gpu, &self.source, &self.ticket.ticket.source_layout, &self.buffer, bytes)
+            });
             return fetched.map(|fetched| self.end_fetch(fetched)).is_some();
         }
         let Some((gpu, lease)) = self.gpu().and_then(|gpu| Some((gpu, node.map(gpu, &self.source, bytes)?))) else {
@@ -201,7 +205,7 @@ impl<Request> Receive<Request> {
 
     fn take_parked(&mut self) -> bool {
         // SAFETY: the sender leaves the data alone until `Done`.
-        let data = &unsafe { self.sender.parked[self.index].borrow() }[..self.message_bytes.min(PARKED_BYTES)];
+        let data = unsafe { self.sender.parking.place(self.index, self.message_bytes) };
         let written = self.buffer.write(0, data);
         self.end_staged(written)
     }

@@ -4,8 +4,9 @@
 //! room, and its id fits in a message header. Only the pages that are touched take memory.
 
 use super::frees::Frees;
+use super::parking::Parking;
 use super::staging::StagingArea;
-use super::ticket::{Inbox, PARKED_BYTES, TICKETS, Ticket};
+use super::ticket::{Inbox, TICKETS, Ticket};
 use crate::device::{Board, Line};
 use std::cell::UnsafeCell;
 use std::hash::BuildHasher;
@@ -42,7 +43,7 @@ pub struct Segment {
     pub frees: Frees,
     pub staging: StagingArea,
     pub tickets: [Ticket; TICKETS],
-    pub parked: [SharedBytes<PARKED_BYTES>; TICKETS],
+    pub parking: Parking,
 }
 
 // SAFETY: what is not atomic is used in turns, which the atomics order.
@@ -115,12 +116,13 @@ pub unsafe trait Shared: Sized + 'static {
     fn open(key: SegmentKey) -> io::Result<&'static Self> {
         let foreign = || io::Error::other("it is in another IPC namespace, or belongs to another version of ferry");
         // SAFETY: the struct is plain numbers, and the call fills it or leaves it zero.
-        let size = unsafe {
+        let status = unsafe {
             let mut status: libc::shmid_ds = std::mem::zeroed();
             libc::shmctl(key.id(), libc::IPC_STAT, &mut status);
-            status.shm_segsz
+            status
         };
-        if size != size_of::<Self>() {
+        // In another namespace the id may be that of anybody's segment.
+        if status.shm_segsz != size_of::<Self>() || status.shm_perm.mode & 0o077 != 0 {
             return Err(foreign());
         }
         let segment = attach::<Self>(key.id())?;

@@ -3,8 +3,9 @@
 use super::buffer::Buffer;
 use super::direct::{DirectCopy, End};
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
+use super::parking::PARKED_BYTES;
 use super::staging::{Flow, LANES};
-use super::ticket::{PARKED_BYTES, Phase, TICKETS, Token, Use};
+use super::ticket::{Phase, TICKETS, Token, Use};
 use super::worklist::{Step, Worklist};
 use super::{Outcomes, report_failure};
 use crate::device::{Error, Result, Status};
@@ -144,8 +145,8 @@ impl<Request: Copy> Sends<Request> {
             return;
         };
         // SAFETY: the receiver waits for `Parked`.
-        let copied =
-            send.buffer.read(0, unsafe { node.own.parked[index].borrow() }).inspect_err(report_failure).is_ok();
+        let place = unsafe { node.own.parking.place(index, send.buffer.bytes()) };
+        let copied = send.buffer.read(0, place).inspect_err(report_failure).is_ok();
         send.ticket.set(if copied { Phase::Parked } else { Phase::Failed });
         send.is_parked = true;
         self.completed.extend(send.request.take().map(|request| (request, copied)));
@@ -188,7 +189,7 @@ impl<Request: Copy> Sends<Request> {
         let mut data = vec![0; if send.request.as_ref().is_none_or(wants_data) { send.buffer.bytes() } else { 0 }];
         if send.is_parked {
             // SAFETY: the receiver will never look.
-            data.copy_from_slice(&unsafe { node.own.parked[token.index()].borrow() }[..send.buffer.bytes()]);
+            data.copy_from_slice(unsafe { node.own.parking.place(token.index(), send.buffer.bytes()) });
         }
         let read = if was_lost {
             Err(Error::Unavailable("the message could not be parked".into()))
@@ -273,7 +274,8 @@ impl<Request> Send<Request> {
             (self.ticket.ticket.target.get(), self.ticket.ticket.accepted_bytes.get().min(self.buffer.bytes()));
         // Serving does not count as using the GPU, or a receiver that has taken over would lose it again to the backlog.
         let had_used_gpu = node.has_used_shared_gpu;
-        let has_started = self.direct.start(node, self.ticket, End::Sender, &self.buffer, &target, bytes);
+        let has_started = target.owner != node.key()
+            && self.direct.start(node, self.ticket, End::Sender, &self.buffer, &target, bytes);
         node.has_used_shared_gpu = had_used_gpu;
         if has_started {
             stats::SERVED_FOR_PEER.add(1);

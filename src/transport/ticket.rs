@@ -11,8 +11,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 /// The most sends that a rank can have pending on the fast path.
 pub const TICKETS: usize = 1 << 17;
-/// The longest send that completes without a receive: `sm`'s usual eager limit.
-pub const PARKED_BYTES: usize = 4096;
 
 /// Names a ticket on this node, in the 64 bits that ob1 carries for a sender.
 #[derive(Clone, Copy)]

@@ -49,6 +49,11 @@ proptest! {
         prop_assert_eq!(layout.bounds(count), *lowest..highest + 1);
         prop_assert!(!layout.is_contiguous(count) || expected.iter().copied().eq(layout.bounds(count)));
 
+        let shared = Side { address: layout.side.address.wrapping_sub(*lowest as usize), table: 1, ..layout.side };
+        let check = |span_bytes| shared.table_bytes_if_within(expected.len(), span_bytes);
+        prop_assert!(check(layout.bounds(count).len()).is_some_and(|bytes| bytes <= layout.table_bytes().1));
+        prop_assert!(shared.leaf != LEAF_BYTES || check(layout.bounds(count).len() - 1).is_none());
+
         let [one, other] = cuts.map(|cut| cut.index(expected.len() + 1));
         for packed in [0..expected.len(), one.min(other)..one.max(other)] {
             let walked = layout.blocks(packed.clone()).flat_map(|(start, length)| start..start + length as isize);
