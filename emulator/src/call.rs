@@ -1,16 +1,20 @@
 //! What happens around every exported call: counting, injected failures, the last error and the trace.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char};
-use std::sync::Once;
+use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 
 use crate::device::Device;
 use crate::error::{Error, Result, report};
-use crate::settings::{SETTINGS, Trace};
+use crate::settings::{SETTINGS, Trace, usual_error};
 
 #[linkme::distributed_slice]
 pub static CALLS: [Call];
+
+/// Is given the name of each call, and says whether that should fail.
+type Interceptor = extern "C" fn(*const c_char) -> bool;
+static INTERCEPTOR: OnceLock<Interceptor> = OnceLock::new();
 
 thread_local! {
     pub static LAST_ERROR: Cell<i32> = const { Cell::new(0) };
@@ -57,9 +61,14 @@ impl Call {
         });
         match injected {
             Some(failure) => Err(failure.error),
+            None if self.is_intercepted() => Err(usual_error(self.name)),
             None if self.class == Class::Runtime && SETTINGS.visible.is_empty() => Err(Error::NO_DEVICE),
             None => Ok(()),
         }
+    }
+
+    fn is_intercepted(&self) -> bool {
+        INTERCEPTOR.get().is_some_and(|fails| CString::new(self.name).is_ok_and(|name| fails(name.as_ptr())))
     }
 
     fn trace(&self, code: i32) {
@@ -90,6 +99,12 @@ extern "C" fn report_counts() {
 extern "C" fn ferry_emulator_call_count(function: Text) -> i64 {
     let call = function.get().ok().and_then(|name| CALLS.iter().find(|call| call.name.as_bytes() == name.to_bytes()));
     call.map_or(-1, |call| call.count.load(Relaxed) as i64)
+}
+
+/// Lets a program choose the calls that fail. The first interceptor stays.
+#[unsafe(no_mangle)]
+extern "C" fn ferry_emulator_intercept(interceptor: Interceptor) {
+    INTERCEPTOR.get_or_init(|| interceptor);
 }
 
 /// Exports functions whose bodies give a `Result`, as C functions that return its code.

@@ -131,7 +131,7 @@ fn parse_failure(text: &str) -> Option<Failure> {
 }
 
 /// What the function is most likely to return when it fails on hardware.
-fn usual_error(function: &str) -> Error {
+pub fn usual_error(function: &str) -> Error {
     const HIPRTC_COMPILATION: Error = Error(6);
     match function {
         "hipIpcOpenMemHandle" => Error::INVALID_DEVICE_POINTER,

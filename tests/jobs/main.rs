@@ -4,11 +4,14 @@
 #[macro_use]
 mod harness;
 
+mod adversity;
 mod builds;
 mod collectives;
 mod datatypes;
+mod failures;
 mod ffi;
 mod hosts;
+mod load;
 mod one_sided;
 mod open_mpi_abi;
 mod opencl;

@@ -18,6 +18,8 @@ pub struct Job {
     cases: Vec<&'static str>,
     /// For each rank, the `NAME=value` settings that it alone has.
     ranks: Vec<Vec<String>>,
+    /// The words that come before `ferry run`, and before each rank's program.
+    wrappers: [Vec<String>; 2],
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     emulate: bool,
@@ -30,6 +32,7 @@ impl Job {
             program,
             cases: cases.to_vec(),
             ranks: vec![Vec::new(); 2],
+            wrappers: Default::default(),
             arguments: Vec::new(),
             environment: Vec::new(),
             emulate: real_runtime().is_none(),
@@ -75,6 +78,18 @@ impl Job {
         self
     }
 
+    /// Runs the whole job under a command, such as `unshare`.
+    pub fn under(mut self, words: &[&str]) -> Self {
+        self.wrappers[0].extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
+    /// Runs each rank under a command, such as `valgrind`.
+    pub fn ranks_under(mut self, words: &[&str]) -> Self {
+        self.wrappers[1].extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
     /// Sets `FERRY_EMULATOR_<name>`.
     pub fn emulator(self, name: &str, value: impl Display) -> Self {
         assert!(self.emulate, "start this test with emulator_only!()");
@@ -100,7 +115,7 @@ impl Job {
     #[track_caller]
     pub fn try_run(&self) -> Outcome {
         let mut command = Command::new("timeout");
-        command.args(["--kill-after=5", TIME_LIMIT]);
+        command.args(["--kill-after=5", TIME_LIMIT]).args(&self.wrappers[0]);
         command.args(self.has_two_hosts.then(|| build::repository().join("tests/two-hosts")));
         command.arg(build::ferry()).arg("run");
         command.args(self.emulate.then_some("--emulate"));
@@ -110,7 +125,7 @@ impl Job {
             if self.has_two_hosts {
                 command.args(["--host", if rank < self.ranks.len() / 2 { "first" } else { "second" }]);
             }
-            command.args(["-n", "1", "env"]).args(settings);
+            command.args(["-n", "1", "env"]).args(settings).args(&self.wrappers[1]);
             command.args(build::launch(self.program)).args(&self.cases);
         }
         hide_build_folder(&mut command);

@@ -17,7 +17,9 @@ pub struct Outcome {
 impl Outcome {
     pub(super) fn of(command: &mut Command, ranks: usize) -> Self {
         let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
+        // Open MPI ends some of its own messages with a null byte.
+        let text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).replace('\0', "");
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(text);
         Self { status: output.status, stdout, stderr, ranks, command: format!("{command:?}") }
     }
 
@@ -54,6 +56,21 @@ impl Outcome {
     pub fn total_is(&self, key: &str, range: impl RangeBounds<u64> + Debug) -> &Self {
         let total = (0..self.ranks).map(|rank| self.stat(rank, key)).sum();
         assert!(range.contains(&total), "the ranks have {key}={total} in all, outside {range:?}\n{self}");
+        self
+    }
+
+    /// A value that the program printed as `key=value`.
+    #[track_caller]
+    pub fn figure(&self, key: &str) -> i64 {
+        let value = |pair: &str| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok();
+        let Some(value) = self.stdout.split_whitespace().find_map(value) else { panic!("no figure for {key}\n{self}") };
+        value
+    }
+
+    /// Asserts the range of such a value.
+    #[track_caller]
+    pub fn printed(&self, key: &str, range: impl RangeBounds<i64> + Debug) -> &Self {
+        assert!(range.contains(&self.figure(key)), "{key} is outside {range:?}\n{self}");
         self
     }
 

@@ -1,0 +1,69 @@
+//! Long and large jobs, from tests/mpi/soak.c and scale.c.
+
+use crate::harness::{Job, MIB, real_runtime};
+
+const KIB: i64 = 1 << 10;
+
+#[test]
+fn a_short_soak_is_right_and_flat() {
+    // Two threads that make windows at once crash osc/ucx.
+    let outcome = Job::new("soak", &["soak"]).ranks(4).mca("osc", "^ucx").run();
+    outcome.said_nothing().printed("operations", 16_000..).printed("growth_descriptors", ..=0);
+    for key in ["ipc_bytes", "staged_bytes", "packed_bytes"] {
+        outcome.each_has(key, MIB..);
+    }
+    outcome.each_has("ipc_closes", 8..).each_has("window_orders", 100..).each_has("direct_collectives", 10..);
+    // Other tests use a real GPU meanwhile.
+    if real_runtime().is_none() {
+        outcome.printed("growth_device", ..=0).printed("growth_heap", ..2048 * KIB);
+    }
+}
+
+#[test]
+fn a_hundred_thousand_pending_messages_cost_no_more_each() {
+    emulator_only!();
+    const COUNT: i64 = 100_000;
+    let outcome = Job::new("scale", &["pending_sends"]).env("FERRY_TEST_COUNT", COUNT).run();
+    outcome
+        .printed("pending_calls", ..=14)
+        .printed("pending_resident", ..4 * KIB * COUNT)
+        .printed("pending_device", ..1024 * KIB);
+    outcome.each_has("ipc_bytes", 64 * COUNT as u64..).each_has("parked", ..=1);
+}
+
+#[test]
+fn short_parked_messages_share_their_pages() {
+    emulator_only!();
+    const COUNT: i64 = 5000;
+    let outcome = Job::new("scale", &["parked_sends"]).env("FERRY_TEST_COUNT", COUNT).run();
+    outcome.rank_has(0, "parked", COUNT as u64..).printed("parked_segments", ..2 * KIB * COUNT);
+}
+
+#[test]
+fn ten_thousand_live_allocations_are_mapped_once_and_let_go() {
+    emulator_only!();
+    const COUNT: u64 = 10_000;
+    let outcome = Job::new("scale", &["live_allocations"]).env("FERRY_TEST_COUNT", COUNT).run();
+    // A copy that the sender makes needs no mapping of the sender's memory.
+    let opens = outcome.rank_has(1, "ipc_opens", COUNT / 100..=COUNT + 1).stat(1, "ipc_opens");
+    outcome.rank_has(1, "ipc_closes", opens..);
+    outcome
+        .printed("live_calls", ..=16)
+        .printed("live_heap", ..KIB * COUNT as i64)
+        .printed("freed_device", ..1024 * KIB);
+}
+
+#[test]
+fn a_rank_of_thirty_two_pays_only_for_the_peers_it_talks_to() {
+    emulator_only!();
+    let outcome = Job::new("scale", &["many_ranks"]).ranks(32).run();
+    outcome
+        .printed("ring_segments", ..1024 * KIB)
+        .printed("all_segments", ..32 * 256 * KIB)
+        .printed("all_descriptors", ..=0);
+    outcome
+        .each_has("ipc_opens", 31..=64)
+        .each_has("pinned_bytes", ..MIB)
+        .each_has("device_bytes", ..MIB)
+        .said_nothing();
+}
