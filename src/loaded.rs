@@ -67,7 +67,7 @@ pub fn check_for_twin() -> Result<(), String> {
     paths().into_iter().filter(names_ferry).find(is_twin).map_or(Ok(()), |twin| {
         Err(format!(
             "{} is a second copy of ferry in this process, so MPI cannot know the program's OpenCL memory. \
-             Link the program with the libferry.so that lies beside the ferry command",
+             Link the program with the library that `ferry doctor` names",
             twin.display()
         ))
     })

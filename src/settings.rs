@@ -148,6 +148,8 @@ settings! {
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
         "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
+    BUSY_LINGER_US "busy_linger_us": Kind::Number(0, 1_000_000), 2000,
+        "On a GPU so full that launches wait, the resident kernel stays for twice that wait, and at most this many microseconds";
     HAND_OVER "hand_over": Kind::AutoSwitch, AUTO,
         "Of two ranks on one GPU, the one that used it last issues the copies of both. auto: on where processes take turns on the GPU";
     COLL_PRIORITY "coll_priority": Kind::Number(0, 100), 90,
@@ -156,6 +158,8 @@ settings! {
         "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
+    REDUCE_FOLD "reduce_fold": ANY, 1 << 20,
+        "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel and not on the host";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
         "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
     REDUCE_BY_NODE "reduce_by_node": ANY, 512 << 10,

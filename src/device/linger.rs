@@ -1,6 +1,9 @@
 //! Whether an idle copy kernel should wait for another message. Waiting saves a launch when one comes, but the
 //! application's device synchronise waits too, so it goes on only while it mostly pays.
 
+use crate::settings;
+use std::time::{Duration, Instant};
+
 const MOST_CREDIT: u32 = 16;
 /// A wait in vain costs the application about as much as this many launches.
 const MISS_COST: u32 = 4;
@@ -41,6 +44,29 @@ impl Linger {
     }
 }
 
+/// How long launches have lately waited for room on the GPU. A kernel that was slow to get in is worth keeping longer.
+#[derive(Default)]
+pub struct LaunchDelay {
+    launched_at: Option<Instant>,
+    recent: Duration,
+}
+
+impl LaunchDelay {
+    pub fn linger_ns(&self) -> u64 {
+        let earned = (2 * self.recent.as_micros() as u64).min(settings::BUSY_LINGER_US.get());
+        earned.max(settings::LINGER_US.get()) * 1000
+    }
+
+    pub fn note_launch(&mut self) {
+        (self.launched_at, self.recent) = (Some(Instant::now()), self.recent * 3 / 4);
+    }
+
+    /// Only a launch that is seen waiting counts, so time that the rank spends outside MPI does not.
+    pub fn note_still_waiting(&mut self) {
+        self.recent = self.recent.max(self.launched_at.map_or(Duration::ZERO, |time| time.elapsed()));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -51,6 +77,18 @@ mod tests {
             pauses.filter(|is_short| linger.should_wait().then(|| linger.record(*is_short)).is_some()).collect();
         let hits = waited.iter().filter(|is_short| **is_short).count();
         (waited.len() - hits, hits)
+    }
+
+    #[test]
+    fn a_slow_launch_lengthens_the_wait_up_to_the_limit_and_is_forgotten() {
+        let (mut delay, usual) = (LaunchDelay::default(), settings::LINGER_US.get() * 1000);
+        delay.note_launch();
+        std::thread::sleep(Duration::from_micros(settings::BUSY_LINGER_US.get()));
+        assert_eq!(delay.linger_ns(), usual);
+        delay.note_still_waiting();
+        assert_eq!(delay.linger_ns(), settings::BUSY_LINGER_US.get() * 1000);
+        (0..100).for_each(|_| delay.note_launch());
+        assert_eq!(delay.linger_ns(), usual);
     }
 
     #[test]

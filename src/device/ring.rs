@@ -3,7 +3,7 @@
 use super::board::{Board, Mark, RING_JOBS, Status};
 use super::gpu::Gpu;
 use super::kernels;
-use super::linger::Linger;
+use super::linger::{LaunchDelay, Linger};
 use super::runtime::{Function, Grid, Result, Stream};
 use crate::{settings, stats};
 use memoffset::offset_of;
@@ -61,6 +61,7 @@ pub struct Ring {
     launched_at: u64,
     kernel: Kernel,
     linger: Linger,
+    delay: LaunchDelay,
 }
 
 impl Ring {
@@ -106,6 +107,7 @@ impl Ring {
             launched_at,
             kernel,
             linger,
+            delay: LaunchDelay::default(),
         })
     }
 
@@ -174,11 +176,15 @@ impl Ring {
         }
         if !is_running {
             self.args.launch += 1;
-            self.launched_at = self.served;
+            (self.launched_at, self.args.linger_ns) = (self.served, self.delay.linger_ns());
             let grid = Grid { blocks: 1 + self.copying_blocks, threads: THREADS };
             // SAFETY: those are the kernel's arguments. The board and the state outlive it.
             unsafe { self.gpu.launch(self.function, grid, &self.args, self.stream) }?;
             stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
+            // On a time-sliced GPU the wait is for the other process, which a longer stay would only hold up.
+            if self.is_resident && !self.gpu.info.time_sliced {
+                self.delay.note_launch();
+            }
         }
         (self.served, self.kernel) = (self.next, Kernel::Busy);
         if !self.is_resident || self.next - self.launched_at >= JOBS_PER_LAUNCH {
@@ -190,6 +196,9 @@ impl Ring {
     /// Once every job is done, tells the kernel to leave unless waiting has paid lately. Returns whether they are.
     pub fn settle(&mut self) -> bool {
         let is_idle = self.unfinished() == 0;
+        if !is_idle && self.retired == self.launched_at {
+            self.delay.note_still_waiting();
+        }
         if is_idle && self.kernel == Kernel::Busy {
             self.kernel = Kernel::Lingering;
             if !self.linger.should_wait() {

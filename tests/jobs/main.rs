@@ -17,6 +17,7 @@ mod open_mpi_abi;
 mod opencl;
 mod parameters;
 mod peer_copy;
+mod placement;
 mod priority;
 mod reported;
 mod rocm;

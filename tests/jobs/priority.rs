@@ -1,6 +1,7 @@
 //! The priority of ferry's streams, and compute units for them.
 
-use crate::harness::{Job, MIB, Outcome, real_runtime};
+use crate::harness::build::ferry;
+use crate::harness::{Job, MIB, Outcome, api, real_runtime};
 use crate::opencl::{AMD_QUERIES, layer_lines};
 
 fn job() -> Job {
@@ -68,4 +69,15 @@ fn opencl_takes_priority_hints() {
     let job = job().on_opencl("cl_khr_priority_hints").rank_env(1, "OMPI_MCA_accelerator_ferry_stream_priority", 1);
     let outcome = job.run();
     assert!(count_queues(&outcome, "high queue") > 0 && count_queues(&outcome, "low queue") > 0, "{outcome}");
+}
+
+#[test]
+fn bench_measures_latency_on_a_busy_gpu() {
+    emulator_only!();
+    needs_opencl!();
+    let mut command = api::command(ferry(), "");
+    command.args("bench --emulate --json -b busy,busy-long-blocks -s 8 -r 1 --milliseconds 2".split(' '));
+    let report: serde_json::Value = serde_json::from_str(&api::succeed(&mut command, 0).stdout).unwrap();
+    let latency = |table: usize| report["tables"][table]["columns"][0]["medians"]["8"].as_f64();
+    assert!(latency(0) > Some(0.0) && latency(1) > Some(0.0), "{report}");
 }

@@ -1,11 +1,15 @@
 //! `ferry doctor`: what is here, what will work, and how to mend what will not.
 
-use anyhow::{Result, ensure};
+mod node;
+
+use anyhow::{Result, bail, ensure};
+use ferry::device::opencl::{self, OpenCl};
 use ferry::device::{self, Backend, Runtime, kernels};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::bench::job::{Outcome, Setup};
+use self::node::Node;
+use crate::bench::job::{self, Outcome, Setup};
 use crate::bench::point_to_point::LATENCY;
 use crate::contender::Contender;
 use crate::open_mpi::{Inventory, OpenMpi};
@@ -32,6 +36,8 @@ struct Finding {
 struct Report {
     findings: Vec<Finding>,
     has_gpu: bool,
+    has_opencl: bool,
+    node: Node,
 }
 
 pub fn run(as_json: bool) -> Result<()> {
@@ -43,13 +49,22 @@ pub fn run(as_json: bool) -> Result<()> {
         if let Err(error) = report.try_a_job(&mpi, &inventory) {
             report.add("peer to peer", Status::Error, format!("{error:#}"), None);
         }
+        if let Err(error) = report.try_an_opencl_job(&mpi, &inventory) {
+            let status =
+                if job::has_gpu(Backend::OpenCl) && !has_gpu_with_ipc() { Status::Error } else { Status::Warning };
+            report.add("opencl job", status, format!("{error:#}"), Some("Check the OpenCL runtime with clinfo."));
+        }
     }
 
     let is_sound = report.findings.iter().all(|finding| finding.status != Status::Error);
     if as_json {
-        println!("{:#}", json!({ "gpu_ready": is_sound && report.has_gpu, "findings": report.findings }));
+        println!(
+            "{:#}",
+            json!({ "gpu_ready": is_sound && report.has_gpu, "findings": report.findings, "node": report.node })
+        );
     } else {
         report.findings.iter().for_each(Finding::print);
+        print!("\n{}", report.node);
     }
     ensure!(is_sound, "this machine is not ready. The report says why");
     Ok(())
@@ -63,9 +78,9 @@ impl Finding {
             Status::Warning => "warning",
             Status::Error => "ERROR",
         };
-        println!("{status:<8} {:<14} {}", self.subject, self.detail);
+        println!("{status:<8} {:<16} {}", self.subject, self.detail);
         if let Some(cure) = self.cure {
-            println!("{:24}{cure}", "");
+            println!("{:26}{cure}", "");
         }
     }
 }
@@ -95,6 +110,7 @@ impl Report {
         if inventory.has_component("accelerator/ferry") {
             let all = ["accelerator/ferry", "coll/ferry", "osc/ferry"].into_iter();
             self.ok("components", all.filter(|name| inventory.has_component(name)).collect::<Vec<_>>().join(", "));
+            crate::install::library().into_iter().for_each(|path| self.ok("library", path.display().to_string()));
             return Some((mpi, inventory));
         }
         let cure = "`ferry run --mca mca_base_component_show_load_errors all -n 1 ompi_info` says why.";
@@ -138,12 +154,14 @@ impl Report {
                 let cure = match runtime.backend() {
                     Backend::Hip => "Check ROCR_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES, and your access to /dev/kfd.",
                     Backend::Cuda => "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU.",
-                    Backend::OpenCl => "Check OCL_ICD_VENDORS, and that clinfo lists a device with SVM.",
+                    // Many machines have the loader and nothing behind it.
+                    Backend::OpenCl => return self.add(name, Status::Absent, format!("{why} with SVM"), None),
                 };
                 return self.warn(name, format!("{found}, but {why}"), cure);
             }
         };
-        self.has_gpu = true;
+        self.has_gpu |= job::has_gpu(runtime.backend());
+        self.has_opencl |= runtime.backend() == Backend::OpenCl;
         self.ok(name, found);
         for ordinal in 0..count {
             let subject = format!("{name} device {ordinal}");
@@ -164,16 +182,34 @@ impl Report {
         }
     }
 
-    fn examine_device(&mut self, runtime: &dyn Runtime, subject: &str, ordinal: i32, count: i32) -> device::Result<()> {
+    fn examine_device(
+        &mut self,
+        runtime: &'static dyn Runtime,
+        subject: &str,
+        ordinal: i32,
+        count: i32,
+    ) -> device::Result<()> {
         let info = runtime.describe(ordinal)?;
         let bar = if info.large_bar { ", CPU-mapped (large BAR)" } else { "" };
         let sharing = if info.time_sliced { ", processes take turns on it" } else { "" };
-        self.ok(subject, format!("{} at {}{bar}{sharing}", info.name, info.pci));
-        let mut unreachable = Vec::new();
+        let address = if info.pci.is_known() { format!(" at {}", info.pci) } else { String::new() };
+        self.ok(subject, format!("{}{address}{bar}{sharing}", info.name));
+        // It takes a context, which is slow to make on every GPU of a large node.
+        if ordinal == 0 {
+            let _entered = runtime.enter(runtime.open_device(ordinal)?)?;
+            self.ok(subject, runtime.stream_limits()?.to_string());
+        }
+        let (mut reached, mut unreachable) = (Vec::new(), Vec::new());
         for peer in (0..count).filter(|&peer| peer != ordinal) {
-            if !runtime.can_access_peer(ordinal, peer)? {
-                unreachable.push(peer.to_string());
+            match runtime.can_access_peer(ordinal, peer)? {
+                true => reached.push(peer),
+                false => unreachable.push(peer.to_string()),
             }
+        }
+        self.node.add(runtime.backend(), ordinal, &info, reached);
+        if runtime.backend() == Backend::OpenCl {
+            // Its messages are staged whatever it reaches.
+            return OpenCl::get()?.hardware(ordinal).map(|hardware| self.list_extensions(subject, hardware));
         }
         if !unreachable.is_empty() {
             let detail = format!("no peer access to device {}, so those messages are staged", unreachable.join(", "));
@@ -186,11 +222,36 @@ impl Report {
         Ok(())
     }
 
+    fn list_extensions(&mut self, subject: &str, hardware: &opencl::Hardware) {
+        let used: Vec<_> = opencl::USED_EXTENSIONS.into_iter().filter(|name| hardware.offers(name)).collect();
+        if !used.is_empty() {
+            self.ok(subject, format!("ferry uses {}", used.join(", ")));
+        }
+        if let queues @ 1.. = hardware.real_time_queues() {
+            self.ok(subject, format!("{queues} real-time queues"));
+        }
+        if let Some((count, bytes)) = hardware.semaphores() {
+            self.ok(subject, format!("cl_amd_semaphore: at most {count} of {bytes} bytes each. ferry uses none"));
+        }
+    }
+
+    fn try_an_opencl_job(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
+        if self.has_opencl {
+            let setup = Setup::on(Some(Backend::OpenCl), mpi, inventory, false, 1, 60)?;
+            let ferry = Contender::ferry(false, "backend=opencl", inventory)?;
+            if let Some(failure) = setup.run(&ferry, &LATENCY, 2, &[1 << 20], || ())?.failure {
+                bail!("a job of two ranks failed: {failure}");
+            }
+            self.ok("opencl job", "two ranks moved 1 MiB of SVM through the host, data checked".into());
+        }
+        Ok(())
+    }
+
     /// Only a real job shows that Open MPI's layouts are known and that the runtime shares memory between processes.
     fn try_a_job(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
         const SUBJECT: &str = "peer to peer";
         const EXPLAIN: &str = "Run your job with `--mca accelerator_ferry_verbose 1` to see why.";
-        let emulate = !self.has_gpu;
+        let emulate = !has_gpu_with_ipc();
         let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
         let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, 2, &[1 << 20], || ())?;
         let place = if emulate { " on the emulator" } else { "" };
@@ -209,9 +270,13 @@ impl Report {
     }
 }
 
+fn has_gpu_with_ipc() -> bool {
+    [Backend::Hip, Backend::Cuda].into_iter().any(job::has_gpu)
+}
+
 fn load_kernels(runtime: &'static dyn Runtime) -> device::Result<()> {
     let _entered = runtime.enter(runtime.open_device(0)?)?;
-    runtime.load_module(&kernels::PACK).map(drop)
+    runtime.load_module(if runtime.shares_memory() { &kernels::COPY } else { &kernels::PACK }).map(drop)
 }
 
 fn used_ipc(outcome: &Outcome) -> bool {

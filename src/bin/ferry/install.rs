@@ -38,6 +38,11 @@ pub fn component_folder() -> Result<PathBuf> {
     folder_of_links("components", &FERRY.path()?, COMPONENT_NAMES)
 }
 
+/// The file that Open MPI loads, which a program that calls ferry.h must link with.
+pub fn library() -> Result<PathBuf> {
+    FERRY.path()
+}
+
 /// The library to preload into an Open MPI that loads no component files.
 pub fn preload() -> Result<PathBuf> {
     Ok(folder_of_links("preload", &FERRY.path()?, &[PRELOAD_NAME])?.join(PRELOAD_NAME))

@@ -24,11 +24,16 @@ const STOCK_FORWARDED: &str = "OMPI_*,OPAL_*";
 pub type Environment = Vec<(String, String)>;
 
 /// Becomes mpirun, so that signals and the exit status are mpirun's own.
-pub fn run(emulate: bool, arguments: &[OsString]) -> Result<()> {
+pub fn run(emulate: bool, bind_gpu: bool, arguments: &[OsString]) -> Result<()> {
     let mpi = OpenMpi::find()?;
+    let agent = bind_gpu.then(crate::bind::agent).transpose()?;
     // An absolute argv[0] would act as --prefix.
-    let error =
-        Command::new(&mpi.mpirun).arg0("mpirun").args(arguments).envs(environment(&mpi, emulate, arguments)?).exec();
+    let error = Command::new(&mpi.mpirun)
+        .arg0("mpirun")
+        .args(arguments)
+        .envs(agent)
+        .envs(environment(&mpi, emulate, arguments)?)
+        .exec();
     Err(error).with_context(|| format!("cannot run {}", mpi.mpirun.display()))
 }
 

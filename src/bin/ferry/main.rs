@@ -1,6 +1,7 @@
 //! The `ferry` command.
 
 mod bench;
+mod bind;
 mod contender;
 mod doctor;
 mod install;
@@ -8,6 +9,7 @@ mod launch;
 mod mca;
 mod open_mpi;
 mod self_test;
+mod topology;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -23,6 +25,9 @@ enum Cli {
         /// Use the emulated GPU
         #[arg(long)]
         emulate: bool,
+        /// Give each rank the GPU nearest to its cores as device 0, spread evenly
+        #[arg(long)]
+        bind_gpu: bool,
         /// Passed to mpirun as they are
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         mpirun_arguments: Vec<OsString>,
@@ -46,6 +51,12 @@ enum Cli {
     },
     /// Measure ferry beside the stock transports and the bare driver
     Bench(bench::Options),
+    /// Choose a rank's GPU, and become its program
+    #[command(hide = true)]
+    BindRank {
+        #[arg(required = true)]
+        words: Vec<OsString>,
+    },
     /// Be one process of a benchmark
     #[command(hide = true)]
     BenchRank(bench::rank::Options),
@@ -64,7 +75,8 @@ enum Cli {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
-        Cli::Run { emulate, mpirun_arguments } => launch::run(emulate, &mpirun_arguments),
+        Cli::Run { emulate, bind_gpu, mpirun_arguments } => launch::run(emulate, bind_gpu, &mpirun_arguments),
+        Cli::BindRank { words } => bind::run(&words),
         Cli::Env { emulate } => launch::print_exports(emulate),
         Cli::Doctor { json, self_test: true, options } => self_test::run(&options, json),
         Cli::Doctor { json, .. } => doctor::run(json),

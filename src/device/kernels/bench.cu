@@ -70,7 +70,7 @@ typedef struct {
     u32 doubles, row_length, row_stride, stride;
 } GatherArgs;
 
-DEVICE_FN u64 *grid_double(const GatherArgs *args, u32 index) {
+DEVICE_FN GLOBAL u64 *grid_double(const GatherArgs *args, u32 index) {
     const u32 place = args->places ? *AT(u32, args->places + index * sizeof(u32))
                                    : index / args->row_length * args->row_stride + index % args->row_length * args->stride;
     return AT(u64, args->grid + place * sizeof(u64));
@@ -82,4 +82,16 @@ KERNEL(bench_pack, GatherArgs) {
 
 KERNEL(bench_unpack, GatherArgs) {
     FOR_EACH(index, args.doubles) *grid_double(&args, (u32)index) = *AT(u64, args.packed + index * sizeof(u64));
+}
+
+typedef struct {
+    u64 counts; /* The address of two u32: blocks that have run, and a sum that keeps the arithmetic from being dropped. */
+    u64 rounds;
+} LoadArgs;
+
+KERNEL(bench_load, LoadArgs) {
+    u32 value = THREAD + 1;
+    for (u32 round = 0; round < (u32)args.rounds; round++) value = pattern(value);
+    if (THREAD == 0) ATOMIC_ADD(AT(u32, args.counts), 1u);
+    if (value == 1) ATOMIC_ADD(AT(u32, args.counts + sizeof(u32)), value);
 }

@@ -22,6 +22,9 @@ const AMD_QUERIES: &str = "cl_amd_device_attribute_query";
 pub const PEER_COPY: &str = "cl_amd_copy_buffer_p2p";
 pub const SUGGESTED_SIZE: &str = "cl_khr_suggested_local_work_size";
 pub const USM: &str = "cl_intel_unified_shared_memory";
+const PCI_ADDRESS: &str = "cl_khr_pci_bus_info";
+const PRIORITY_HINTS: &str = "cl_khr_priority_hints";
+pub const USED_EXTENSIONS: [&str; 6] = [USM, PCI_ADDRESS, AMD_QUERIES, PEER_COPY, PRIORITY_HINTS, SUGGESTED_SIZE];
 
 pub struct Hardware {
     pub api: &'static Api,
@@ -97,7 +100,7 @@ impl Hardware {
     }
 
     fn pci_address(&self) -> PciAddress {
-        if self.offers("cl_khr_pci_bus_info") {
+        if self.offers(PCI_ADDRESS) {
             let [domain, bus, device, function]: [u32; 4] = self.number(CL_DEVICE_PCI_BUS_INFO_KHR);
             return PciAddress { domain, bus: bus as u8, device: device as u8, function: function as u8 };
         }
@@ -151,7 +154,7 @@ impl Hardware {
             let (most_units, step) = (self.number(DEVICE_REAL_TIME_UNITS), self.number(DEVICE_REAL_TIME_GRANULARITY));
             return StreamLimits { priorities: -1..=0, most_units, unit_step: u32::max(step, 1) };
         }
-        let priorities = if self.offers("cl_khr_priority_hints") { -1..=1 } else { 0..=0 };
+        let priorities = if self.offers(PRIORITY_HINTS) { -1..=1 } else { 0..=0 };
         StreamLimits { priorities, most_units: 0, unit_step: 1 }
     }
 

@@ -10,7 +10,7 @@ mod runtime;
 mod site;
 
 pub use buffer::MemoryObject;
-pub use hardware::{Hardware, PEER_COPY, SUGGESTED_SIZE, USM};
+pub use hardware::{Hardware, USED_EXTENSIONS};
 pub use queue::Command;
 
 use super::{Device, Error, Result};

@@ -23,7 +23,11 @@ pub fn build(site: &Site, source: &Source) -> Result<usize> {
         let log = list(|room, place, size| unsafe {
             (api.clGetProgramBuildInfo)(program, device, CL_PROGRAM_BUILD_LOG, room, place, size)
         });
-        Error::Unavailable(format!("{}.cu does not build: {error}. {}", source.name, text(&log.unwrap_or_default())))
+        Error::Unavailable(format!(
+            "{}.cu does not build: {error}. {}",
+            source.name,
+            text(&log.unwrap_or_default()).replace('\n', " ")
+        ))
     })?;
     Ok(program)
 }

@@ -7,13 +7,18 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 
 use anyhow::{Context, Result, ensure};
-use ferry::device::{self, Backend, Function, Grid, Module, Runtime, Stream, kernels};
+use ferry::device::{self, Backend, Device, Function, Grid, Module, Runtime, Stream, kernels};
+use ferry::settings;
+
+use super::attachment::Attachment;
 
 const THREADS: usize = 256;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
 
 pub struct Gpu {
     pub runtime: &'static dyn Runtime,
+    pub device: Device,
+    attachment: Option<Attachment>,
     stream: Stream,
     module: Module,
     kernels: RefCell<HashMap<&'static CStr, Function>>,
@@ -60,6 +65,7 @@ impl Buffer<'_> {
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
         // A failure here means a broken context, which the next call reports.
+        let _ = self.gpu.attachment.as_ref().map(|attachment| attachment.unregister(self.address));
         let _ = self.gpu.runtime.free(self.address);
     }
 }
@@ -86,9 +92,14 @@ impl Gpu {
     pub fn open(backend: Backend, local_rank: i32) -> Result<Self> {
         let runtime = device::load(backend)?;
         let ordinal = local_rank.checked_rem(runtime.device_count()?).context("this rank sees no GPU")?;
-        runtime.select(runtime.open_device(ordinal)?)?;
+        let device = runtime.open_device(ordinal)?;
+        runtime.select(device)?;
+        // The streams made here are the application's. MPI's own copy of ferry has settings of its own.
+        settings::STREAM_PRIORITY.set("0").map_err(anyhow::Error::msg)?;
         Ok(Self {
             runtime,
+            device,
+            attachment: (backend == Backend::OpenCl).then(|| Attachment::new(device)).transpose()?,
             stream: runtime.create_stream()?,
             module: runtime.load_module(&kernels::BENCH).context("cannot load the benchmark's kernels")?,
             kernels: RefCell::default(),
@@ -97,7 +108,21 @@ impl Gpu {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Buffer<'_>> {
-        Ok(Buffer { gpu: self, address: self.runtime.allocate(bytes)?, bytes })
+        let buffer = Buffer { gpu: self, address: self.runtime.allocate(bytes)?, bytes };
+        self.attachment.iter().try_for_each(|attachment| attachment.register(buffer.address, bytes))?;
+        Ok(buffer)
+    }
+
+    pub fn kernel(&self, name: &'static CStr) -> Result<Function> {
+        Ok(match self.kernels.borrow_mut().entry(name) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => *place.insert(self.runtime.find_kernel(self.module, name)?),
+        })
+    }
+
+    /// As many threads as the GPU holds at a time.
+    pub fn full_grid(&self) -> Grid {
+        Grid { blocks: self.most_blocks as u32, threads: THREADS as u32 }
     }
 
     /// Launches a kernel that strides over `items`, and synchronises the device.
@@ -121,10 +146,7 @@ impl Gpu {
     }
 
     unsafe fn launch<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
-        let kernel = match self.kernels.borrow_mut().entry(name) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(place) => *place.insert(self.runtime.find_kernel(self.module, name)?),
-        };
+        let kernel = self.kernel(name)?;
         let grid = Grid { blocks: items.div_ceil(THREADS).min(self.most_blocks) as u32, threads: THREADS as u32 };
         // SAFETY: the callers wait for the kernel, and their contract covers its arguments.
         Ok(unsafe { self.runtime.launch(kernel, grid, device::bytes_of(args), self.stream) }?)

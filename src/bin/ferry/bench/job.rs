@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::{env, thread};
 
 use anyhow::{Context, Result};
+use ferry::device::opencl::OpenCl;
 use ferry::device::{self, Backend};
 
 use super::Benchmark;
@@ -38,6 +39,14 @@ pub struct Outcome {
     pub failure: Option<String>,
 }
 
+/// An OpenCL device that is a CPU does not count.
+pub fn has_gpu(backend: Backend) -> bool {
+    match backend {
+        Backend::OpenCl => OpenCl::get().and_then(|opencl| opencl.hardware(0)).is_ok_and(|first| first.is_gpu()),
+        _ => device::load(backend).and_then(|runtime| runtime.device_count()).is_ok_and(|count| count > 0),
+    }
+}
+
 impl Setup {
     pub fn new(
         mpi: &OpenMpi,
@@ -46,10 +55,23 @@ impl Setup {
         milliseconds: usize,
         timeout: usize,
     ) -> Result<Self> {
-        let has_device = |backend: &Backend| {
-            device::load(*backend).and_then(|runtime| runtime.device_count()).is_ok_and(|count| count > 0)
+        Self::on(None, mpi, inventory, emulated, milliseconds, timeout)
+    }
+
+    /// With no back end named it takes the first that has a GPU.
+    pub fn on(
+        backend: Option<Backend>,
+        mpi: &OpenMpi,
+        inventory: &Inventory,
+        emulated: bool,
+        milliseconds: usize,
+        timeout: usize,
+    ) -> Result<Self> {
+        let backend = match backend {
+            _ if emulated => Some(Backend::Hip),
+            Some(named) => (device::load(named)?.device_count()? > 0).then_some(named),
+            None => Backend::ALL.into_iter().find(|backend| has_gpu(*backend)),
         };
-        let backend = if emulated { Some(Backend::Hip) } else { Backend::ALL.into_iter().find(has_device) };
         let backend = backend.context("found no GPU. `ferry doctor` says why, and --emulate needs none")?;
         let folder = Path::new(inventory.value("path:libdir").unwrap_or_default());
         // Some distributions keep the library in the system's folder instead, where the loader finds it by name.

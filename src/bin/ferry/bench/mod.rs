@@ -2,6 +2,8 @@
 //!
 //! A new benchmark is a file with a [`Benchmark`], and an entry in [`BENCHMARKS`].
 
+mod attachment;
+mod busy;
 mod datatypes;
 pub mod gpu;
 mod halo;
@@ -15,6 +17,7 @@ mod sizes;
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValue, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
+use ferry::device::Backend;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::job::Setup;
@@ -28,6 +31,8 @@ const BENCHMARKS: &[&Benchmark] = &[
     &point_to_point::LATENCY,
     &point_to_point::BANDWIDTH,
     &halo::HALO,
+    &busy::BUSY,
+    &busy::BUSY_LONG_BLOCKS,
     &datatypes::FACE_X,
     &datatypes::FACE_X_BY_HAND,
     &datatypes::FACE_Y,
@@ -70,6 +75,9 @@ impl ValueEnum for &'static Benchmark {
 pub struct Options {
     #[command(flatten)]
     choice: Choice,
+    /// hip, cuda or opencl [default: the first that has a GPU]
+    #[arg(long, value_parser = rank::backend_named, conflicts_with = "emulate")]
+    backend: Option<Backend>,
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
@@ -100,7 +108,8 @@ fn at_least(least: u64) -> RangedU64ValueParser<usize> {
 pub fn run(options: &Options) -> Result<()> {
     let mpi = OpenMpi::find()?;
     let inventory = mpi.inventory()?;
-    let setup = Setup::new(&mpi, &inventory, options.choice.emulate, options.milliseconds, options.timeout)?;
+    let setup =
+        Setup::on(options.backend, &mpi, &inventory, options.choice.emulate, options.milliseconds, options.timeout)?;
     let mut contenders = options.choice.resolve(&inventory, setup.backend.into(), &["driver"])?;
     contenders.extend(options.choice.includes("driver").then(|| setup.driver()));
 

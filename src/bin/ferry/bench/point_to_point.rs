@@ -15,7 +15,7 @@ pub const LATENCY: Benchmark = Benchmark {
     default_sizes: "8:64M",
     default_ranks: None,
     collective: false,
-    measure: latency,
+    measure: |rank, bytes| latency_with(rank, bytes, |reset, round_trip| rank.time(reset, round_trip)),
     floor: Some(|alone, bytes| Ok(time_copies(alone, bytes, 1)? * 1e6)),
 };
 
@@ -40,8 +40,10 @@ fn megabytes_per_second(bytes: usize, seconds_a_window: f64) -> f64 {
     (bytes * window(bytes)) as f64 / seconds_a_window / 1e6
 }
 
-/// Rank 1 returns what it received, so the check on rank 0 covers both ways.
-fn latency(rank: &Rank, bytes: usize) -> Result<f64> {
+type Action<'a> = &'a dyn Fn() -> Result<()>;
+
+/// Rank 1 returns what it received, so the check on rank 0 covers both ways. `time` is as `Rank::time`.
+pub fn latency_with(rank: &Rank, bytes: usize, time: impl FnOnce(Action, Action) -> Result<f64>) -> Result<f64> {
     let Rank { gpu, mpi, .. } = rank;
     let buffers = [gpu.allocate(bytes)?, gpu.allocate(bytes)?];
     let [sent, received] = buffers.each_ref().map(|buffer| buffer.all());
@@ -50,7 +52,7 @@ fn latency(rank: &Rank, bytes: usize) -> Result<f64> {
         0 => mpi.send(sent, 1).and_then(|()| mpi.receive(received, 1)),
         _ => mpi.receive(received, 0).and_then(|()| mpi.send(received, 0)),
     };
-    let seconds = rank.time(|| gpu.fill(received, SPOILED), round_trip)?;
+    let seconds = time(&|| gpu.fill(received, SPOILED), &round_trip)?;
     gpu.verify(received, DATA)?;
     Ok(seconds / 2.0 * 1e6)
 }

@@ -26,8 +26,9 @@ pub struct Options {
     libmpi: Option<PathBuf>,
 }
 
-pub fn backend_named(name: &str) -> Result<Backend> {
-    Backend::ALL.into_iter().find(|backend| backend.name() == name).context("no such back end")
+pub fn backend_named(typed: &str) -> Result<Backend> {
+    let is_named = |backend: &Backend| backend.name().eq_ignore_ascii_case(typed.trim());
+    Backend::ALL.into_iter().find(is_named).context("choose from hip, cuda and opencl")
 }
 
 pub struct Rank {
