@@ -37,6 +37,7 @@ counters! {
     SERVED_FOR_PEER "served_for_peer",
     PARKED "parked",
     DIRECT_COLLECTIVES "direct_collectives",
+    FOLDED_REDUCTIONS "folded_reductions",
     STAGED_REDUCTIONS "staged_reductions",
     IPC_OPENS "ipc_opens",
     IPC_CLOSES "ipc_closes",

@@ -5,12 +5,12 @@ use super::issue::Issue;
 use super::lane::{Lane, Post, Report, Seat, Stage};
 use super::plan::{MOST_RANKS, Member, Offer, Plan};
 use super::shape::{Elements, Shape};
-use super::{Lender, until, wait_for};
+use super::{until, wait_for};
 use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
 use crate::device::{Gpu, Status};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome, mpi};
-use crate::transport::{Completion, DeviceAddress, Node, SharedAddress, now, takes_turns};
+use crate::transport::{Completion, DeviceAddress, Node, SharedAddress, now, takes_turns, with_node};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -72,30 +72,31 @@ struct Own {
 }
 
 impl Own {
-    fn new<L: Lender>(shape: &Shape) -> Option<Own> {
+    fn new(shape: &Shape) -> Option<Own> {
         let reduction =
             if shape.call.kind.reduces() { Some(reduction_of(shape)?) } else { can_copy(shape).then_some(None)? };
         let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
         let (input, output) = (find(&shape.input)?, find(&shape.output)?);
-        let gpu = input.or(output)?.0.gpu;
+        let gpu = Some(input.or(output)?.0.gpu).filter(|gpu| gpu.runtime.shares_memory())?;
         // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
         let _ = reduction.map(|_| Reducer::on(gpu));
-        L::with_node(|node| {
+        with_node(|node| {
             let (used_at, nowhere) = (gpu_used_at(node), SharedAddress::nowhere(node.key()));
             let mut share = |buffer: Option<(DeviceAddress, usize)>| {
                 let Some((at, bytes)) = buffer else { return Some(nowhere) };
                 Some(node.share(&at)).filter(|shared| shared.can_be_mapped(bytes) && std::ptr::eq(at.gpu, gpu))
             };
             let (input, output, takes_turns) = (share(input)?, share(output)?, takes_turns(gpu));
-            let offer = Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, input, output };
+            let offer =
+                Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, folds: false, input, output };
             Some(Own { gpu, reduction, offer, used_at })
         })?
     }
 }
 
 /// Whether the work succeeded.
-fn ended<L: Lender>(completion: &Completion) -> impl Future<Output = bool> {
-    let watched = L::with_node(|node| node.watch(completion)).flatten();
+fn ended(completion: &Completion) -> impl Future<Output = bool> {
+    let watched = with_node(|node| node.watch(completion)).flatten();
     wait_for(move || match watched.map_or(Status::Failed, |(board, mark)| board.status(mark)) {
         Status::Pending => None,
         status => Some(status == Status::Done),
@@ -103,9 +104,9 @@ fn ended<L: Lender>(completion: &Completion) -> impl Future<Output = bool> {
 }
 
 /// Takes the lane's next number when it is first polled. A rank that `is_for_stock` passes.
-pub async fn run<L: Lender>(lane: &Lane, shape: &Shape, is_for_stock: bool) -> Option<Outcome> {
+pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool) -> Option<Outcome> {
     let number = lane.take_number();
-    let own = if is_for_stock { None } else { Own::new::<L>(shape) };
+    let own = if is_for_stock { None } else { Own::new(shape) };
     until(|| lane.is_turn_of(number)).await;
     let seats = if own.is_some() { wait_for(|| lane.seats()).await } else { None };
     let (Some(own), Some(seats)) = (&own, seats) else {
@@ -113,7 +114,7 @@ pub async fn run<L: Lender>(lane: &Lane, shape: &Shape, is_for_stock: bool) -> O
         return None;
     };
     let post = wait_for(|| lane.try_post(number, &own.offer, own.used_at, seats)).await;
-    let outcome = Meeting { lane, shape, own, seats, number }.hold::<L>().await;
+    let outcome = Meeting { lane, shape, own, seats, number }.hold().await;
     post.advance(Stage::Left);
     AWAY_SINCE.store(now(), Relaxed);
     if outcome.is_some() {
@@ -141,19 +142,19 @@ impl Meeting<'_> {
         self.seats.iter().map(|seat| seat.post(self.number).offer.get())
     }
 
-    async fn hold<L: Lender>(&self) -> Option<Outcome> {
+    async fn hold(&self) -> Option<Outcome> {
         for seat in self.seats {
             wait_for(|| seat.has_posted(self.number)).await.then_some(())?;
         }
         let (plan, rank) = (self.plan()?, self.shape.group.rank);
         let mut issue = plan.issues(rank).then(|| Issue::new(self.own.gpu, self.shape, &plan, self.own.reduction));
         if let Some(issue) = &mut issue {
-            self.post_of(rank).report.set(self.issue::<L>(&plan, issue).await);
+            self.post_of(rank).report.set(self.issue(&plan, issue).await);
             self.post_of(rank).advance(Stage::Reported);
         }
         self.lane.clear_place_after(self.number, self.seats);
-        let outcome = self.hear_reports::<L>(&plan).await;
-        issue.and_then(|issue| L::with_node(|node| issue.release(node)));
+        let outcome = self.hear_reports(&plan).await;
+        issue.and_then(|issue| with_node(|node| issue.release(node)));
         Some(outcome?.and_then(|()| self.move_block_to_front(&plan)))
     }
 
@@ -162,28 +163,28 @@ impl Meeting<'_> {
         let mut members = ArrayVec::<Member, MOST_RANKS>::new();
         for post in self.seats.iter().map(|seat| seat.post(self.number)) {
             let offer = post.offer.get();
-            members.push((offer.bytes == bytes).then(|| Member::new(&offer, post.used_at.get()))?);
+            members.push((offer.bytes == bytes && !offer.folds).then(|| Member::new(&offer, post.used_at.get()))?);
         }
         Some(Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members))
     }
 
-    async fn issue<L: Lender>(&self, plan: &Plan, issue: &mut Issue<'_>) -> Report {
+    async fn issue(&self, plan: &Plan, issue: &mut Issue<'_>) -> Report {
         let succeeded = |done: Option<crate::device::Result<()>>| {
             let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
             done.is_some_and(|done| done.inspect_err(explain).is_ok())
         };
         let is_whole = if plan.must_start_together() {
-            succeeded(L::with_node(|node| issue.prepare(node, self.offers())))
+            succeeded(with_node(|node| issue.prepare(node, self.offers())))
                 && self.are_all_ready(plan).await
-                && succeeded(L::with_node(|node| issue.start(node)))
+                && succeeded(with_node(|node| issue.start(node)))
         } else {
-            succeeded(L::with_node(|node| issue.prepare(node, self.offers()).and_then(|()| issue.start(node))))
+            succeeded(with_node(|node| issue.prepare(node, self.offers()).and_then(|()| issue.start(node))))
         };
         let mut report = Report { is_whole, ..Report::default() };
         if let Some((last, earlier)) = issue.completions().split_last() {
             report.last = Some(*last);
             for completion in earlier {
-                report.has_failed |= !ended::<L>(completion).await;
+                report.has_failed |= !ended(completion).await;
             }
         }
         report
@@ -201,7 +202,7 @@ impl Meeting<'_> {
     }
 
     /// Waits until no GPU works on the collective any more.
-    async fn hear_reports<L: Lender>(&self, plan: &Plan) -> Option<Outcome> {
+    async fn hear_reports(&self, plan: &Plan) -> Option<Outcome> {
         let (mut is_whole, mut has_begun, mut has_failed) = (true, false, false);
         for post in plan.issuers().map(|rank| self.post_of(rank)) {
             until(|| post.has_reached(Stage::Reported)).await;
@@ -210,7 +211,7 @@ impl Meeting<'_> {
             has_failed |= report.has_failed;
             if let Some(last) = &report.last {
                 has_begun = true;
-                has_failed |= !ended::<L>(last).await;
+                has_failed |= !ended(last).await;
             }
         }
         if has_failed || (!is_whole && has_begun && plan.is_destructive()) {
@@ -233,14 +234,14 @@ impl Meeting<'_> {
 }
 
 /// MPI_Reduce_local, with both buffers on one GPU.
-pub async fn reduce_local<L: Lender>(shape: &Shape) -> Option<Outcome> {
+pub async fn reduce_local(shape: &Shape) -> Option<Outcome> {
     let reduction = reduction_of(shape)?;
     let ((input, _), (output, _)) = (locate(&shape.input?, Some(reduction))?, locate(&shape.output?, Some(reduction))?);
     let reducer = Reducer::on(output.gpu).ok().filter(|_| std::ptr::eq(input.gpu, output.gpu))?;
     let args = ReduceArgs::new(reduction, Fold::Total, shape.count, [input.address, output.address], [output.address]);
     // SAFETY: both buffers are on that GPU, and the call does not return before the kernel has ended.
     let launch = |stream| unsafe { reducer.launch(&args, stream) };
-    let completion = L::with_node(|node| node.enqueue(output.gpu, launch))?.ok()?;
+    let completion = with_node(|node| node.enqueue(output.gpu, launch))?.ok()?;
     stats::DIRECT_COLLECTIVES.add(1);
-    Some(if ended::<L>(&completion).await { Ok(()) } else { Err(MPI_ERR_OTHER) })
+    Some(if ended(&completion).await { Ok(()) } else { Err(MPI_ERR_OTHER) })
 }

@@ -310,7 +310,7 @@ mod tests {
 
     fn offer(number: u64) -> Offer {
         let nowhere = SharedAddress::nowhere(SegmentKey(1));
-        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, takes_turns: false }
+        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, takes_turns: false, folds: false }
     }
 
     proptest! {

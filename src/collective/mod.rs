@@ -5,6 +5,7 @@
 
 mod blocks;
 pub mod direct;
+pub mod folded;
 mod issue;
 mod lane;
 pub mod nodes;
@@ -16,13 +17,7 @@ pub mod staged;
 pub use lane::{Card, Lane};
 pub use shape::{Elements, Shape};
 
-use crate::transport::Node;
 use std::task::Poll;
-
-/// Lends the node's resources, and afterwards starts what was queued. `None` if there are none.
-pub trait Lender {
-    fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value>;
-}
 
 pub fn wait_for<Value>(mut look: impl FnMut() -> Option<Value>) -> impl Future<Output = Value> {
     std::future::poll_fn(move |_| look().map_or(Poll::Pending, Poll::Ready))

@@ -19,6 +19,8 @@ pub struct Offer {
     pub bytes: usize,
     pub gpu: u64,
     pub takes_turns: bool,
+    /// The rank shares no buffers, and offers the folded route instead.
+    pub folds: bool,
     pub input: SharedAddress,
     pub output: SharedAddress,
 }

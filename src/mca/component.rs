@@ -3,7 +3,7 @@
 use super::{accelerator, guard, messages, network};
 use crate::ompi::Release;
 use crate::ompi::abi::{AcceleratorComponent, Component, ERR_NOT_AVAILABLE, SUCCESS};
-use crate::{ompi, report, settings, stats};
+use crate::{ompi, report, settings, stats, transport};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -25,6 +25,7 @@ extern "C" fn register() -> c_int {
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const c_void {
     guard((), || crate::loaded::check_for_twin().unwrap_or_else(|message| crate::warn!("{message}.")));
+    transport::set_lender(messages::lend_node);
     IS_SELECTED.store(true, Relaxed);
     Release::current().pick((&raw const accelerator::MODULE).cast(), (&raw const accelerator::MODULE_6).cast())
 }

@@ -51,9 +51,8 @@ fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<V
     Some(value)
 }
 
-/// Lends the node's resources, and afterwards starts what `work` has queued. `work` must not call into MPI.
-pub fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value> {
-    with_transport(|transport| work(&mut transport.node))
+pub fn lend_node(work: &mut dyn FnMut(&mut Node)) {
+    with_transport(|transport| work(&mut transport.node));
 }
 
 /// Has the ACKs that reach this rank shown to ferry first.
@@ -205,7 +204,7 @@ pub unsafe fn receive_from_host(
     // SAFETY: those bytes are within the receive.
     let Some(target) = (unsafe { device_buffer(start, bytes) }) else { return bytes == 0 };
     let unreadable = || Error::Unavailable("the sender's memory cannot be read".into());
-    let relayed = with_node(|node| {
+    let relayed = transport::with_node(|node| {
         node.relay(&target, bytes, |offset, chunk| fetch(offset, chunk).then_some(()).ok_or_else(unreadable))
     });
     relayed.is_some_and(|relayed| relayed.inspect(|()| stats::STAGED_BYTES.add(bytes)).is_ok())

@@ -53,7 +53,7 @@ extern "C" fn finalize() -> c_int {
 }
 
 /// Programs that use no device memory with a window never get here.
-pub fn start_progress() {
+fn start_progress() {
     if let Some(ompi) = ompi::get().filter(|_| !IS_PROGRESSING.swap(true, Relaxed)) {
         (ompi.register_progress)(progress);
     }
@@ -81,7 +81,10 @@ unsafe extern "C" fn select(
 ) -> c_int {
     // SAFETY: the arguments are Open MPI's, and the window has a module once it is created.
     run(|| unsafe {
-        Window::create(&Creation { win, base, bytes, unit, comm: Comm::new(comm), info, flavor, model })?;
+        Window::create(
+            &Creation { win, base, bytes, unit, comm: Comm::new(comm), info, flavor, model },
+            start_progress,
+        )?;
         decorate(&mut *win.table());
         Ok(())
     })

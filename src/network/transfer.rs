@@ -2,9 +2,9 @@
 
 use super::lanes::{DEPTH, Lane};
 use crate::device::{Error, Reach, Result, Status};
-use crate::mca::messages::with_node;
 use crate::ompi::Ompi;
 use crate::ompi::pieces::{Channel, FIRST_PIECE_TAG, Piece};
+use crate::transport::with_node;
 use crate::transport::{Buffer, Completion, Place};
 use crate::{settings, stats, warn};
 use std::ffi::c_int;

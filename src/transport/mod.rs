@@ -6,6 +6,7 @@ mod direct;
 mod exports;
 mod frees;
 mod layouts;
+mod lending;
 mod mappings;
 mod node;
 mod parking;
@@ -18,6 +19,7 @@ mod worklist;
 
 pub use buffer::{Buffer, DeviceAddress, Packer, Place};
 pub use exports::SharedAddress;
+pub use lending::{set_lender, with_node};
 pub use node::{Completion, Lease, Node, now, takes_turns};
 pub use segment::{SegmentKey, Shared};
 pub use ticket::{Posted, Token};

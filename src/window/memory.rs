@@ -1,8 +1,8 @@
 //! Where an access lands: what every rank knows of the others' memory.
 
 use super::directory::Directory;
-use crate::mca::messages::with_node;
 use crate::ompi::osc::{Access, Comm, Creation, Data, ERR_RMA_RANGE, Outcome};
+use crate::transport::with_node;
 use crate::transport::{DeviceAddress, SegmentKey, SharedAddress};
 use crate::warn;
 use std::ffi::c_int;

@@ -32,6 +32,8 @@ pub struct Window {
     server: Mutex<Option<Server>>,
     /// Until then, synchronisation is the stock component's alone.
     is_watched: AtomicBool,
+    /// Has `progress` called from then on.
+    start_progress: fn(),
 }
 
 fn is_on_device(data: &Data) -> bool {
@@ -51,7 +53,7 @@ pub fn progress() -> bool {
 
 impl Window {
     /// Collective. The window is given to `creation.win`, whose entries the caller replaces.
-    pub fn create(creation: &Creation) -> Outcome {
+    pub fn create(creation: &Creation, start_progress: fn()) -> Outcome {
         let is_on_device = creation.given_base().and_then(device::locate).is_some();
         let stock = creation.select_stock(is_on_device)?;
         // SAFETY: the window is not the application's yet.
@@ -60,7 +62,7 @@ impl Window {
         let (origin, server, is_watched) = Default::default();
         // SAFETY: as above.
         let window = unsafe {
-            stock.win.set_state(Box::new(Window { stock, memory, origin, server, is_watched }));
+            stock.win.set_state(Box::new(Window { stock, memory, origin, server, is_watched, start_progress }));
             Window::of(stock.win)
         };
         if is_on_device {
@@ -106,7 +108,7 @@ impl Window {
     fn watch(&'static self) {
         if !self.is_watched.load(Relaxed) && !self.is_watched.swap(true, Relaxed) {
             WATCHED.lock().push(self);
-            crate::mca::osc::start_progress();
+            (self.start_progress)();
         }
     }
 

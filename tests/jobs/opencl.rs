@@ -1,5 +1,6 @@
 //! The OpenCL back end: the programs of tests/mpi on SVM and USM, and tests/api/contexts.c.
 
+use crate::harness::build::ferry;
 use crate::harness::{Job, MIB, Outcome, api};
 
 pub const AMD_QUERIES: &str = "cl_amd_device_attribute_query";
@@ -93,4 +94,55 @@ fn the_table_has_the_pci_address_of_either_query() {
         let outcome = contexts(&["pci_address"], extensions).ranks(1).run();
         assert!(outcome.stdout.contains(&format!("pci {address}\n")), "{outcome}");
     }
+}
+
+#[test]
+fn blocking_reductions_run_by_kernel_and_the_others_on_the_host() {
+    needs_opencl!();
+    let job = Job::new("reductions", &["all_forms", "rank_order", "local_on_device"]).ranks(3).on_opencl("");
+    let outcome = job.param("reduce_fold", 0).param("reduce_piece", 4000).run();
+    // Two sizes of six collectives, in place and not. The persistent form runs twice.
+    let each_form = 2 * 6 * 2;
+    outcome.each_has("folded_reductions", each_form + 1..=each_form + 1).each_has("direct_collectives", 1..);
+    outcome.each_has("staged_reductions", 3 * each_form..=3 * each_form).said_nothing();
+}
+
+#[test]
+fn the_kernel_has_every_operator_and_type() {
+    needs_opencl!();
+    // Open MPI's vector operators saturate sums of 8 and 16 bits, where its plain ones and ferry's wrap around.
+    let job = Job::new("reductions", &["operators_and_types"]).mca("op", "^avx").param("reduce_fold", 0);
+    job.on_opencl("").run().each_has("folded_reductions", 200..).said_nothing();
+}
+
+#[test]
+fn one_rank_with_host_memory_takes_all_to_the_host() {
+    needs_opencl!();
+    let job = Job::new("reductions", &["mixed_memory"]).param("reduce_fold", 0);
+    job.on_opencl("").run().rank_has(0, "staged_reductions", 100..).said_nothing();
+}
+
+/// Two ranks of a program with a `main` of its own.
+fn run_program(source: &str, name: &str, arguments: &[&str]) -> Outcome {
+    let mut command = api::command(ferry(), "");
+    command
+        .args(["run", "--oversubscribe", "--bind-to", "none", "-n", "2"])
+        .arg(api::built(source, name))
+        .args(arguments);
+    api::succeed(command.env("OMPI_MCA_accelerator_ferry_stats", "1"), 2)
+}
+
+#[test]
+fn the_example_runs() {
+    needs_opencl!();
+    let outcome = run_program("examples/ring_opencl.c", "ring_opencl", &[]);
+    outcome.each_has("pipelined_bytes", 2 * MIB..).each_has("folded_reductions", 1..=1).said_nothing();
+    assert_eq!(outcome.stdout, "the sum over 2 ranks is 3\n");
+}
+
+#[test]
+fn the_comparison_with_staging_by_hand_checks_its_data() {
+    needs_opencl!();
+    let outcome = run_program("benches/opencl_staging.c", "opencl_staging", &["0", "100000"]);
+    assert_eq!(outcome.each_has("pipelined_bytes", MIB..).stdout.lines().count(), 4, "{outcome}");
 }

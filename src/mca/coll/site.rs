@@ -2,24 +2,15 @@
 
 use super::tasks::{Operation, block_on, give_request, spawn};
 use super::typed;
+use crate::collective::folded::Folder;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
-use crate::collective::{Card, Lane, Lender, Shape, direct, wait_for};
-use crate::mca::messages;
+use crate::collective::{Card, Lane, Shape, direct, wait_for};
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Call, Form, Group, Kind, Outcome, OwnCounts, Retained, Stock, StockRequest, checked};
 use crate::ompi::osc::Comm;
-use crate::transport::Node;
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
-
-struct Transport;
-
-impl Lender for Transport {
-    fn with_node<Value>(work: impl FnOnce(&mut Node) -> Value) -> Option<Value> {
-        messages::with_node(work)
-    }
-}
 
 pub struct Site {
     stock: Stock,
@@ -51,7 +42,7 @@ unsafe impl Sync for Deferred {}
 impl Operation for Deferred {
     async fn run(&self) -> Outcome {
         if let Some(lane) = &self.lane
-            && let Some(outcome) = direct::run::<Transport>(lane, &self.shape, self.is_host).await
+            && let Some(outcome) = direct::run(lane, &self.shape, self.is_host).await
         {
             return outcome;
         }
@@ -155,8 +146,11 @@ impl Site {
     #[inline(never)]
     fn run_blocking(&self, shape: &Shape, is_host: bool, lane: Option<&Arc<Lane>>) -> Option<Outcome> {
         let direct = match lane {
-            Some(lane) => block_on(direct::run::<Transport>(lane, shape, is_host)),
-            None if shape.call.kind == Kind::ReduceLocal => block_on(direct::reduce_local::<Transport>(shape)),
+            Some(lane) => match Folder::new(shape, is_host) {
+                Some(folder) => block_on(folder.run(lane, &self.stock)),
+                None => block_on(direct::run(lane, shape, is_host)),
+            },
+            None if shape.call.kind == Kind::ReduceLocal => block_on(direct::reduce_local(shape)),
             None => None,
         };
         let stage = || block_on(Staged::new(&self.stock, typed::copy, shape, is_host, true)?.run());
