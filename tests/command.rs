@@ -201,10 +201,10 @@ fn doctor_tries_the_peer_to_peer_path() {
 
 #[test]
 fn bench_measures_each_contender_on_its_own_path() {
-    let typed = "$FERRY bench --emulate --json -b Latency,bandwidth,halo -s '3, 64 KiB' -n 3 -r 1 --milliseconds 2 --variant ipc=0";
+    let typed = "$FERRY bench --emulate --json -b Latency,bandwidth,halo,allreduce -s '3, 64 KiB' -n 3 -r 1 --milliseconds 2 --variant ipc=0";
     let tables = &json(&User::new().gets(typed))["tables"];
-    assert_eq!(each(tables, "benchmark"), ["latency", "bandwidth", "halo"]);
-    assert_eq!(each(tables, "ranks"), [2, 2, 3]);
+    assert_eq!(each(tables, "benchmark"), ["latency", "bandwidth", "halo", "allreduce"]);
+    assert_eq!(each(tables, "ranks"), [2, 2, 3, 3]);
     assert_eq!(each(&tables[0]["columns"], "name"), ["ferry", "ipc=0", "driver"]);
     for columns in each(tables, "columns") {
         for medians in each(columns, "medians") {
@@ -242,10 +242,13 @@ fn bench_notices_one_missing_byte() {
         }
         int MPI_Isend(const void *b, int n, MPI_Datatype d, int to, int tag, MPI_Comm c, MPI_Request *r) {
             return PMPI_Isend(b, n - 1, d, to, tag, c, r);
+        }
+        int MPI_Allreduce(const void *in, void *out, int n, MPI_Datatype d, MPI_Op op, MPI_Comm c) {
+            return PMPI_Allreduce(in, out, n - (op == MPI_SUM), d, op, c);
         }";
     user.write("short.c", short_sends);
     user.gets("OMPI_CC=cc mpicc -shared -fPIC short.c -o short.so");
-    for benchmark in ["latency", "bandwidth", "halo", "face-x", "scattered"] {
+    for benchmark in ["latency", "bandwidth", "halo", "allreduce", "face-x", "scattered"] {
         let job =
             format!("$FERRY run --emulate --oversubscribe -n 2 $FERRY bench-rank {benchmark} hip 1000 1 ./short.so");
         user.is_refused(&job, &["at 1000 bytes", "wrong data"]);

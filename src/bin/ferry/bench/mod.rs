@@ -2,6 +2,7 @@
 //!
 //! A new benchmark is a file with a [`Benchmark`], and an entry in [`BENCHMARKS`].
 
+mod allreduce;
 mod attachment;
 mod busy;
 mod datatypes;
@@ -30,6 +31,7 @@ use crate::open_mpi::OpenMpi;
 const BENCHMARKS: &[&Benchmark] = &[
     &point_to_point::LATENCY,
     &point_to_point::BANDWIDTH,
+    &allreduce::ALLREDUCE,
     &halo::HALO,
     &busy::BUSY,
     &busy::BUSY_LONG_BLOCKS,

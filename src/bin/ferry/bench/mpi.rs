@@ -56,7 +56,9 @@ pub struct Mpi {
     world: Handle,
     byte: Handle,
     double: Handle,
+    word: Handle,
     max: Handle,
+    sum: Handle,
 }
 
 /// One of the messages of [`Mpi::exchange`].
@@ -97,7 +99,9 @@ impl Mpi {
             world,
             byte: handle("ompi_mpi_byte")?,
             double: handle("ompi_mpi_double")?,
+            word: handle("ompi_mpi_uint32_t")?,
             max: handle("ompi_mpi_op_max")?,
+            sum: handle("ompi_mpi_op_sum")?,
         })
     }
 
@@ -131,6 +135,13 @@ impl Mpi {
         }
         // SAFETY: every request was started, and MPI_STATUSES_IGNORE is null.
         check(unsafe { (self.calls.waitall)(requests.len() as c_int, requests.as_mut_ptr(), null_mut()) })
+    }
+
+    /// MPI_Allreduce of unsigned 32-bit words.
+    pub fn sum(&self, input: Span, output: Span) -> Result<()> {
+        let (from, to) = (input.address as *const c_void, output.part(0, input.bytes).address as *mut c_void);
+        // SAFETY: both spans lie in live buffers, and hold that many words.
+        check(unsafe { (self.calls.allreduce)(from, to, (input.bytes / 4) as c_int, self.word, self.sum, self.world) })
     }
 
     /// The largest of the ranks' values.
