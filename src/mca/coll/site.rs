@@ -28,7 +28,8 @@ struct Deferred {
     shape: Shape,
     is_host: bool,
     lane: Option<Arc<Lane>>,
-    staged: Staged<'static>,
+    /// Set before the call that starts the reduction returns.
+    staged: OnceLock<Outcome<Staged<'static>>>,
     /// What the call names, which the application may free while it is under way.
     _counts: OwnCounts,
     _handles: [Retained; 3],
@@ -46,7 +47,7 @@ impl Operation for Deferred {
         {
             return outcome;
         }
-        self.staged.run().await
+        wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await
     }
 }
 
@@ -165,9 +166,17 @@ impl Site {
             (call.counts.duplicate(shape.group.size), [call.op, call.datatype.0, call.comm].map(|it| Retained::new(it)))
         };
         let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
-        let staged = Staged::new(&self.stock, typed::copy, &shape, is_host, false)?;
+        let may_start_gpu = lane.is_some() && !is_host && matches!(form, Form::Nonblocking { .. });
+        let deferred = Arc::new(Deferred { shape, is_host, lane, staged: OnceLock::new(), _counts, _handles });
+        let prepare = || deferred.staged.get_or_init(|| Staged::new(&self.stock, typed::copy, &shape, is_host, false));
+        if !may_start_gpu {
+            prepare().as_ref().map_err(|error| *error)?;
+        }
         // SAFETY: the form is the call's.
-        unsafe { give_request(call.comm, form, Deferred { shape, is_host, lane, staged, _counts, _handles }) }
+        unsafe { give_request(call.comm, form, Arc::clone(&deferred)) }?;
+        // The fallback costs microseconds, which pass while the GPU works. Its failure counts only if it is needed.
+        prepare();
+        Ok(())
     }
 
     #[inline(always)]

@@ -41,10 +41,10 @@ pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
     }
 }
 
-/// Polls the future once before it returns.
+/// Polls the future before it returns: a few times, since ranks that call together are moments apart.
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
     let mut task = Task(Box::pin(future));
-    if poll(task.0.as_mut()).is_pending() {
+    if (0..POLLS_PER_PROGRESS).all(|_| poll(task.0.as_mut()).is_pending()) {
         let mut tasks = TASKS.lock();
         tasks.push(task);
         HAS_TASKS.store(true, Relaxed);
@@ -67,8 +67,7 @@ pub trait Operation: Send + Sync + 'static {
 ///
 /// # Safety
 /// The form is that of the current call, on `comm`.
-pub unsafe fn give_request(comm: usize, form: Form, operation: impl Operation) -> Outcome {
-    let operation = Arc::new(operation);
+pub unsafe fn give_request(comm: usize, form: Form, operation: Arc<impl Operation>) -> Outcome {
     let start = move |request: OwnRequest| {
         let operation = Arc::clone(&operation);
         let task = async move {

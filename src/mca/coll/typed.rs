@@ -14,7 +14,7 @@ use crate::ompi::coll::{
     Call, Form, Group, IN_PLACE, Kind, Outcome, OwnCounts, OwnRequest, Retained, Stock, StockRequest, checked, mpi,
 };
 use crate::ompi::datatype::Handle;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 /// Elements, at their stand-in if they have one.
 struct Side {
@@ -197,6 +197,6 @@ unsafe fn rewrite(stock: &Stock, call: &Call, group: Group, form: Form, own: [Op
         let _datatypes = own.map(|own| own.map(|Elements { datatype: Handle(handle), .. }| Retained::new(handle)));
         let deferred =
             StockRequest::prepare(stock, &rewritten.call).map(|request| Deferred { request, rewritten, _datatypes });
-        Some(deferred.and_then(|deferred| tasks::give_request(call.comm, form, deferred)))
+        Some(deferred.and_then(|deferred| tasks::give_request(call.comm, form, Arc::new(deferred))))
     }
 }
