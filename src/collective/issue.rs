@@ -98,10 +98,16 @@ impl<'a> Issue<'a> {
         for rank in 0..self.shape.group.size {
             let (block, front) = (self.shape.block(rank), self.lists.outputs[rank]);
             if front != 0 {
-                let offset = block.start * reduction.element().extent();
-                let output = if self.plan.leaves_block_in_place(rank, &block) { front + offset } else { front };
-                let inputs = self.lists.inputs.iter().map(|input| input + offset);
-                self.launch(node, &ReduceArgs::new(reduction, Fold::Total, block.len(), inputs, [output]))?;
+                let extent = reduction.element().extent();
+                let stays = self.plan.leaves_block_in_place(rank, &block);
+                let overtakes_input = front == self.lists.inputs[rank] && block.start > 0 && !stays;
+                let step = if overtakes_input { block.start } else { block.len().max(1) };
+                for start in block.clone().step_by(step) {
+                    let output = front + (if stays { start } else { start - block.start }) * extent;
+                    let inputs = self.lists.inputs.iter().map(|input| input + start * extent);
+                    let count = step.min(block.end - start);
+                    self.launch(node, &ReduceArgs::new(reduction, Fold::Total, count, inputs, [output]))?;
+                }
             }
         }
         Ok(())

@@ -10,6 +10,8 @@ use std::ops::Range;
 pub const MOST_RANKS: usize = MOST_OPERANDS;
 /// Shares start at a multiple of this many elements, which keeps them as aligned as the buffers.
 const SHARE_GRAIN: usize = 256;
+/// The most launches that bring a block of a scattered reduction straight to the front of its own input.
+const MOST_STEPS: usize = 16;
 
 /// A rank's buffers. One that it does not have has the address zero.
 #[derive(Clone, Copy, PartialEq)]
@@ -104,9 +106,10 @@ impl Plan {
     }
 
     /// Whether a rank's block of a scattered reduction is reduced where it lies, for the rank to move to the front
-    /// afterwards. It can go straight there only if earlier launches on the same stream have read all that it covers.
+    /// afterwards. It can go straight there only if earlier launches on the same stream have read all that it covers,
+    /// so a block that is longer than its distance from the front goes in steps.
     pub fn leaves_block_in_place(&self, rank: usize, block: &Range<usize>) -> bool {
-        let front_is_free = self.issuers.is_power_of_two() && block.len() <= block.start;
+        let front_is_free = self.issuers.is_power_of_two() && block.len() <= MOST_STEPS * block.start;
         self.kind.scatters() && self.in_place >> rank & 1 == 1 && block.start > 0 && !front_is_free
     }
 }

@@ -33,6 +33,11 @@ fn the_reported_cases_pass() {
     expect_routes(Job::new("reported", &["nonblocking_reduction", "reduce_scatter_in_place"]).ranks(3), 2, 0);
 }
 
+#[test]
+fn a_short_scatter_in_place_leaves_the_rest_of_the_buffer() {
+    expect_routes(reductions(&["scatter_onto_own_block"]).ranks(3), 2, 0);
+}
+
 #[track_caller]
 fn sweep_operators_and_types(ranks: usize) {
     // Open MPI's vector operators saturate sums of 8 and 16 bits, where its plain ones and ferry's wrap around.

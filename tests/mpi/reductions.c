@@ -148,6 +148,19 @@ static void split_communicators(void) {
     }
 }
 
+/* Rank 1's block overlaps the front of its buffer. If it is not far longer than rank 0's, the rest keeps its input. */
+static void scatter_onto_own_block(void) {
+    for (int length = 70; length <= 7000; length *= 100) {
+        int counts[ranks], total = 0, start = rank == 0 ? 0 : rank == 1 ? 9 : length + 9 * (rank - 1);
+        for (int i = 0; i < ranks; i++) total += counts[i] = i == 1 ? length : 9;
+        int *data = sequence(DEVICE, total, rank, 1), own = counts[rank];
+        MPI_Reduce_scatter(MPI_IN_PLACE, data, counts, MPI_INT, MPI_SUM, WORLD);
+        EXPECT_SEQUENCE(data, own, ranks * start + ranks * (ranks - 1) / 2, ranks);
+        if (length == 70) EXPECT_SEQUENCE(data + own, total - own, rank + own, 1);
+        release(DEVICE, data);
+    }
+}
+
 static void two_groups(void) {
     MPI_Comm both = even_and_odd();
     const collective kinds[] = {ALLREDUCE, REDUCE, SCATTER, SCATTER_BLOCK};
@@ -323,4 +336,5 @@ static void requests_leave_nothing_behind(void) {
 CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(all_forms), CASE(long_vectors),
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
-      CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind))
+      CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),
+      CASE(scatter_onto_own_block))
