@@ -1,7 +1,7 @@
 //! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
 
 use super::stand_in::StandIn;
-use super::{component, files, guard, support};
+use super::{component, external32, files, guard, partitions, support};
 use crate::ompi::btl::Module;
 use crate::ompi::datatype::Handle;
 use crate::ompi::pml::*;
@@ -96,6 +96,8 @@ unsafe extern "C" fn add_procs(module: *mut Module, count: usize, procs: usize, 
             let ompi = ompi::get()?;
             wrap(&mut *ompi.ob1_entries()?);
             files::wrap(ompi);
+            partitions::wrap(ompi);
+            external32::wrap(ompi);
             Some(())
         });
         stock(module, count, procs, ends, reached)

@@ -149,7 +149,7 @@ impl Ompi {
 }
 
 /// The size of an exported variable, from its ELF symbol.
-fn symbol_size(address: *mut c_void) -> usize {
+pub(super) fn symbol_size(address: *mut c_void) -> usize {
     const RTLD_DL_SYMENT: c_int = 1;
     let mut place = std::mem::MaybeUninit::uninit();
     let mut symbol = std::ptr::null::<libc::Elf64_Sym>();

@@ -93,6 +93,9 @@ impl Convertor {
         release.pick(0x0040_0000, 0x1000_0000)
     }
 
+    /// Of 5.0 only.
+    pub const PACKING_FLAG: u32 = 0x0004_0000;
+
     #[inline]
     fn flags(&self) -> u32 {
         self.fields[(Self::flags_offset(Release::current()) - offset_of!(Convertor, fields)) / size_of::<u32>()]
@@ -101,6 +104,10 @@ impl Convertor {
     #[inline]
     pub fn is_on_device(&self) -> bool {
         self.flags() & Self::on_device_flag(Release::current()) != 0
+    }
+
+    pub fn is_packing(&self) -> bool {
+        self.flags() & Self::PACKING_FLAG != 0
     }
 
     /// Whether each element is one run of bytes. Packing can then stop at any byte.

@@ -17,10 +17,10 @@ const ENTRIES_OF_6: [&str; 9] = [
     "bad_arguments",
 ];
 
-macro_rules! needs_open_mpi_6 {
-    () => {
-        if !run_tool(Command::new("mpirun").arg("--version")).contains("(Open MPI) 6.") {
-            return announce_skip("needs Open MPI 6");
+macro_rules! needs_open_mpi {
+    ($series:literal) => {
+        if !run_tool(Command::new("mpirun").arg("--version")).contains(concat!("(Open MPI) ", $series, ".")) {
+            return announce_skip(concat!("needs Open MPI ", $series));
         }
     };
 }
@@ -31,20 +31,26 @@ fn table_of_6(cases: &[&'static str]) -> Job {
 
 #[test]
 fn the_entries_of_6_work_across_two_processes() {
-    needs_open_mpi_6!();
+    needs_open_mpi!(6);
     table_of_6(&ENTRIES_OF_6).run().each_has("ipc_bytes", 2 * MIB..).said_nothing();
 }
 
 #[test]
 fn the_entries_of_6_work_on_other_machines() {
     emulator_only!();
-    needs_open_mpi_6!();
+    needs_open_mpi!(6);
     for rocm in [5, 7] {
         table_of_6(&ENTRIES_OF_6).emulator("ROCM", rocm).emulator("DEVICES", 2).emulator("DELAY_US", 500).run();
     }
     let no_pool = table_of_6(&["moves_on_a_stream", "sharing_is_off"]).emulator("FAIL", "hipMallocAsync");
     no_pool.param("ipc", 0).run().said_nothing();
     table_of_6(&["device_facts", "memory_kinds"]).without_gpu().run().said_nothing();
+}
+
+#[test]
+fn external32_is_packed_and_unpacked_with_the_device_on_either_side() {
+    needs_open_mpi!(5);
+    Job::new("datatypes", &["pack_external"]).run().said_nothing();
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, framework, ob1, osc, pieces};
+use ferry::ompi::{Release, abi, btl, external32, framework, ob1, osc, part, pieces};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -69,6 +69,9 @@ fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
         "ompi/mca/pml/base/pml_base_recvreq.h",
         "ompi/mca/pml/ob1/pml_ob1.h",
         "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
+        "ompi/mca/part/persist/part_persist_sendreq.h",
+        "opal/datatype/opal_convertor_internal.h",
+        "opal/datatype/opal_datatype_internal.h",
         "ompi/win/win.h",
     ];
     assert_in_c(name, &headers, open_mpi_flags(include), facts);
@@ -245,6 +248,31 @@ fn the_windows_layouts_agree() {
     ];
     facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     assert_of_open_mpi("window-layouts", &reference!(HEADERS), &facts);
+}
+
+#[test]
+fn the_layouts_of_partitions_and_conversions_agree() {
+    // These headers are of an early 5.0. The jobs on newer builds try the other.
+    let (tail, from_end) = part::TAILS[1];
+    let size = part::tail_offset(Release::V5) + tail;
+    let values = [
+        ("offsetof(mca_part_base_module_t, part_psend_init)", 8 * part::SEND_INIT),
+        ("sizeof(mca_part_persist_psend_request_t)", size),
+        ("offsetof(mca_part_persist_request_t, first_send)", size - from_end),
+        ("offsetof(opal_convertor_t, master)", external32::MASTER_OFFSET),
+        ("offsetof(opal_convertor_master_t, remote_sizes)", external32::REMOTE_SIZES_OFFSET),
+        (
+            "offsetof(opal_convertor_master_t, pFunctions) - sizeof opal_datatype_local_sizes",
+            external32::REMOTE_SIZES_OFFSET,
+        ),
+        ("OPAL_DATATYPE_FIRST_TYPE", external32::FIRST_TYPE),
+        ("CONVERTOR_SEND", ob1::Convertor::PACKING_FLAG as usize),
+    ];
+    assert_of_open_mpi(
+        "wrapped-layouts",
+        &reference!(HEADERS),
+        &values.map(|(name, value)| format!("{name} == {value}")),
+    );
 }
 
 #[test]

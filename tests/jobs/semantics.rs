@@ -42,6 +42,7 @@ const MODE_CASES: &[&str] = &[
     "sendrecv_replace",
     "persistent_requests",
     "partitioned_requests",
+    "partitions_that_come_late",
     "cancelled_receives",
     "cancelled_sends",
     "freed_requests",

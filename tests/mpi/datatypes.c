@@ -246,6 +246,30 @@ static void pack_and_unpack(void) {
     MPI_Type_free(&types[1]);
 }
 
+/* A long is shorter in external32 than in memory. */
+static void pack_external(void) {
+    enum { COUNT = 4500 };
+    MPI_Datatype types[] = {column(COUNT / 3, 3, 5), column(COUNT, 1, 2), MPI_LONG, MPI_DOUBLE};
+    for (int i = 0; i < 3 * LENGTH(types); i++) {
+        MPI_Datatype type = types[i / 3];
+        memory_kind native = i % 3 ? DEVICE : HOST, external = i % 3 == 1 ? HOST : DEVICE;
+        int count = i / 3 < 2 ? 2 : COUNT;
+        MPI_Aint bytes, positions[4] = {0};
+        STEP("type %d, %s to %s", i / 3, kind_name(native), kind_name(external));
+        MPI_Pack_external_size("external32", count, type, &bytes);
+        twins out = new_twins(native, type, count, 1), in = new_twins(native, type, count, 2);
+        twins packed = new_twins(external, MPI_BYTE, bytes, 3);
+        MPI_Pack_external("external32", out.at, count, type, packed.at, bytes, &positions[0]);
+        MPI_Pack_external("external32", out.twin_at, count, type, packed.twin_at, bytes, &positions[1]);
+        MPI_Unpack_external("external32", packed.at, bytes, &positions[2], in.at, count, type);
+        MPI_Unpack_external("external32", packed.twin_at, bytes, &positions[3], in.twin_at, count, type);
+        EXPECT(positions[0] == positions[1] && positions[2] == positions[3]);
+        EXPECT_ALIKE(packed);
+        EXPECT_ALIKE(in);
+        EXPECT_ALIKE(out);
+    }
+}
+
 CASES(CASE(random_types), CASE(device_pairs), CASE(host_to_device), CASE(device_to_host), CASE(bottom), CASE(truncated),
       CASE(short_lived_types), CASE(deep_type), CASE(long_table), CASE(late_receiver), CASE(collectives),
-      CASE(pack_and_unpack))
+      CASE(pack_and_unpack), CASE(pack_external))

@@ -171,6 +171,31 @@ static void partitioned_requests(void) {
     }
 }
 
+/* Progress between the start and MPI_Pready must not count a partition as sent. */
+static void partitions_that_come_late(void) {
+    enum { PARTS = 3, BYTES = 1000 };
+    char *out = allocate(DEVICE, PARTS * BYTES), *in = allocate(DEVICE, PARTS * BYTES);
+    MPI_Request send, receive;
+    MPI_Precv_init(in, PARTS, BYTES, MPI_BYTE, previous, 0, WORLD, MPI_INFO_NULL, &receive);
+    MPI_Psend_init(out, PARTS, BYTES, MPI_BYTE, next, 0, WORLD, MPI_INFO_NULL, &send);
+    for (int round = 0; round < 3; round++) {
+        fill(out, PARTS * BYTES, 10 * round + rank);
+        MPI_Start(&receive), MPI_Start(&send);
+        for (int part = 0, is_sent; part < PARTS; part++) {
+            for (int look = 0; look < 20; look++) {
+                MPI_Test(&send, &is_sent, MPI_STATUS_IGNORE);
+                EXPECT(!is_sent);
+            }
+            MPI_Pready(part, send);
+        }
+        MPI_Wait(&send, MPI_STATUS_IGNORE);
+        fill(out, PARTS * BYTES, SPOILT);
+        MPI_Wait(&receive, MPI_STATUS_IGNORE);
+        EXPECT_PATTERN(in, PARTS * BYTES, 10 * round + previous);
+    }
+    MPI_Request_free(&send), MPI_Request_free(&receive);
+}
+
 static bool cancel(MPI_Request *request) {
     MPI_Status status;
     int cancelled;
@@ -255,5 +280,5 @@ static void finalize_with_sends_unreceived(void) {
 
 CASES(CASE(ssend_waits_for_its_match), CASE(blocking_sends), CASE(bsend_needs_no_receive),
       CASE(small_sends_need_no_receive), CASE(thousands_of_small_sends), CASE(sendrecv_replace),
-      CASE(persistent_requests), CASE(partitioned_requests), CASE(cancelled_receives), CASE(cancelled_sends),
-      CASE(freed_requests), CASE(finalize_with_sends_unreceived))
+      CASE(persistent_requests), CASE(partitioned_requests), CASE(partitions_that_come_late),
+      CASE(cancelled_receives), CASE(cancelled_sends), CASE(freed_requests), CASE(finalize_with_sends_unreceived))

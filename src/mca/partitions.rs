@@ -1,0 +1,63 @@
+//! Makes the restart of a partitioned send safe for device buffers.
+//!
+//! From its second start on, Open MPI counts a partition that is not ready yet as sent, if progress is made meanwhile. The
+//! request then completes early or never. Short host messages hide that, since they are sent at once. The first start has
+//! no such fault, so each start is made to look like the first.
+
+use super::guard;
+use crate::device;
+use crate::ompi::Ompi;
+use crate::ompi::abi::{ERROR, SUCCESS};
+use crate::ompi::coll::request::Request;
+use crate::ompi::datatype::Handle;
+use crate::ompi::part::{SendInit, first_send_flag};
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+static STOCK_INIT: OnceLock<SendInit> = OnceLock::new();
+static STOCK_START: OnceLock<unsafe extern "C" fn(usize, *mut *mut Request) -> c_int> = OnceLock::new();
+
+/// # Safety
+/// Called inside MPI_Init, after the part component has been selected.
+pub unsafe fn wrap(ompi: &Ompi) {
+    // SAFETY: nothing else uses the table yet.
+    if let Some(entry) = ompi.partitioned_send_entry().and_then(|entry| unsafe { (*entry).as_mut() }) {
+        STOCK_INIT.get_or_init(|| *entry);
+        *entry = send_init;
+    }
+}
+
+unsafe extern "C" fn send_init(
+    buffer: usize,
+    partitions: usize,
+    count: usize,
+    datatype: Handle,
+    target: c_int,
+    tag: c_int,
+    comm: usize,
+    info: usize,
+    request: &mut *mut Request,
+) -> c_int {
+    let Some(stock) = STOCK_INIT.get() else { return ERROR };
+    // SAFETY: the arguments are the entry's own, and the new request is this call's alone.
+    unsafe {
+        let status = stock(buffer, partitions, count, datatype, target, tag, comm, info, request);
+        let is_on_device = || device::classify(buffer.wrapping_add_signed(datatype.true_bounds().start)).is_some();
+        if status == SUCCESS
+            && guard(false, || is_on_device() && first_send_flag(*request).is_some())
+            && let Some(entry) = &mut (**request).start
+        {
+            STOCK_START.get_or_init(|| *entry);
+            *entry = start;
+        }
+        status
+    }
+}
+
+unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
+    // SAFETY: Open MPI passes inactive requests that have this function.
+    unsafe {
+        (0..count).filter_map(|index| first_send_flag(*requests.add(index))).for_each(|flag| *flag = 1);
+        STOCK_START.get().map_or(ERROR, |stock| stock(count, requests))
+    }
+}
