@@ -13,32 +13,55 @@ static SPARE: Mutex<Vec<Vec<u128>>> = Mutex::new(Vec::new());
 const MOST_SPARE: usize = 2;
 const WORD: usize = size_of::<u128>();
 
-/// Two buffers, which take memory only once they are used.
+/// As many as threads have needed at once.
+static SPARE_PINNED: Mutex<Vec<(&'static Gpu, usize)>> = Mutex::new(Vec::new());
+
+fn usual_bytes() -> usize {
+    2 * (settings::REDUCE_PIECE.bytes() + WORD)
+}
+
+/// Only a runtime that cannot pin memory in place has any. Its copies with other memory are several times slower.
+fn take_pinned(gpu: &'static Gpu) -> Option<(&'static Gpu, usize)> {
+    let spare = SPARE_PINNED.lock().extract_if(.., |(owner, _)| std::ptr::eq(*owner, gpu)).next();
+    spare.or_else(|| Some((gpu, gpu.allocate_pinned(usual_bytes()).ok()?)))
+}
+
+/// Two buffers, which take memory only once they are used, unless they are pinned.
 pub struct Scratch {
     memory: Vec<u128>,
+    pinned: Option<(&'static Gpu, usize)>,
     pub input: usize,
     pub output: usize,
 }
 
 impl Scratch {
+    /// `gpu` is one that will copy to and from it at once.
+    ///
     /// # Safety
     /// The datatype is live.
-    pub unsafe fn new(datatype: Handle, count: usize) -> Outcome<Scratch> {
+    pub unsafe fn new(datatype: Handle, count: usize, gpu: Option<&'static Gpu>) -> Outcome<Scratch> {
         // SAFETY: the caller's promise.
         let (first, to_last) = unsafe { (datatype.true_bounds(), datatype.extent() * (count as isize - 1)) };
         let lowest = (first.start + to_last.min(0)) & -(WORD as isize);
         let words = ((first.end + to_last.max(0) - lowest) as usize).div_ceil(WORD);
-        let mut memory = SPARE.lock().pop().filter(|spare| spare.capacity() >= 2 * words).unwrap_or_default();
-        memory.try_reserve_exact(2 * words).map_err(|_| MPI_ERR_NO_MEM)?;
-        let input = (memory.as_mut_ptr() as usize).wrapping_sub(lowest as usize);
-        Ok(Scratch { memory, input, output: input.wrapping_add(words * WORD) })
+        let suits = |gpu: &&Gpu| !gpu.runtime.shares_memory() && 2 * words * WORD <= usual_bytes();
+        let (pinned, mut memory) = (gpu.filter(suits).and_then(take_pinned), Vec::new());
+        if pinned.is_none() {
+            memory = SPARE.lock().pop().filter(|spare| spare.capacity() >= 2 * words).unwrap_or_default();
+            memory.try_reserve_exact(2 * words).map_err(|_| MPI_ERR_NO_MEM)?;
+        }
+        let input = pinned.map_or(memory.as_mut_ptr() as usize, |(_, address)| address).wrapping_sub(lowest as usize);
+        Ok(Scratch { memory, pinned, input, output: input.wrapping_add(words * WORD) })
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        if let Some(pinned) = self.pinned {
+            return SPARE_PINNED.lock().push(pinned);
+        }
         let mut spare = SPARE.lock();
-        if spare.len() < MOST_SPARE && self.memory.capacity() * WORD <= 2 * (settings::REDUCE_PIECE.bytes() + WORD) {
+        if spare.len() < MOST_SPARE && self.memory.capacity() * WORD <= usual_bytes() {
             spare.push(std::mem::take(&mut self.memory));
         }
     }
@@ -63,7 +86,7 @@ impl Partial {
             Some(Partial::Device(gpu, spare.map(|(_, address)| address).or_else(allocate)?))
         };
         // SAFETY: the datatype of any elements is live.
-        on_device().map_or_else(|| unsafe { Scratch::new(input.datatype, input.count) }.map(Partial::Host), Ok)
+        on_device().map_or_else(|| unsafe { Scratch::new(input.datatype, input.count, None) }.map(Partial::Host), Ok)
     }
 
     pub fn address(&self) -> usize {

@@ -7,6 +7,7 @@ use super::scratch::Scratch;
 use super::shape::{Elements, Shape};
 use super::wait_for;
 use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
+use crate::transport::DeviceAddress;
 use crate::{settings, stats};
 use std::cell::Cell;
 use std::ops::Range;
@@ -69,8 +70,11 @@ impl<'a> Staged<'a> {
         let (call, is_one_piece) = (shape.call, shape.is_one_piece());
         let fitting = settings::REDUCE_PIECE.bytes() / (shape.bytes() / shape.count);
         let piece_count = if is_one_piece { shape.count } else { fitting.max(1) };
+        // Any number of the other forms may be under way, which must not pin memory each.
+        let input = shape.input.filter(|_| is_blocking && !is_host);
+        let gpu = input.and_then(|input| Some(DeviceAddress::locate(input.start())?.ok()?.gpu));
         // SAFETY: the shape's datatype is live.
-        let scratch = unsafe { Scratch::new(call.datatype, piece_count) }?;
+        let scratch = unsafe { Scratch::new(call.datatype, piece_count, gpu) }?;
         let mut copy = Call { send: scratch.input, receive: scratch.output, ..call };
         if !is_one_piece {
             // Each rank picks its block from the whole result.

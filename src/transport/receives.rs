@@ -73,7 +73,7 @@ impl<Request> Receive<Request> {
         match if self.direct.is_running() { Phase::Running } else { self.ticket.phase() } {
             Phase::Offered => Err(self.choose_route(node)),
             Phase::Parking | Phase::Claimed => Err(Step::Waiting),
-            Phase::Parked => Ok(self.take_parked()),
+            Phase::Parked => self.take_parked(node),
             Phase::Open if self.take_back_at > 0 && now() < self.take_back_at => Err(Step::Waiting),
             phase @ (Phase::Open | Phase::Returned) => Err(self.fetch(node, phase)),
             Phase::Running => match self.direct.poll(node, self.ticket) {
@@ -203,11 +203,13 @@ impl<Request> Receive<Request> {
         self.ticket.set(if fetched.inspect_err(report_failure).is_ok() { Phase::Done } else { Phase::Failed });
     }
 
-    fn take_parked(&mut self) -> bool {
+    fn take_parked(&mut self, node: &mut Node) -> std::result::Result<bool, Step> {
         // SAFETY: the sender leaves the data alone until `Done`.
         let data = unsafe { self.sender.parking.place(self.index, self.message_bytes) };
-        let written = self.buffer.write(0, data);
-        self.end_staged(written)
+        match self.flow.unpark(&mut node.belts, data, &self.buffer) {
+            Ok(false) => Err(Step::Waiting),
+            last => Ok(self.end_staged(node, last.map(drop))),
+        }
     }
 
     fn unstage(&mut self, node: &mut Node) -> std::result::Result<bool, Step> {
@@ -215,14 +217,12 @@ impl<Request> Receive<Request> {
         match self.flow.empty(&mut node.belts, &self.ticket.ticket.lane, &self.sender.staging, &self.buffer) {
             Ok(false) => Err(Step::Waiting),
             Ok(true) if !self.flow.has_carried(self.message_bytes) => Err(Step::Moved),
-            last => {
-                self.flow.end(&mut node.belts, last.is_ok());
-                Ok(self.end_staged(last.map(drop)))
-            }
+            last => Ok(self.end_staged(node, last.map(drop))),
         }
     }
 
-    fn end_staged(&mut self, written: Result<()>) -> bool {
+    fn end_staged(&mut self, node: &mut Node, written: Result<()>) -> bool {
+        self.flow.end(&mut node.belts, written.is_ok());
         let succeeded = written.inspect_err(report_failure).is_ok();
         stats::STAGED_BYTES.add(self.accepted_bytes());
         self.ticket.set(if succeeded { Phase::Done } else { Phase::Failed });

@@ -147,6 +147,18 @@ impl Flow {
         Ok(has_moved)
     }
 
+    /// The receiver's step for a parked message, which returns whether it has arrived. Where every small message is
+    /// parked, the uploads of several overlap.
+    pub fn unpark(&mut self, belts: &mut Belts, data: &[u8], to: &Buffer) -> Result<bool> {
+        if self.started == 0 {
+            let is_usual = to.device().is_some_and(|device| !device.gpu.runtime.shares_memory());
+            self.belt = is_usual.then(|| belts.take(to, CHUNK_BYTES)).flatten();
+            self.upload(0, &data[..data.len().min(to.bytes())], to)?;
+            self.started = 1;
+        }
+        self.has_next_ended()
+    }
+
     fn upload(&self, slot: usize, data: &[u8], to: &Buffer) -> Result<()> {
         let Some((belt, device)) = self.belt.as_ref().zip(to.device()).filter(|_| !data.is_empty()) else {
             return to.write(self.bytes, data);

@@ -70,12 +70,15 @@ int openclDeviceSynchronize(void) { return clFinish(current_site()->queue); }
 static int allocate(void **out, size_t bytes, int kind) {
     site *at = current_site();
     if (!USM(clDeviceMemAlloc)) kind = SVM;
+    /* NVIDIA's clSVMAlloc can fail while another thread allocates or frees. */
+    pthread_mutex_lock(&lock);
     switch (kind) {
     case SVM: *out = clSVMAlloc(at->context, CL_MEM_READ_WRITE, bytes, 0); break;
     case DEVICE_USM: *out = USM(clDeviceMemAlloc)(at->context, devices[current], NULL, bytes, 0, NULL); break;
     case SHARED_USM: *out = USM(clSharedMemAlloc)(at->context, devices[current], NULL, bytes, 0, NULL); break;
     default: *out = USM(clHostMemAlloc)(at->context, NULL, bytes, 0, NULL);
     }
+    pthread_mutex_unlock(&lock);
     if (!*out) return CL_OUT_OF_RESOURCES;
     if (kind == SVM) FERRY(ferry_opencl_register(at->context, NULL, *out, bytes));
     allocation *made = malloc(sizeof *made);
@@ -111,7 +114,9 @@ int openclFree(void *base) {
     if (!found.site) return free(base), 0;
     if (found.kind != SVM) return USM(clMemBlockingFree)(found.site->context, base);
     FERRY(ferry_opencl_unregister(base));
+    pthread_mutex_lock(&lock);
     clSVMFree(found.site->context, base);
+    pthread_mutex_unlock(&lock);
     return 0;
 }
 

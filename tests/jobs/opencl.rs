@@ -136,7 +136,7 @@ fn run_program(source: &str, name: &str, arguments: &[&str]) -> Outcome {
 fn the_example_runs() {
     needs_opencl!();
     let outcome = run_program("examples/ring_opencl.c", "ring_opencl", &[]);
-    outcome.each_has("pipelined_bytes", 2 * MIB..).each_has("folded_reductions", 1..=1).said_nothing();
+    outcome.each_has("pipelined_bytes", 2 * MIB..).each_has("staged_reductions", 1..=1).said_nothing();
     assert_eq!(outcome.stdout, "the sum over 2 ranks is 3\n");
 }
 
