@@ -81,8 +81,15 @@ fn time(
         steps *= 4;
         each = round(steps)?;
     }
-    reset()?;
-    round(((seconds / each) as u32).max(3))
+    loop {
+        reset()?;
+        steps = ((seconds / each) as u32).max(3);
+        each = round(steps)?;
+        // A round that ends early began with a warm-up that was not over.
+        if each * f64::from(steps) >= seconds / 2.0 {
+            return Ok(each);
+        }
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
