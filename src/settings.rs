@@ -135,6 +135,8 @@ settings! {
     BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda", "opencl"]), 0,
         "The GPU runtime: hip, cuda, opencl, or auto for the one that the application uses";
     IPC "ipc": Kind::Switch, 1, "0 stages every message through host memory";
+    AWAIT_DEFAULT_STREAM "await_default_stream": Kind::Switch, 0,
+        "1 waits for the default stream's work before a device buffer is used, for programs that do not synchronise";
     STATS "stats": Kind::Switch, 0, "Print one line of counters for each rank at finalize";
     KERNELS "kernels": Kind::Switch, 1, "0 leaves all copies to the runtime and loads none of ferry's kernels";
     KERNEL_LIMIT "kernel_limit": Kind::Number(0, 1 << 30), 16 << 20,
@@ -158,7 +160,7 @@ settings! {
         "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
-    REDUCE_FOLD "reduce_fold": ANY, 1 << 20,
+    REDUCE_FOLD "reduce_fold": ANY, 8 << 20,
         "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel and not on the host";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
         "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";

@@ -230,7 +230,8 @@ impl Lane {
         if cards.iter().any(|card| card.office != 0 && card.thresholds != thresholds()) {
             // The ranks would take different routes, and wait for each other for ever.
             warn!(
-                "ending the job, since its ranks differ in accelerator_ferry_reduce_piece or _reduce_split. Set them alike."
+                "ending the job, since its ranks differ in accelerator_ferry_reduce_piece, _reduce_split or _coll_priority, \
+                 or some run without ferry. Set them alike."
             );
             std::process::abort();
         }

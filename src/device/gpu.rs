@@ -34,7 +34,7 @@ const WITNESS_BYTES: usize = 256;
 const IN_TURN_UPLOADS: std::ops::Range<usize> = 2..32 << 10;
 
 impl Gpu {
-    /// The GPU that owns an allocation.
+    /// The GPU that owns an allocation. Every use of an application's buffer begins here.
     pub fn of(allocation: &Allocation) -> Result<&'static Gpu> {
         // Without a range there is no id either.
         let is_new = |gpu: &Gpu| allocation.id > gpu.newest_id.load(Relaxed) || allocation.size == 0;
@@ -47,6 +47,9 @@ impl Gpu {
             }
         };
         gpu.welcome(allocation);
+        if settings::AWAIT_DEFAULT_STREAM.is_on() {
+            gpu.enter().and_then(|_entered| gpu.runtime.synchronize(Stream::default()))?;
+        }
         Ok(gpu)
     }
 

@@ -37,6 +37,12 @@ fn a_host_receiver_reads_the_senders_device_buffer() {
 }
 
 #[test]
+fn the_default_stream_is_awaited_on_request() {
+    let job = Job::new("routes", &["unsynchronised_buffers"]).param("await_default_stream", 1);
+    job.run().each_has("ipc_bytes", 8 * MIB..=8 * MIB).said_nothing();
+}
+
+#[test]
 fn the_users_own_component_lists_keep_the_fast_path() {
     expect_route(large_messages().mca("btl", "self,sm"), LARGE, 0);
     expect_route(large_messages().mca("pml", "ob1"), LARGE, 0);

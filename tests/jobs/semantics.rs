@@ -42,7 +42,6 @@ const MODE_CASES: &[&str] = &[
     "sendrecv_replace",
     "persistent_requests",
     "partitioned_requests",
-    "partitions_that_come_late",
     "cancelled_receives",
     "cancelled_sends",
     "freed_requests",
@@ -51,6 +50,7 @@ const MODE_CASES: &[&str] = &[
 fn send_modes(engine: Engine) {
     // Of the 2 MiB messages that are neither buffered nor replaced, a rank sends 40 and receives 40.
     run_within_bounds(job(engine, "modes", MODE_CASES)).each_has("ipc_bytes", 160 * MIB..).each_has("parked", 15..);
+    run_within_bounds(job(engine, "modes", &["partitions_that_come_late"]));
 }
 
 fn alignment_and_truncation(engine: Engine) {
@@ -165,7 +165,8 @@ fn a_peer_may_have_no_gpu() {
 #[test]
 fn a_peer_may_have_no_ferry() {
     for job in jobs_with_a_host_rank() {
-        let outcome = job.rank_env(1, "OMPI_MCA_accelerator", "null").run();
+        // All ranks must use the same collectives.
+        let outcome = job.param("coll_priority", 0).rank_env(1, "OMPI_MCA_accelerator", "null").run();
         outcome.rank_has(0, "staged_bytes", MIB..).said_nothing();
         assert!(!outcome.stderr.contains("rank=1"), "{outcome}");
     }

@@ -157,6 +157,22 @@ static void no_error_is_left_behind(void) { expect_last_error_kept(KINDS, false)
 /* Up to ROCm 6 any call erases an unread error, and in ROCm 7 a failed export does. */
 static void unread_error_survives(void) { expect_last_error_kept(DEVICE + 1, true); }
 
+typedef int gpu_LaunchHostFunc(void *, void (*)(void *), void *), gpu_MemsetAsync(void *, int, size_t, void *);
+static void dawdle(void *unused) { (void)unused, usleep(50000); }
+
+/* The default stream writes the buffer late, and nothing waits for it. */
+static void unsynchronised_buffers(void) {
+    char *out = filled(DEVICE, MIB, rank), *in = allocate(DEVICE, MIB), *expected = allocate(HOST, MIB);
+    for (int round = 1; round <= 4; round++) {
+        GPU(LaunchHostFunc, NULL, dawdle, NULL);
+        GPU(MemsetAsync, out, round, MIB, NULL);
+        if (round % 2) MPI_Sendrecv(out, MIB, MPI_BYTE, next, 0, in, MIB, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
+        else MPI_Allreduce(out, in, MIB, MPI_BYTE, MPI_BOR, WORLD);
+        EXPECT_BYTES(in, memset(expected, round, MIB), MIB);
+    }
+    free(expected);
+}
+
 enum { BUFFERS = 24, PASSES = 3 };
 
 static void one_buffer_many_times(void) {
@@ -184,4 +200,4 @@ CASES(CASE(large_messages), CASE(small_messages), CASE(large_self_message), CASE
       CASE_WITH(host_messages_beside_an_empty_runtime, LATE_RUNTIME), CASE(buffers_on_two_devices),
       CASE(other_devices_are_untouched), CASE_WITH(messages_from_a_new_thread, THREADED),
       CASE(no_error_is_left_behind), CASE(unread_error_survives), CASE(one_buffer_many_times), CASE(many_buffers),
-      CASE(reset_between_messages))
+      CASE(reset_between_messages), CASE(unsynchronised_buffers))
