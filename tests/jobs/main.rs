@@ -24,4 +24,5 @@ mod rocm;
 mod routes;
 mod self_test;
 mod semantics;
+mod valgrind;
 mod vtable;

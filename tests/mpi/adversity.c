@@ -222,5 +222,14 @@ static void freed_memory_is_soon_free(void) {
     EXPECT(device_bytes_taken() < idle + (long)(64 * MIB));
 }
 
+/* A fault for valgrind to find. */
+static void freed_buffer_is_reduced(void) {
+    traffic();
+    void *volatile freed = calloc(1, 64);
+    free(freed);
+    MPI_Allreduce(freed, allocate(DEVICE, 64), 64, MPI_BYTE, MPI_BOR, WORLD);
+}
+
 CASES(CASE(traffic), CASE(device_is_full), CASE(address_space_is_short), CASE(no_descriptor_is_left), CASE(beside_another_job),
-      CASE(one_is_killed), CASE(descriptions_are_overwritten), CASE(freed_memory_is_soon_free))
+      CASE(one_is_killed), CASE(descriptions_are_overwritten), CASE(freed_memory_is_soon_free),
+      CASE(freed_buffer_is_reduced))

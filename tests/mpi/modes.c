@@ -116,6 +116,9 @@ static void sendrecv_replace(void) {
     }
 }
 
+/* Up to 5.0.10 Open MPI sends the first start's data again, from host buffers too. */
+#define RESTARTS_BUFFERED_SENDS (OMPI_MAJOR_VERSION > 5 || OMPI_RELEASE_VERSION > 10)
+
 /* Each start sends what the buffer holds then. */
 static void persistent_requests(void) {
     int (*const modes[])(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *) = {
@@ -126,7 +129,8 @@ static void persistent_requests(void) {
             MPI_Request requests[2];
             MPI_Recv_init(in, (int)bytes, MPI_BYTE, previous, 0, WORLD, &requests[0]);
             modes[mode](out, (int)bytes, MPI_BYTE, next, 0, WORLD, &requests[1]);
-            for (int round = 0; round < 3; round++) {
+            const bool can_restart = modes[mode] != MPI_Bsend_init || RESTARTS_BUFFERED_SENDS;
+            for (int round = 0; round < (can_restart ? 3 : 1); round++) {
                 STEP("%zu bytes, mode %d, round %d", bytes, mode, round);
                 fill(out, bytes, 10 * round + rank);
                 if (modes[mode] == MPI_Rsend_init) {
@@ -144,6 +148,7 @@ static void persistent_requests(void) {
         }
     }
     detach_bsend_buffer(attached);
+    if (!RESTARTS_BUFFERED_SENDS && rank == 0) puts("skipped persistent_requests of MPI_Bsend_init: needs Open MPI 5.0.11");
 }
 
 /* A partition is written only just before it is marked ready, and read as soon as it has arrived. */

@@ -5,10 +5,12 @@ use std::fmt::Display;
 use std::process::{Command, Stdio};
 
 use super::outcome::Outcome;
-use super::{build, real_runtime};
+use super::{announce_skip, build, real_runtime};
 
 /// Only there to end a hang: a job takes a few seconds.
 const TIME_LIMIT: &str = "120s";
+/// Debian 13's mpirun crashes when it is given a command for each rank, and that of 5.0.0 drops a final quote.
+const WITH_OWN_SETTINGS: &str = r#"exec env $(printenv FERRY_TEST_RANK_$PMIX_RANK) "$@";"#;
 
 /// Some cases of one program of tests/mpi or tests/python, which run in turn on two ranks unless told otherwise.
 #[derive(Clone)]
@@ -106,6 +108,7 @@ impl Job {
     #[track_caller]
     pub fn run(self) -> Outcome {
         let outcome = self.try_run();
+        outcome.stdout.lines().filter_map(|line| line.strip_prefix("skipped ")).for_each(announce_skip);
         let passed = outcome.stdout.lines().filter_map(|line| line.strip_prefix("ok "));
         assert!(outcome.status.success() && passed.eq(self.cases), "the job failed\n{outcome}");
         outcome
@@ -120,14 +123,15 @@ impl Job {
         command.arg(build::ferry()).arg("run");
         command.args(self.emulate.then_some("--emulate"));
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
-        for (rank, settings) in self.ranks.iter().enumerate() {
-            command.args((rank > 0).then_some(":"));
-            if self.has_two_hosts {
-                command.args(["--host", if rank < self.ranks.len() / 2 { "first" } else { "second" }]);
-            }
-            command.args(["-n", "1", "env"]).args(settings).args(&self.wrappers[1]);
-            command.args(build::launch(self.program)).args(&self.cases);
+        let count = self.ranks.len();
+        if self.has_two_hosts {
+            command.arg("--host").arg(format!("first:{},second:{}", count / 2, count - count / 2));
         }
+        for (rank, settings) in self.ranks.iter().enumerate().filter(|(_, settings)| !settings.is_empty()) {
+            command.env(format!("FERRY_TEST_RANK_{rank}"), settings.join(" "));
+        }
+        command.args(["-n", &count.to_string(), "sh", "-c", WITH_OWN_SETTINGS, "sh"]).args(&self.wrappers[1]);
+        command.args(build::launch(self.program)).args(&self.cases);
         hide_build_folder(&mut command);
         command.envs(self.environment.iter().cloned()).stdin(Stdio::null());
         let outcome = Outcome::of(&mut command, self.ranks.len());
