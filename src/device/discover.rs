@@ -11,7 +11,7 @@ use crate::{explain, loaded, settings, warn};
 use libloading::os::unix::Library;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 /// The runtime that first owned a buffer.
 static IN_USE: OnceLock<&'static dyn Runtime> = OnceLock::new();
@@ -23,6 +23,10 @@ static CANDIDATES: [OnceLock<Option<&'static dyn Runtime>>; SOUGHT.len()] = [con
 static UNUSABLE: OnceLock<Error> = OnceLock::new();
 static SEARCHED_GENERATION: AtomicU64 = AtomicU64::new(NEVER_SEARCHED);
 const NEVER_SEARCHED: u64 = u64::MAX;
+/// Lets a process without a GPU runtime answer for any address in three loads. It only grows, so threads cannot undo it.
+static FINDING: AtomicU8 = AtomicU8::new(0);
+const NO_RUNTIME: u8 = 1;
+const SOME_RUNTIME: u8 = 2;
 
 fn library_names(backend: Backend) -> (&'static str, &'static [&'static str]) {
     match backend {
@@ -87,6 +91,11 @@ fn search(generation: u64) {
             let _ = candidate.set(runtime.filter(has_devices));
         }
     }
+    if CANDIDATES.iter().any(|candidate| candidate.get().is_some()) {
+        FINDING.store(SOME_RUNTIME, Ordering::Relaxed);
+    } else if generation == 0 {
+        FINDING.fetch_max(NO_RUNTIME, Ordering::Relaxed);
+    }
     SEARCHED_GENERATION.store(generation, Ordering::Release);
 }
 
@@ -101,6 +110,7 @@ fn candidates() -> impl Iterator<Item = &'static dyn Runtime> {
 
 #[cold]
 fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
+    FINDING.store(SOME_RUNTIME, Ordering::Relaxed);
     *IN_USE.get_or_init(|| {
         let ((major, minor), path) = (runtime.version(), runtime.library_path().display());
         explain!("back end {} {major}.{minor}, from {path}", runtime.backend().name());
@@ -119,11 +129,14 @@ pub fn adopt(runtime: &'static dyn Runtime) -> Result<()> {
     })
 }
 
-#[inline]
+#[inline(always)]
 fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
-    if address == 0 {
-        return None;
-    }
+    let is_host = FINDING.load(Ordering::Relaxed) == NO_RUNTIME && loaded::generation() == 0;
+    if is_host || address == 0 { None } else { ask_runtimes(address, question) }
+}
+
+#[inline(never)]
+fn ask_runtimes<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
     match IN_USE.get() {
         Some(runtime) => question(*runtime),
         None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))).or_else(|| {
