@@ -163,7 +163,8 @@ impl Setup {
     }
 }
 
+/// Open MPI leaves some of its messages without an end of line.
 fn parse_result(line: &str) -> Option<(usize, f64)> {
-    let (size, value) = line.strip_prefix(RESULT_MARK)?.split_once(' ')?;
+    let (size, value) = line.rsplit_once(RESULT_MARK)?.1.split_once(' ')?;
     Some((size.parse().ok()?, value.parse().ok()?))
 }
