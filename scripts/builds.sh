@@ -53,7 +53,7 @@ install_debian() {
     write_wrapper "$prefix/bin/mpirun" "${moved[@]}" "$root/usr/bin/mpirun.openmpi"
     write_wrapper "$prefix/bin/ompi_info" "${moved[@]}" "$root/usr/bin/ompi_info"
     write_wrapper "$prefix/bin/mpicc" cc -I"$libraries/openmpi/include" \
-        -Wl,--dynamic-linker="$libraries/ld-linux-x86-64.so.2",--disable-new-dtags,-rpath="$libraries" \
+        "-Wl,--dynamic-linker=$libraries/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath=$libraries" \
         -Wl,--allow-shlib-undefined,--no-as-needed "$libraries"/lib*mpi.so.40
 }
 
