@@ -38,19 +38,25 @@ struct Part {
     is_on_device: bool,
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Neighbour {
+    rank: c_int,
+    /// Of its part.
+    start: SharedAddress,
+}
+
 /// For windows that have device memory, or may get some.
 struct Peers {
     /// Carries the orders.
     comm: Comm,
-    /// In ascending order.
-    neighbours: Vec<c_int>,
+    /// The ranks of this node, in ascending order.
+    neighbours: Vec<Neighbour>,
 }
 
 pub struct Memory {
     /// Empty in a dynamic window.
     parts: Vec<Part>,
-    /// The start of each part, if any is on a device.
-    shared: Vec<SharedAddress>,
     directory: Option<Directory>,
     peers: Option<Peers>,
 }
@@ -70,7 +76,7 @@ pub enum Place {
 impl Memory {
     /// Collective.
     pub fn new(creation: &Creation, is_on_device: bool) -> Outcome<Memory> {
-        let mut memory = Memory { parts: Vec::new(), shared: Vec::new(), directory: None, peers: None };
+        let mut memory = Memory { parts: Vec::new(), directory: None, peers: None };
         let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
         if !creation.is_dynamic() {
             memory.parts = creation.comm.gather_all(Part { region, unit: creation.unit.get() as u32, is_on_device })?;
@@ -79,11 +85,10 @@ impl Memory {
             }
         }
         let comm = creation.comm.private_copy()?;
-        memory.peers = Some(Peers { comm, neighbours: comm.neighbours()? });
+        let neighbours = comm.gather_on_node(Neighbour { rank: comm.rank(), start: share(region.base) })?;
+        memory.peers = Some(Peers { comm, neighbours });
         if creation.is_dynamic() {
             memory.directory = Some(Directory::new(comm)?);
-        } else {
-            memory.shared = comm.gather_all(share(region.base))?;
         }
         Ok(memory)
     }
@@ -107,14 +112,17 @@ impl Memory {
     /// Whether any rank is known to have, or to have had, device memory in the window.
     #[inline]
     pub fn has_met_device(&self) -> bool {
-        self.directory.as_ref().map_or(!self.shared.is_empty(), Directory::has_met_device)
+        self.directory.as_ref().map_or(self.peers.is_some(), Directory::has_met_device)
     }
 
     #[inline]
     pub fn find(&self, access: &Access) -> Outcome<Place> {
         let (rank, target) = (access.rank, &access.target);
-        let (address, shared) = match &self.directory {
-            Some(directory) => (target.address(), directory.find(rank, target)?),
+        let (address, is_on_device, attachment) = match &self.directory {
+            Some(directory) => {
+                let attachment = directory.find(rank, target)?;
+                (target.address(), attachment.is_some(), attachment)
+            }
             None => {
                 let Part { region, unit, is_on_device } = self.parts[rank as usize];
                 let offset = target.address() as isize as i128 * i128::from(unit);
@@ -127,13 +135,16 @@ impl Memory {
                     );
                     return Err(ERR_RMA_RANGE);
                 }
-                (address as usize, is_on_device.then(|| self.shared[rank as usize]))
+                (address as usize, is_on_device, None)
             }
         };
-        let (Some(shared), Some(peers)) = (shared, &self.peers) else { return Ok(Place::Host) };
-        let shared = peers.neighbours.binary_search(&rank).ok().map(|_| SharedAddress { address, ..shared });
+        let Some(Peers { comm, neighbours }) = self.peers.as_ref().filter(|_| is_on_device) else {
+            return Ok(Place::Host);
+        };
+        let index = neighbours.binary_search_by_key(&rank, |neighbour| neighbour.rank).ok();
+        let shared = index.map(|index| SharedAddress { address, ..attachment.unwrap_or(neighbours[index].start) });
         // SAFETY: it is in the target's window, and is only used there or through a mapping.
-        Ok(Place::Device { comm: peers.comm, data: unsafe { target.at(address) }, shared })
+        Ok(Place::Device { comm: *comm, data: unsafe { target.at(address) }, shared })
     }
 }
 

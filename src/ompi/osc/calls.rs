@@ -87,12 +87,12 @@ impl Comm {
         checked(unsafe { (mpi().comm_split_type)(self.0, TYPE_SHARED, 0, no_info, &mut node.0) }).and(Ok(node))
     }
 
-    /// The ranks on this rank's node.
-    pub fn neighbours(self) -> Outcome<Vec<c_int>> {
+    /// As `gather_all`, from the ranks on this rank's node.
+    pub fn gather_on_node<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let node = self.split_by_node()?;
-        let ranks = node.gather_all(self.rank());
+        let values = node.gather_all(own);
         // SAFETY: it is not used again.
-        unsafe { node.free() }.and(ranks)
+        unsafe { node.free() }.and(values)
     }
 
     /// # Safety
