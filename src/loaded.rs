@@ -87,11 +87,14 @@ static ANCHOR: AtomicPtr<LinkMap> = AtomicPtr::new(ptr::null_mut());
 /// happens it is two loads, where asking the loader takes a lock.
 #[inline]
 pub fn generation() -> u64 {
+    if has_not_changed() { 0 } else { count_loads() }
+}
+
+/// Whether `generation` is zero.
+#[inline(always)]
+pub fn has_not_changed() -> bool {
     // SAFETY: the anchor's library is never unloaded.
-    match unsafe { ANCHOR.load(Relaxed).as_ref() } {
-        Some(anchor) if anchor.next.load(Relaxed).is_null() => 0,
-        _ => count_loads(),
-    }
+    unsafe { ANCHOR.load(Relaxed).as_ref() }.is_some_and(|anchor| anchor.next.load(Relaxed).is_null())
 }
 
 fn count_loads() -> u64 {

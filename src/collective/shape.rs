@@ -62,7 +62,7 @@ pub struct Shape {
 impl Shape {
     /// # Safety
     /// The call is valid and of a kind that `has_direct_route`, and what it names outlives the shape.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(call: &Call, group: Group) -> Shape {
         let Call { kind, send, receive, count, datatype, root, .. } = *call;
         let elements = |address, count| Elements { address, count, datatype };
@@ -99,6 +99,7 @@ impl Shape {
     }
 
     /// The elements of a reduction's result that a rank gets.
+    #[inline(always)]
     pub fn block(&self, rank: usize) -> Range<usize> {
         let count = self.call.count;
         match self.call.kind {
@@ -127,14 +128,15 @@ impl Shape {
 
     /// Whether the stock function can be given this rank's buffers, and no direct route can use them. The stock
     /// collectives that do not reduce take any memory, so one buffer on the host settles it for them.
-    #[inline]
+    #[inline(always)]
     pub fn is_for_stock(&self) -> bool {
-        let is_host = |buffer: &Elements| device::classify(buffer.start()).is_none();
-        let output = self.output.filter(|output| self.input.is_none_or(|input| input.address != output.address));
+        let is_host = |buffer: Elements| device::classify(buffer.start()).is_none();
+        let Shape { input, output, .. } = *self;
         if self.call.kind.reduces() {
-            self.input.iter().chain(&output).all(is_host)
+            let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
+            input.is_none_or(is_host) && output.is_none_or(is_host)
         } else {
-            self.input.or(output).iter().all(is_host)
+            input.or(output).is_none_or(is_host)
         }
     }
 }

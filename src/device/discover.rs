@@ -129,10 +129,15 @@ pub fn adopt(runtime: &'static dyn Runtime) -> Result<()> {
     })
 }
 
+/// True only if every address is the host's. It may be false until the first question about one.
+#[inline(always)]
+pub fn has_no_runtime() -> bool {
+    FINDING.load(Ordering::Relaxed) == NO_RUNTIME && loaded::has_not_changed()
+}
+
 #[inline(always)]
 fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
-    let is_host = FINDING.load(Ordering::Relaxed) == NO_RUNTIME && loaded::generation() == 0;
-    if is_host || address == 0 { None } else { ask_runtimes(address, question) }
+    if has_no_runtime() || address == 0 { None } else { ask_runtimes(address, question) }
 }
 
 #[inline(never)]

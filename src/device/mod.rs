@@ -24,7 +24,9 @@ mod shuttle;
 mod unanswered;
 
 pub use board::{Board, Line, Mark, Status};
-pub use discover::{adopt, any_runtime, classify, expected_backend, has_met_a_buffer, load, locate, runtime};
+pub use discover::{
+    adopt, any_runtime, classify, expected_backend, has_met_a_buffer, has_no_runtime, load, locate, runtime,
+};
 pub use gpu::Gpu;
 pub use peer::{Route, relay};
 pub use priority::{StreamChoice, StreamLimits};

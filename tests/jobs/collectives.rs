@@ -116,6 +116,14 @@ fn host_buffers_leave_the_gpu_alone() {
 }
 
 #[test]
+fn ranks_without_a_runtime_keep_in_step() {
+    let outcome = reductions(&["runtime_comes_late"]).ranks(3).param("reduce_piece", 1000).run();
+    outcome.each_has("direct_collectives", 3..=3).rank_has(0, "staged_reductions", 8..=8).said_nothing();
+    let job = movement(&["all_forms"]).ranks(3).rank_env(1, "FERRY_TEST_RUNTIME", "host");
+    job.run().each_has("direct_collectives", ..=0).said_nothing();
+}
+
+#[test]
 fn reductions_overlap_on_any_communicator() {
     let cases = ["overlapping", "persistent_in_any_order", "split_communicators", "threads"];
     reductions(&cases).ranks(3).run().each_has("direct_collectives", 300..).said_nothing();

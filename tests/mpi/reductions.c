@@ -106,6 +106,31 @@ static void host_only(void) {
     free(numbers);
 }
 
+static void sums_in(memory_kind kind, int count) {
+    int *numbers = sequence(kind, count, rank, 1), first = ranks * ranks * (ranks - 1) / 2;
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, numbers, count, MPI_INT, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Allreduce(MPI_IN_PLACE, numbers, count, MPI_INT, MPI_SUM, WORLD);
+    MPI_Bcast(numbers, count, MPI_INT, 0, WORLD);
+    /* EXPECT_SEQUENCE would load the runtime. */
+    for (int i = 0; i < count && kind == HOST; i++) EXPECT(numbers[i] == first + i * ranks * ranks);
+    if (kind != HOST) EXPECT_SEQUENCE(numbers, count, first, ranks * ranks);
+    release(kind, numbers);
+}
+
+/* A rank with no runtime takes a short cut, and must still number the collectives as rank 0 does. */
+static void runtime_comes_late(void) {
+    static const int counts[] = {7, 7, 700, 7};
+    for (int i = 0; i < LENGTH(counts); i++) sums_in(rank == 0 ? DEVICE : HOST, counts[i]);
+    MPI_Datatype empty;
+    MPI_Type_contiguous(0, MPI_INT, &empty);
+    MPI_Type_commit(&empty);
+    MPI_Bcast(&(int){0}, 1, empty, 0, WORLD);
+    MPI_Type_free(&empty);
+    sums_in(DEVICE, 7);
+}
+
 /* Composes maps x -> a x + b, which does not commute. The type has a gap before, between and after the two. */
 static void compose(void *in, void *in_out, int *count, MPI_Datatype *type) {
     (void)type;
@@ -337,4 +362,4 @@ CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(a
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
       CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),
-      CASE(scatter_onto_own_block))
+      CASE(scatter_onto_own_block), CASE_WITH(runtime_comes_late, LATE_RUNTIME))

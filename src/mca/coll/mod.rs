@@ -64,10 +64,11 @@ struct Entries;
 
 impl Handler for Entries {
     #[inline(always)]
-    unsafe fn handle(module: *mut Object, call: &Call, form: Form) -> c_int {
-        // SAFETY: the caller's promise. The communicator keeps the module alive.
-        guard_or_abort(|| unsafe {
-            MODULE.value(module).and_then(OnceLock::get).expect("the module is enabled").handle(call, form)
+    unsafe fn handle(module: *mut Object, arguments: impl FnOnce() -> (Call, Form)) -> c_int {
+        guard_or_abort(|| {
+            let (call, form) = arguments();
+            // SAFETY: the caller's promise. The communicator keeps the module alive.
+            unsafe { MODULE.value(module).and_then(OnceLock::get).expect("the module is enabled").handle(&call, form) }
         })
     }
 }

@@ -5,10 +5,11 @@ use super::typed;
 use crate::collective::folded::Folder;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
-use crate::collective::{Card, Lane, Shape, direct, wait_for};
+use crate::collective::{Card, Elements, Lane, Shape, direct, wait_for};
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Call, Form, Group, Kind, Outcome, OwnCounts, Retained, Stock, StockRequest, checked};
 use crate::ompi::osc::Comm;
+use crate::{device, settings};
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 
@@ -63,6 +64,9 @@ impl Site {
     pub unsafe fn handle(&'static self, call: &Call, form: Form) -> c_int {
         // SAFETY: the caller's promise.
         unsafe {
+            if device::has_no_runtime() && self.pass_at_once(call, form) {
+                return self.stock.call(call, form);
+            }
             let group = if call.kind == Kind::ReduceLocal {
                 &Group::ALONE
             } else {
@@ -80,6 +84,26 @@ impl Site {
                 None => self.stock.call(call, form),
             }
         }
+    }
+
+    /// Does for the usual call on host buffers what `serve` would, without working out its shape.
+    #[inline(always)]
+    fn pass_at_once(&self, call: &Call, form: Form) -> bool {
+        let kind = call.kind;
+        if !kind.has_direct_route() {
+            return true;
+        }
+        let lane = match form {
+            _ if kind.scatters() || kind == Kind::ReduceLocal => None,
+            Form::Blocking => self.blocking_lane.get(),
+            _ if !kind.reduces() => return true,
+            Form::Nonblocking { .. } if self.stock.mixes_forms(kind) => self.nonblocking_lane.get(),
+            _ => None,
+        };
+        lane.is_some_and(|lane| {
+            let bytes = Elements { address: 0, count: call.count, datatype: call.datatype }.bytes();
+            bytes > 0 && (!kind.reduces() || bytes <= settings::REDUCE_PIECE.bytes()) && lane.try_pass()
+        })
     }
 
     /// `None` leaves the call to the stock module.

@@ -83,9 +83,12 @@ impl OwnCounts {
 }
 
 pub trait Handler {
+    /// Each entry's closure has a type of its own, so each gets a copy of the handler in which its kind and form are
+    /// constants. That leaves a host call a few tests.
+    ///
     /// # Safety
     /// The arguments are those of a valid MPI call, and `module` is one of ferry's.
-    unsafe fn handle(module: *mut Object, call: &Call, form: Form) -> c_int;
+    unsafe fn handle(module: *mut Object, arguments: impl FnOnce() -> (Call, Form)) -> c_int;
 }
 
 /// Each row names the fields of `Call` that come before the communicator.
@@ -96,26 +99,24 @@ macro_rules! signatures {
             match kind {
                 $(Kind::$kind => {
                     #[inline(always)]
-                    unsafe fn any<H: Handler>(($($field,)*): ($($type,)*), comm: usize, module: *mut Object, form: Form) -> c_int {
-                        let call = Call { $($field: $field.into(),)* ..Call::new(Kind::$kind, comm) };
-                        // SAFETY: Open MPI has checked the call.
-                        unsafe { H::handle(module, &call, form) }
+                    fn call($($field: $type,)* comm: usize) -> Call {
+                        Call { $($field: $field.into(),)* ..Call::new(Kind::$kind, comm) }
                     }
                     unsafe extern "C" fn blocking<H: Handler>($($field: $type,)* comm: usize, module: *mut Object) -> c_int {
-                        // SAFETY: as above.
-                        unsafe { any::<H>(($($field,)*), comm, module, Form::Blocking) }
+                        // SAFETY: Open MPI has checked the call.
+                        unsafe { H::handle(module, move || (call($($field,)* comm), Form::Blocking)) }
                     }
                     unsafe extern "C" fn nonblocking<H: Handler>(
                         $($field: $type,)* comm: usize, request: *mut usize, module: *mut Object,
                     ) -> c_int {
                         // SAFETY: as above.
-                        unsafe { any::<H>(($($field,)*), comm, module, Form::Nonblocking { request }) }
+                        unsafe { H::handle(module, move || (call($($field,)* comm), Form::Nonblocking { request })) }
                     }
                     unsafe extern "C" fn persistent<H: Handler>(
                         $($field: $type,)* comm: usize, info: usize, request: *mut usize, module: *mut Object,
                     ) -> c_int {
                         // SAFETY: as above.
-                        unsafe { any::<H>(($($field,)*), comm, module, Form::Persistent { info, request }) }
+                        unsafe { H::handle(module, move || (call($($field,)* comm), Form::Persistent { info, request })) }
                     }
                     [blocking::<H> as *const (), nonblocking::<H> as _, persistent::<H> as _].map(|entry| entry as usize)
                 })*
@@ -199,7 +200,7 @@ unsafe extern "C" fn reduce_local<H: Handler>(
     op: usize,
     module: *mut Object,
 ) -> c_int {
-    let call = Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
+    let call = || Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
     // SAFETY: Open MPI has checked the call.
-    unsafe { H::handle(module, &call, Form::Blocking) }
+    unsafe { H::handle(module, || (call(), Form::Blocking)) }
 }
