@@ -99,6 +99,7 @@ macro_rules! signatures {
             match kind {
                 $(Kind::$kind => {
                     #[inline(always)]
+                    #[allow(clippy::too_many_arguments, reason = "they are MPI's")]
                     fn call($($field: $type,)* comm: usize) -> Call {
                         Call { $($field: $field.into(),)* ..Call::new(Kind::$kind, comm) }
                     }
