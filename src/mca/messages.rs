@@ -166,6 +166,10 @@ unsafe fn device_buffer(start: usize, bytes: usize) -> Option<Buffer> {
 /// # Safety
 /// The request is live, and nothing else will complete it.
 pub unsafe fn offer(send: HeldSend) -> Option<Token> {
+    // SAFETY: the caller's promise.
+    if send.is_eager && unsafe { &*send.request }.may_be_overtaken() {
+        return None;
+    }
     declined::watch(ompi::get()?);
     // SAFETY: the caller's promise.
     let buffer = unsafe { buffer_of(send.request, pack_next) };

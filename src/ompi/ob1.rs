@@ -16,6 +16,10 @@ pub const TAG_FRAGMENT: u8 = 70;
 pub const TAG_EXTENDED: u8 = 74;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
+/// Where a communicator of 6.0 keeps its hints. 5.0 accepts this one but never acts on it.
+pub const ASSERTIONS_OFFSET: usize = 228;
+pub const ALLOWS_OVERTAKING: u32 = 8;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct RendezvousHeader {
@@ -164,6 +168,15 @@ impl Request {
     /// The address of the peer's `ompi_proc_t`.
     pub fn process(&self) -> usize {
         self.after_convertor(3)
+    }
+
+    /// On such a communicator ob1 counts a rendezvous only at its receiver. No later message with a negative tag, which
+    /// is that of a collective or a piece, is then ever matched.
+    #[inline]
+    pub fn may_be_overtaken(&self) -> bool {
+        let assertions = (self.communicator + ASSERTIONS_OFFSET) as *const u32;
+        // SAFETY: a request holds a reference to its communicator.
+        Release::current() == Release::V6 && unsafe { *assertions } & ALLOWS_OVERTAKING != 0
     }
 
     /// The size of the message, or the room in the receive.

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::harness::build::{repository, run_tool};
 use crate::harness::{Job, MIB, announce_skip};
 
-const LONG_MESSAGES: [&str; 4] = ["every_size_and_kind", "many_at_once", "strided", "too_long"];
+const LONG_MESSAGES: [&str; 5] = ["every_size_and_kind", "may_be_overtaken", "many_at_once", "strided", "too_long"];
 /// ob1 sends the first 256 bytes of a pipelined message itself.
 const FAR: u64 = 2 * (8 * MIB - 256);
 

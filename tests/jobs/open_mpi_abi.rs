@@ -172,6 +172,11 @@ fn the_layouts_of_6_agree() {
     };
     facts.extend(entries.map(|(name, at)| format!("offsetof(opal_accelerator_base_module_t, {name}) == {at}")));
     facts.extend(facts_that_vary(Release::V6));
+    let values = [
+        ("offsetof(ompi_communicator_t, c_assertions)", ob1::ASSERTIONS_OFFSET),
+        ("OMPI_COMM_ASSERT_ALLOW_OVERTAKE", ob1::ALLOWS_OVERTAKING as usize),
+    ];
+    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     let headers = [
         "opal/mca/accelerator/accelerator.h",
         "opal/mca/btl/btl.h",

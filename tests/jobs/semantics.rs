@@ -27,6 +27,7 @@ const MATCHING_CASES: &[&str] = &[
     "status_counts",
     "displaced_datatypes",
     "other_communicators",
+    "short_message_that_may_be_overtaken",
     "collectives_that_only_move_data",
 ];
 

@@ -40,6 +40,16 @@ static inline void shift_ring_between(memory_kind from, memory_kind to, size_t b
     release(to, in);
 }
 
+static inline MPI_Comm new_overtaking_world(void) {
+    MPI_Info info;
+    MPI_Comm comm;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "mpi_assert_allow_overtaking", "true");
+    MPI_Comm_dup_with_info(WORLD, info, &comm);
+    MPI_Info_free(&info);
+    return comm;
+}
+
 static inline MPI_Count received_bytes(const MPI_Status *status) {
     MPI_Count bytes;
     MPI_Get_elements_x(status, MPI_BYTE, &bytes);

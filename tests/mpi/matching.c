@@ -207,6 +207,17 @@ static void other_communicators(void) {
     MPI_Group_free(&backwards);
 }
 
+/* On 6.0 the barrier hangs if the message was a rendezvous. */
+static void short_message_that_may_be_overtaken(void) {
+    enum { INTS = 20 };
+    MPI_Comm comm = new_overtaking_world();
+    int *out = sequence(DEVICE, INTS, rank, 1), *in = sequence(DEVICE, INTS, 0, 0);
+    MPI_Sendrecv(out, INTS, MPI_INT, next, 0, in, INTS, MPI_INT, previous, 0, comm, MPI_STATUS_IGNORE);
+    EXPECT_SEQUENCE(in, INTS, previous, 1);
+    MPI_Barrier(comm);
+    MPI_Comm_free(&comm);
+}
+
 /* Open MPI builds these from its own sends and receives. */
 static void collectives_that_only_move_data(void) {
     for (int count = 1; count < 1000000; count *= 60) {
@@ -224,4 +235,5 @@ static void collectives_that_only_move_data(void) {
 }
 
 CASES(CASE(order_across_sizes_and_kinds), CASE(tags_in_reverse), CASE(wildcards), CASE(probes), CASE(matched_probes),
-      CASE(status_counts), CASE(displaced_datatypes), CASE(other_communicators), CASE(collectives_that_only_move_data))
+      CASE(status_counts), CASE(displaced_datatypes), CASE(other_communicators),
+      CASE(short_message_that_may_be_overtaken), CASE(collectives_that_only_move_data))

@@ -34,16 +34,18 @@ static void every_size_and_kind(void) {
 
 static void host_only(void) { exchange(opposite(), HOST, HOST, 4 * MIB, WORLD); }
 
-/* More messages than there are lanes, between every pair. The receives are posted last first, on a communicator that
- * lets messages overtake and is freed while they are under way. */
+static void may_be_overtaken(void) {
+    MPI_Comm comm = new_overtaking_world();
+    exchange(opposite(), DEVICE, DEVICE, 2 * MIB, comm);
+    MPI_Comm_free(&comm);
+}
+
+/* More messages than there are lanes, between every pair. The receives are posted last first, on a communicator that is
+ * freed while they are under way. */
 static void many_at_once(void) {
     enum { EACH = 5, BYTES = 700001 };
-    MPI_Info info;
     MPI_Comm comm;
-    MPI_Info_create(&info);
-    MPI_Info_set(info, "mpi_assert_allow_overtaking", "true");
-    MPI_Comm_dup_with_info(WORLD, info, &comm);
-    MPI_Info_free(&info);
+    MPI_Comm_dup(WORLD, &comm);
     int count = EACH * ranks;
     uint8_t *out[count], *in[count];
     MPI_Request requests[2 * count];
@@ -102,5 +104,5 @@ static void send_fails(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
-CASES(CASE(near_and_far), CASE(every_size_and_kind), CASE(host_only), CASE(many_at_once), CASE(strided),
-      CASE(too_long), CASE(send_fails))
+CASES(CASE(near_and_far), CASE(every_size_and_kind), CASE(host_only), CASE(may_be_overtaken), CASE(many_at_once),
+      CASE(strided), CASE(too_long), CASE(send_fails))

@@ -90,6 +90,7 @@ unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
         let mut ack = header.read_unaligned();
         if let Some(request) = ack.receive_request.as_ref().filter(|_| ack.tag[1] & FLAG_FOREIGN == 0)
             && IS_USABLE.load(Relaxed)
+            && !request.may_be_overtaken()
             && matched_bytes(request) <= request.bytes()
             && let Some(buffer) = buffer_of(ack.receive_request)
         {
