@@ -47,6 +47,7 @@ symbols! {
     register_variable "mca_base_var_register":
         unsafe extern "C" fn(Text, Text, Text, Text, Text, c_int, usize, c_int, c_int, c_int, c_int, *mut Text) -> c_int,
     register_synonym "mca_base_var_register_synonym": unsafe extern "C" fn(c_int, Text, Text, Text, Text, c_int) -> c_int,
+    open_framework "mca_base_framework_open": unsafe extern "C" fn(*mut c_void, c_int) -> c_int,
     initialize_class "opal_class_initialize": unsafe extern "C" fn(*mut Class),
     stream_class "opal_accelerator_stream_t_class": *const Class,
     event_class "opal_accelerator_event_t_class": *const Class,

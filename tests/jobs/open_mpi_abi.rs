@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, external32, framework, ob1, osc, part, pieces};
+use ferry::ompi::{Release, abi, btl, external32, framework, io, ob1, osc, part, pieces};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -175,6 +175,12 @@ fn the_layouts_of_6_agree() {
     let values = [
         ("offsetof(ompi_communicator_t, c_assertions)", ob1::ASSERTIONS_OFFSET),
         ("OMPI_COMM_ASSERT_ALLOW_OVERTAKE", ob1::ALLOWS_OVERTAKING as usize),
+        ("offsetof(ompi_file_t, f_flags)", io::FLAGS_OFFSET),
+        ("OMPI_FILE_ASSERT_NO_ACCEL_BUF", io::HAS_NO_DEVICE_BUFFERS as usize),
+        ("offsetof(ompi_request_t, req_status._ucount)", io::STATUS_BYTES_OFFSET),
+        ("offsetof(mca_io_base_module_3_0_0_t, io_module_file_seek)", 8 * io::SEEK),
+        ("offsetof(mca_io_base_module_3_0_0_t, io_module_file_get_position)", 8 * io::GET_POSITION),
+        ("MPI_SEEK_SET", io::MPI_SEEK_SET),
     ];
     facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     let headers = [
@@ -182,6 +188,7 @@ fn the_layouts_of_6_agree() {
         "opal/mca/btl/btl.h",
         "ompi/mca/pml/base/pml_base_recvreq.h",
         "ompi/mca/pml/base/pml_base_sendreq.h",
+        "ompi/file/file.h",
     ];
     assert_in_c("layouts-of-6", &headers, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), &facts);
 }

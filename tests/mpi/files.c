@@ -20,6 +20,13 @@ static MPI_File open_interleaved(void) {
     return file;
 }
 
+static void expect_position(MPI_File file, int way, MPI_Offset bytes) {
+    MPI_Offset ints;
+    MPI_File_get_position(file, &ints);
+    const bool has_offset = way == AT || way == AT_ALL || way == NONBLOCKING_AT || way == SPLIT_AT;
+    EXPECT_EQ(ints, has_offset ? 0 : bytes / (MPI_Offset)sizeof(int));
+}
+
 #define TRANSFER(verb)                                                                          \
     static void verb##_file(int way, MPI_File file, void *at, int count, MPI_Datatype type) {   \
         MPI_Request request = MPI_REQUEST_NULL;                                                 \
@@ -43,6 +50,7 @@ static MPI_File open_interleaved(void) {
         }                                                                                       \
         if (request != MPI_REQUEST_NULL) MPI_Wait(&request, &status);                           \
         EXPECT_EQ(received_bytes(&status), count * size_of(type));                              \
+        expect_position(file, way, count * size_of(type));                                      \
         MPI_File_sync(file);                                                                    \
         MPI_Barrier(WORLD);                                                                     \
     }

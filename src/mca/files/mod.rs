@@ -1,11 +1,13 @@
 //! Wrappers on ompio's reads and writes, which swap a device buffer that is not plain bytes for its stand-in.
 
+mod repairs;
+
 use super::guard;
 use super::stand_in::StandIn;
-use crate::ompi::Ompi;
 use crate::ompi::abi::{MPI_ERR_OTHER, SUCCESS};
 use crate::ompi::datatype::Handle;
 use crate::ompi::io::*;
+use crate::ompi::{Ompi, Release};
 use crate::{device, warn};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -21,6 +23,8 @@ struct Stock {
 struct File {
     /// Its representation is not the native one, so ompio must see the real datatype.
     is_converted: bool,
+    /// Zero before the first view, when it is one byte.
+    etype_bytes: usize,
     /// ompio keeps no reference to a datatype, so those of operations that outlast their call wait here, by request.
     /// One goes when its request's address is used again, or when the file is closed.
     held: BTreeMap<usize, StandIn>,
@@ -40,9 +44,13 @@ pub unsafe fn wrap(ompi: &Ompi) {
     let table = unsafe { &mut *table };
     STOCK.get_or_init(|| Stock { entries: *table, count_bits });
     for (index, wrapper) in
-        wrappers!(1 8 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 29 30 31 32 33 34 37 39 41 43 45 47)
+        wrappers!(0 1 8 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 29 30 31 32 33 34 37 39 41 43 45 47)
     {
         table[index] = wrapper;
+    }
+    if Release::current() == Release::V6 {
+        // SAFETY: the caller's promise.
+        unsafe { repairs::clear_counts_of_new_requests(ompi) };
     }
 }
 
@@ -59,17 +67,25 @@ unsafe fn call(stock: &Stock, index: usize, mut arguments: [usize; 6]) -> c_int 
     let file = arguments[0];
     let Some((at, ending)) = transfer_at(index) else {
         let status = pass_on(arguments);
-        if index == CLOSE {
+        if index == OPEN && status == SUCCESS && Release::current() == Release::V6 {
+            // SAFETY: this entry has the file as its last argument.
+            unsafe { repairs::allow_device_buffers(arguments[4]) };
+        } else if index == CLOSE {
             FILES.lock().remove(&file);
         } else if index == SET_VIEW && status == SUCCESS {
-            // SAFETY: that argument names the representation.
-            let name = unsafe { CStr::from_ptr(arguments[4] as *const c_char) };
-            FILES.lock().entry(file).or_default().is_converted = name.to_bytes().eq_ignore_ascii_case(b"external32");
+            // SAFETY: those arguments are the etype and the name of the representation.
+            let (etype_bytes, name) =
+                unsafe { (Handle(arguments[2]).size(), CStr::from_ptr(arguments[4] as *const c_char)) };
+            let mut files = FILES.lock();
+            let view = files.entry(file).or_default();
+            (view.is_converted, view.etype_bytes) = (name.to_bytes().eq_ignore_ascii_case(b"external32"), etype_bytes);
         }
         return status;
     };
     let (buffer, count, datatype) = (arguments[at], arguments[at + 1] & stock.count_bits, Handle(arguments[at + 2]));
-    if FILES.lock().get(&file).is_some_and(|file| file.is_converted) {
+    let (is_converted, etype_bytes) =
+        FILES.lock().get(&file).map_or((false, 0), |file| (file.is_converted, file.etype_bytes));
+    if is_converted {
         // SAFETY: MPI has checked the datatype.
         let (size, first) = unsafe { (datatype.size(), buffer.wrapping_add_signed(datatype.true_bounds().start)) };
         if count > 0 && size > 1 && device::locate(first).is_some_and(|allocation| !allocation.is_managed) {
@@ -78,13 +94,24 @@ unsafe fn call(stock: &Stock, index: usize, mut arguments: [usize; 6]) -> c_int 
         }
         return pass_on(arguments);
     }
+    let transfer = |arguments| {
+        if Release::current() == Release::V5 || !starts_at_own_pointer(index) || etype_bytes <= 1 {
+            return pass_on(arguments);
+        }
+        // SAFETY: MPI has checked the file and the datatype.
+        unsafe {
+            repairs::with_right_position(&stock.entries, file, count * datatype.size(), etype_bytes, || {
+                pass_on(arguments)
+            })
+        }
+    };
     // SAFETY: MPI has checked the buffer.
     let Some(stand_in) = (unsafe { (!datatype.is_plain()).then(|| StandIn::new(buffer, count, datatype)) }).flatten()
     else {
-        return pass_on(arguments);
+        return transfer(arguments);
     };
     (arguments[at], Handle(arguments[at + 2])) = stand_in.buffer();
-    let status = pass_on(arguments);
+    let status = transfer(arguments);
     let request = match ending {
         // SAFETY: the entry has stored its request there.
         Ending::WithRequest if status == SUCCESS => unsafe { *(arguments[at + 3] as *const usize) },
