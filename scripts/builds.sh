@@ -40,12 +40,9 @@ install_debian() {
         awk '$1 == "Inst" { print $2 }' | grep -E "$needed" | grep -vE "$unneeded")
     debian_unpack "$2" "$root" libopenmpi-dev "${packages[@]}"
     conda_environment "${prefix##*/}/patchelf" patchelf
-    # An RPATH, unlike a RUNPATH, also serves the libraries that these load.
     for file in "$root"/usr/bin/{mpirun.openmpi,ompi_info,prte,prted}; do
-        "$prefix/patchelf/bin/patchelf" --set-interpreter "$libraries/ld-linux-x86-64.so.2" "$file"
-        "$prefix/patchelf/bin/patchelf" --force-rpath --set-rpath "$libraries" "$file"
+        use_libraries_of "$prefix" "$file"
     done
-    rm -r "$prefix/patchelf"
 
     mkdir "$prefix/bin"
     local moved=(env {OPAL,PMIX,PRTE}_DESTDIR="$root" OMPI_PRTERUN="$root/usr/bin/prterun"
@@ -55,6 +52,28 @@ install_debian() {
     write_wrapper "$prefix/bin/mpicc" cc -I"$libraries/openmpi/include" \
         "-Wl,--dynamic-linker=$libraries/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath=$libraries" \
         -Wl,--allow-shlib-undefined,--no-as-needed "$libraries"/lib*mpi.so.40
+}
+
+# use_libraries_of PREFIX PROGRAM: makes a program start with the loader and the libraries of an unpacked suite.
+use_libraries_of() {
+    local libraries=$1/root/usr/lib/x86_64-linux-gnu patchelf=$1/patchelf/bin/patchelf
+    "$patchelf" --set-interpreter "$libraries/ld-linux-x86-64.so.2" "$2"
+    # An RPATH, unlike a RUNPATH, also serves the libraries that the program loads.
+    "$patchelf" --force-rpath --set-rpath "$libraries" "$2"
+}
+
+# ferry_for NAME: prints the command to test with. Its benchmarks and checks load libmpi, so for an unpacked suite it is a
+# copy that starts with the suite's loader.
+ferry_for() {
+    local prefix=$DEPS/$1 built=${CARGO_TARGET_DIR:-$PWD/target}/debug
+    if [[ -d $prefix/root ]]; then
+        mkdir -p "$prefix/ferry"
+        cp "$built/ferry" "$prefix/ferry"
+        ln -sf "$built"/lib{ferry,amdhip64}.so "$prefix/ferry"
+        use_libraries_of "$prefix" "$prefix/ferry/ferry"
+        built=$prefix/ferry
+    fi
+    echo "$built/ferry"
 }
 
 # write_wrapper FILE COMMAND...

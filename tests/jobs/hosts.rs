@@ -121,7 +121,8 @@ fn ofi_never_meets_a_device_address() {
     needs_two_hosts!();
     needs_component!("btl:ofi");
     let job = one_on_each("network", &LONG_MESSAGES).mca("btl", "self,ofi").mca("btl_ofi_mode", 2);
-    let outcome = job.mca("opal_common_ofi_provider_include", "sockets").run();
+    // With this provider an injected first message often fails, in stock jobs too.
+    let outcome = job.mca("opal_common_ofi_provider_include", "sockets").mca("btl_ofi_disable_inject", 1).run();
     outcome.each_has("network_bytes", 80 * MIB..).said_nothing();
 }
 
@@ -130,9 +131,9 @@ fn uct_never_meets_a_device_address() {
     needs_component!("btl:uct");
     // It cannot use TCP, so shared memory stands in for a network. That has no registration, so all its sends must be short.
     let job = Job::new("network", &LONG_MESSAGES).mca("btl", "self,uct").mca("btl_uct_memory_domains", "posix");
-    job.mca("btl_uct_transports", "any")
-        .env("UCX_POSIX_FIFO_ELEM_SIZE", 16384)
-        .run()
-        .each_has("network_bytes", 80 * MIB..)
-        .said_nothing();
+    let job = job.mca("btl_uct_transports", "any").env("UCX_POSIX_FIFO_ELEM_SIZE", 16384);
+    if job.clone().without_gpu().mca("accelerator", "null").try_run().stderr.contains("unable to reach each other") {
+        return announce_skip("this btl/uct cannot use shared memory");
+    }
+    job.run().each_has("network_bytes", 80 * MIB..).said_nothing();
 }

@@ -21,7 +21,8 @@ fn a_priority_in_range_is_taken() {
 
 #[test]
 fn a_request_out_of_range_is_told_the_range() {
-    let outcome = job().param("stream_priority", -99).param("compute_units", 9999).run();
+    // The mpirun of 5.0.0 doubles the sign of an argument.
+    let outcome = job().env("OMPI_MCA_accelerator_ferry_stream_priority", -99).param("compute_units", 9999).run();
     let (priorities, units) = match real_runtime().as_deref() {
         None => ("-1 (most urgent) to 1. Using -1.", "0 to 4. Using 0."),
         Some("cuda") => ("-", "only 0. Using 0."),

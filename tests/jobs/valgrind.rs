@@ -1,7 +1,9 @@
 //! Memcheck on each rank of real jobs.
 
+use crate::harness::build::program;
 use crate::harness::{Job, announce_skip};
 use std::fs;
+use std::process::Command;
 
 /// Open MPI and the loader have reports of their own, so only those count whose stack passes through ferry's library.
 fn reports_on_ferry(job: Job) -> Vec<String> {
@@ -19,6 +21,12 @@ macro_rules! needs_valgrind {
         emulator_only!();
         if which::which("valgrind").is_err() {
             return announce_skip("needs valgrind");
+        }
+        // The loader of an unpacked Debian suite has none.
+        if Command::new("valgrind").arg(program("adversity")).output().is_ok_and(|trial| {
+            String::from_utf8_lossy(&trial.stderr).contains("Fatal error at startup: a function redirection")
+        }) {
+            return announce_skip("valgrind needs the symbols of the loader");
         }
     };
 }
