@@ -1,8 +1,6 @@
 //! What depends on the build of Open MPI. scripts/test-builds runs these, and others, on each build.
 
-use std::process::Command;
-
-use crate::harness::build::{python, run_tool};
+use crate::harness::build::python;
 use crate::harness::{Job, MIB, announce_skip};
 
 const ENTRIES_OF_6: [&str; 9] = [
@@ -16,14 +14,6 @@ const ENTRIES_OF_6: [&str; 9] = [
     "memory_kinds",
     "bad_arguments",
 ];
-
-macro_rules! needs_open_mpi {
-    ($series:literal) => {
-        if !run_tool(Command::new("mpirun").arg("--version")).contains(concat!("(Open MPI) ", $series, ".")) {
-            return announce_skip(concat!("needs Open MPI ", $series));
-        }
-    };
-}
 
 fn table_of_6(cases: &[&'static str]) -> Job {
     Job::new("vtable6", cases).mca("mpi_memory_alloc_kinds", "rocm:device,cuda:device,cuda:managed,rocm:managed")

@@ -45,6 +45,16 @@ macro_rules! not_on_amd {
     };
 }
 
+/// Starts a test that holds on one series of Open MPI.
+macro_rules! needs_open_mpi {
+    ($series:literal) => {
+        let version = $crate::harness::build::run_tool(std::process::Command::new("mpirun").arg("--version"));
+        if !version.contains(concat!("(Open MPI) ", $series, ".")) {
+            return $crate::harness::announce_skip(concat!("needs Open MPI ", $series));
+        }
+    };
+}
+
 /// The path of something that tests/fetch-references unpacks. The test is skipped without it.
 macro_rules! reference {
     ($name:expr) => {{
