@@ -219,6 +219,8 @@ unsafe extern "C" fn free(win: Win) -> c_int {
     run(|| unsafe {
         let (stock, outcome) = Window::close(win);
         *win.table() = stock.table;
+        // osc/rdma crashes on a fragment that btl/sm hands back after the free, and a poll takes only 31 of them.
+        drain();
         checked((stock.table.free)(win)).and(outcome)
     })
 }

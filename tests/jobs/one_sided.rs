@@ -79,6 +79,13 @@ fn derived_types_arrive_by_every_route() {
 }
 
 #[test]
+fn a_window_is_freed_only_once_its_fragments_are_back() {
+    let job = Job::new("one_sided_types", &["freed_after_many_pieces"]).mca("osc", "ferry,rdma");
+    // Freed memory is overwritten, so that a later use of it crashes.
+    job.env("MALLOC_PERTURB_", 165).run().each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
 fn the_target_serves_what_cannot_be_mapped() {
     let job = Job::new("one_sided", &["put_and_get", "device_windows"]);
     for job in [job.clone().param("ipc", 0), job.param("ipc", 0).mca("btl", "self,tcp")] {

@@ -157,4 +157,25 @@ static void unusual_elements(void) {
     }
 }
 
-CASES(CASE(typed_put_and_get), CASE(typed_accumulate), CASE(typed_host_windows), CASE(bottom), CASE(unusual_elements))
+/* osc/rdma sends a fragment for each int. The late rank finds the other in MPI_Win_free, so it hardly polls there. */
+static void freed_after_many_pieces(void) {
+    static int memory[3 * INTS], values[INTS];
+    MPI_Datatype strided;
+    MPI_Type_vector(INTS, 1, 3, MPI_INT, &strided);
+    MPI_Type_commit(&strided);
+    for (int round = 0; round < 20; round++) {
+        MPI_Win win;
+        for (int i = 0; i < INTS; i++) values[i] = round + i;
+        MPI_Win_create(memory, sizeof memory, 1, MPI_INFO_NULL, WORLD, &win);
+        MPI_Win_fence(0, win);
+        MPI_Put(values, INTS, MPI_INT, next, 0, 1, strided, win);
+        MPI_Win_fence(0, win);
+        if (rank == round % 2) usleep(1000);
+        MPI_Win_free(&win);
+        for (int i = 0; i < INTS; i++) EXPECT_EQ(memory[3 * i], values[i]);
+    }
+    MPI_Type_free(&strided);
+}
+
+CASES(CASE(typed_put_and_get), CASE(typed_accumulate), CASE(typed_host_windows), CASE(bottom), CASE(unusual_elements),
+      CASE(freed_after_many_pieces))

@@ -20,6 +20,13 @@ pub fn progress() {
     (mpi().progress)();
 }
 
+/// Makes progress until nothing is waiting.
+pub fn drain() {
+    // Other traffic may never pause.
+    const MOST_ROUNDS: usize = 1 << 16;
+    (0..MOST_ROUNDS).find(|_| (mpi().progress)() <= 0);
+}
+
 /// Whether MPI calls fail by now. Open MPI frees the windows that are left only after that.
 pub fn has_ended() -> bool {
     // Only the count of sessions tells of a program without MPI_Init, but a build may hide it.

@@ -8,7 +8,7 @@ mod stock;
 mod table;
 
 pub use access::{Access, Kind, Operator};
-pub use calls::{COMPLETE_OFFSET, Comm, Requests, has_ended, progress};
+pub use calls::{COMPLETE_OFFSET, Comm, Requests, drain, has_ended, progress};
 pub use data::{Data, HeldType, Type};
 pub use promise::Promise;
 pub use stock::{COMPONENTS_OFFSET, Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
