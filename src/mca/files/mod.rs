@@ -59,6 +59,29 @@ unsafe extern "C" fn entry<const INDEX: usize>(file: usize, b: usize, c: usize, 
     guard(None, || Some(unsafe { call(STOCK.get()?, INDEX, [file, b, c, d, e, f]) })).unwrap_or(MPI_ERR_OTHER)
 }
 
+/// Keeps up with an open, a new view or a close.
+///
+/// # Safety
+/// The entry at `index` has just returned `status` for these arguments.
+unsafe fn follow_file(index: usize, arguments: [usize; 6], status: c_int) {
+    match (index, status) {
+        // SAFETY: this entry has the file as its last argument.
+        (OPEN, SUCCESS) if Release::current() == Release::V6 => unsafe { repairs::allow_device_buffers(arguments[4]) },
+        (SET_VIEW, SUCCESS) => {
+            let [file, _, etype, _, representation, _] = arguments;
+            // SAFETY: MPI has checked both.
+            let (etype_bytes, name) =
+                unsafe { (Handle(etype).size(), CStr::from_ptr(representation as *const c_char)) };
+            let mut files = FILES.lock();
+            let view = files.entry(file).or_default();
+            view.is_converted = name.to_bytes().eq_ignore_ascii_case(b"external32");
+            view.etype_bytes = etype_bytes;
+        }
+        (CLOSE, _) => _ = FILES.lock().remove(&arguments[0]),
+        _ => {}
+    }
+}
+
 /// # Safety
 /// The arguments are valid for the entry at `index`.
 unsafe fn call(stock: &Stock, index: usize, mut arguments: [usize; 6]) -> c_int {
@@ -67,19 +90,8 @@ unsafe fn call(stock: &Stock, index: usize, mut arguments: [usize; 6]) -> c_int 
     let file = arguments[0];
     let Some((at, ending)) = transfer_at(index) else {
         let status = pass_on(arguments);
-        if index == OPEN && status == SUCCESS && Release::current() == Release::V6 {
-            // SAFETY: this entry has the file as its last argument.
-            unsafe { repairs::allow_device_buffers(arguments[4]) };
-        } else if index == CLOSE {
-            FILES.lock().remove(&file);
-        } else if index == SET_VIEW && status == SUCCESS {
-            // SAFETY: those arguments are the etype and the name of the representation.
-            let (etype_bytes, name) =
-                unsafe { (Handle(arguments[2]).size(), CStr::from_ptr(arguments[4] as *const c_char)) };
-            let mut files = FILES.lock();
-            let view = files.entry(file).or_default();
-            (view.is_converted, view.etype_bytes) = (name.to_bytes().eq_ignore_ascii_case(b"external32"), etype_bytes);
-        }
+        // SAFETY: the caller's promise.
+        unsafe { follow_file(index, arguments, status) };
         return status;
     };
     let (buffer, count, datatype) = (arguments[at], arguments[at + 1] & stock.count_bits, Handle(arguments[at + 2]));
