@@ -22,7 +22,7 @@ macro_rules! needs_valgrind {
         if which::which("valgrind").is_err() {
             return announce_skip("needs valgrind");
         }
-        // The loader of an unpacked Debian suite has none.
+        // The loader of an unpacked Debian suite has no symbols.
         if Command::new("valgrind").arg(program("adversity")).output().is_ok_and(|trial| {
             String::from_utf8_lossy(&trial.stderr).contains("Fatal error at startup: a function redirection")
         }) {
