@@ -137,6 +137,18 @@ fn the_users_settings_win() {
 }
 
 #[test]
+fn smcudas_caches_are_left_out_only_with_smcuda() {
+    let user = User::new();
+    for options in ["", "--mca btl self,sm", "--mca btl ^smcuda,ofi"] {
+        assert_eq!(user.parameter(&format!("$FERRY run {options}"), "rcache"), "^gpusm,rgpusm");
+    }
+    assert_eq!(user.parameter("$FERRY run --mca btl self,smcuda", "rcache"), "");
+    assert_eq!(user.parameter("OMPI_MCA_btl=^ofi $FERRY run", "rcache"), "");
+    assert_eq!(user.parameter("OMPI_MCA_rcache=grdma $FERRY run", "rcache"), "grdma");
+    assert!(!user.gets("$FERRY env").contains("rcache"));
+}
+
+#[test]
 fn the_users_component_path_is_kept_behind_ferrys() {
     let user = User::new();
     for launcher in

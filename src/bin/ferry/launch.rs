@@ -27,13 +27,11 @@ pub type Environment = Vec<(String, String)>;
 pub fn run(emulate: bool, bind_gpu: bool, arguments: &[OsString]) -> Result<()> {
     let mpi = OpenMpi::find()?;
     let agent = bind_gpu.then(crate::bind::agent).transpose()?;
+    let variables = environment(&mpi, emulate, arguments)?;
+    let caches = without_cuda_caches(&mpi, arguments, &variables);
     // An absolute argv[0] would act as --prefix.
-    let error = Command::new(&mpi.mpirun)
-        .arg0("mpirun")
-        .args(arguments)
-        .envs(agent)
-        .envs(environment(&mpi, emulate, arguments)?)
-        .exec();
+    let error =
+        Command::new(&mpi.mpirun).arg0("mpirun").args(arguments).envs(agent).envs(variables).envs(caches).exec();
     Err(error).with_context(|| format!("cannot run {}", mpi.mpirun.display()))
 }
 
@@ -92,6 +90,18 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
         variables.push((FORWARDED.into(), others.chain(wanted.iter().copied()).collect::<Vec<_>>().join(",")));
     }
     Ok(variables)
+}
+
+/// smcuda's two caches load CUDA's driver into every rank, which ferry must then ask about each host buffer. smcuda cannot
+/// start without them, so this is left out of `ferry env`, whose later jobs may choose any BTL.
+fn without_cuda_caches(mpi: &OpenMpi, arguments: &[OsString], variables: &Environment) -> Option<(String, String)> {
+    let site = mpi.site_file().map(|file| Settings::of_file(&file)).unwrap_or_default();
+    let layers = [Settings::of_arguments(arguments), Settings::of_user(arguments), site];
+    let ours = variables.iter().find(|(name, _)| *name == format!("{ENVIRONMENT_PREFIX}btl"));
+    let btls = layers[0].get("btl").or(layers[1].get("btl")).or(ours.map(|(_, btls)| btls.as_str()))?.trim();
+    let is_needed = btls.is_empty() || btls.starts_with('^') != btls.contains("smcuda");
+    let is_chosen = layers.iter().any(|settings| settings.get("rcache").is_some());
+    (!is_needed && !is_chosen).then(|| (format!("{ENVIRONMENT_PREFIX}rcache"), "^gpusm,rgpusm".into()))
 }
 
 /// Ours goes first, as Open MPI stops its search at a folder that does not exist.
