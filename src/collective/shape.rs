@@ -1,6 +1,6 @@
 //! What one rank gives to a collective, and what it gets.
 
-use crate::device;
+use crate::device::{self, KnownHost};
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, PROC_NULL, ROOT};
 use crate::ompi::datatype::Handle;
 use crate::settings;
@@ -127,14 +127,22 @@ impl Shape {
     }
 
     /// Whether the stock function can be given this rank's buffers, and no direct route can use them. The stock
-    /// collectives that do not reduce take any memory, so one buffer on the host settles it for them.
+    /// collectives that do not reduce take any memory, so one buffer on the host settles it for them. `known` must be
+    /// dropped within the call.
     #[inline(always)]
-    pub fn is_for_stock(&self) -> bool {
-        let is_host = |buffer: Elements| device::classify(buffer.start()).is_none();
+    pub fn is_for_stock(&self, known: &mut KnownHost) -> bool {
+        let mut is_host = |buffer: Elements| {
+            let is_host = device::classify(buffer.start()).is_none();
+            if is_host && buffer.is_contiguous() {
+                // SAFETY: the buffer is the call's, and `known` does not outlive that.
+                unsafe { known.add(buffer.start(), buffer.bytes()) };
+            }
+            is_host
+        };
         let Shape { input, output, .. } = *self;
         if self.call.kind.reduces() {
             let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
-            input.is_none_or(is_host) && output.is_none_or(is_host)
+            input.is_none_or(&mut is_host) && output.is_none_or(is_host)
         } else {
             input.or(output).is_none_or(is_host)
         }

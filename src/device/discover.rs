@@ -4,6 +4,7 @@
 use super::cuda::Cuda;
 use super::driver::{Driver, Lookup, NOT_MINE};
 use super::hip::Hip;
+use super::known_host;
 use super::opencl::OpenCl;
 use super::runtime::{Allocation, Backend, Error, Result, Runtime};
 use super::unanswered::require_host_memory;
@@ -142,6 +143,9 @@ fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>
 
 #[inline(never)]
 fn ask_runtimes<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
+    if known_host::contains(address) {
+        return None;
+    }
     match IN_USE.get() {
         Some(runtime) => question(*runtime),
         None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))).or_else(|| {

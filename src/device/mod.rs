@@ -10,6 +10,7 @@ mod gpu;
 pub mod hip;
 pub mod hiprtc;
 pub mod kernels;
+mod known_host;
 mod linger;
 #[cfg(feature = "link-hip")]
 mod linked_hip;
@@ -28,6 +29,7 @@ pub use discover::{
     adopt, any_runtime, classify, expected_backend, has_met_a_buffer, has_no_runtime, load, locate, runtime,
 };
 pub use gpu::Gpu;
+pub use known_host::KnownHost;
 pub use peer::{Route, relay};
 pub use priority::{StreamChoice, StreamLimits};
 pub use queue::{Queue, Reach};

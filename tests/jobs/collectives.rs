@@ -116,6 +116,12 @@ fn host_buffers_leave_the_gpu_alone() {
 }
 
 #[test]
+fn a_collective_asks_once_about_a_host_buffer() {
+    emulator_only!();
+    reductions(&["host_buffer_is_asked_about_once"]).ranks(3).run().said_nothing();
+}
+
+#[test]
 fn ranks_without_a_runtime_keep_in_step() {
     let outcome = reductions(&["runtime_comes_late"]).ranks(3).param("reduce_piece", 1000).run();
     outcome.each_has("direct_collectives", 3..=3).rank_has(0, "staged_reductions", 8..=8).said_nothing();

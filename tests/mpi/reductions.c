@@ -106,6 +106,28 @@ static void host_only(void) {
     free(numbers);
 }
 
+static long runtime_calls;
+static bool count_call(const char *function) { return runtime_calls += !!function, false; }
+
+/* Needs the emulator. Making a receive takes one question, also of a buffer that a collective has just used. */
+static void host_buffer_is_asked_about_once(void) {
+    int *numbers = sequence(HOST, 100, rank, 1);
+    release(DEVICE, allocate(DEVICE, 1));
+    MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
+    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
+    intercept(count_call);
+    MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
+    const long in_collective = runtime_calls;
+    MPI_Request request;
+    MPI_Irecv(numbers + 50, 1, MPI_INT, rank, 0, WORLD, &request);
+    EXPECT(in_collective > 0);
+    EXPECT_EQ(runtime_calls, 2 * in_collective);
+    MPI_Send(&(int){50}, 1, MPI_INT, rank, 0, WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT_SEQUENCE(numbers, 100, 0, 1);
+    free(numbers);
+}
+
 static void sums_in(memory_kind kind, int count) {
     int *numbers = sequence(kind, count, rank, 1), first = ranks * ranks * (ranks - 1) / 2;
     MPI_Request request;
@@ -362,4 +384,4 @@ CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(a
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
       CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),
-      CASE(scatter_onto_own_block), CASE_WITH(runtime_comes_late, LATE_RUNTIME))
+      CASE(scatter_onto_own_block), CASE(host_buffer_is_asked_about_once), CASE_WITH(runtime_comes_late, LATE_RUNTIME))

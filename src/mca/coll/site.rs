@@ -6,6 +6,7 @@ use crate::collective::folded::Folder;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
 use crate::collective::{Card, Elements, Lane, Shape, direct, wait_for};
+use crate::device::KnownHost;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Call, Form, Group, Kind, Outcome, OwnCounts, Retained, Stock, StockRequest, checked};
 use crate::ompi::osc::Comm;
@@ -72,9 +73,9 @@ impl Site {
             } else {
                 self.group.get_or_init(|| Group::of(call.comm))
             };
-            let mut outcome = None;
+            let (mut outcome, mut known) = (None, KnownHost::default());
             if call.kind.reduces() || (call.kind.has_direct_route() && matches!(form, Form::Blocking)) {
-                outcome = self.serve(call, *group, form);
+                outcome = self.serve(call, *group, form, &mut known);
             }
             if outcome.is_none() && !call.kind.reduces() {
                 outcome = typed::serve(&self.stock, call, *group, form);
@@ -111,7 +112,7 @@ impl Site {
     /// # Safety
     /// As for `handle`.
     #[inline(always)]
-    unsafe fn serve(&'static self, call: &Call, group: Group, form: Form) -> Option<Outcome> {
+    unsafe fn serve(&'static self, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
         let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
         let has_lane = direct::serves(&group);
         // A single rank only copies, which the stock modules do in any memory.
@@ -124,7 +125,7 @@ impl Site {
         if shape.bytes() == 0 {
             return None;
         }
-        let is_host = shape.is_for_stock();
+        let is_host = shape.is_for_stock(known);
         let is_blocking = matches!(form, Form::Blocking);
         if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
             return self.run_by_node(&shape, is_host);
