@@ -83,9 +83,11 @@ impl<'a> Staged<'a> {
                 count: piece_count,
                 ..copy
             };
-        } else if call.send == IN_PLACE {
-            // A stock module may choose its algorithm by this.
-            copy = Call { send: IN_PLACE, receive: scratch.input, ..call };
+        }
+        // In place saves a copy. But a stock module may choose its algorithm by that, and other ranks may not be staging.
+        let may_differ = copy.kind == Kind::Allreduce && is_blocking && !shape.group.is_inter && stock.mixes_places();
+        if may_differ || (is_one_piece && call.send == IN_PLACE) {
+            copy = Call { send: IN_PLACE, receive: scratch.input, ..copy };
         }
         // The idle ranks of a blocking reduction between two groups need not know its size, so they cannot vote.
         let has_idle_ranks = is_blocking && shape.group.is_inter && call.kind == Kind::Reduce;

@@ -193,6 +193,13 @@ impl Stock {
         nonblocking.module == persistent.module
     }
 
+    /// Whether a rank's blocking allreduce may be in place while another's is not. These modules only skip a local copy.
+    pub fn mixes_places(&self) -> bool {
+        // SAFETY: the module is retained.
+        let class = unsafe { self.entries[Kind::Allreduce as usize][0].class_name() };
+        [c"mca_coll_tuned_module_t", c"mca_coll_basic_module_t"].contains(&class)
+    }
+
     /// Whether the module is one of Open MPI's own, which touch a buffer only through the PML and the datatype engine.
     pub fn uses_the_pml(&self, kind: Kind, is_blocking: bool) -> bool {
         // SAFETY: the modules are retained.
