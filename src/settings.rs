@@ -161,7 +161,7 @@ settings! {
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
     REDUCE_FOLD "reduce_fold": ANY, 8 << 20,
-        "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel and not on the host";
+        "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel, unless ranks take turns on one GPU";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
         "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
     REDUCE_BY_NODE "reduce_by_node": ANY, 512 << 10,
@@ -180,7 +180,9 @@ settings! {
     COMPUTE_UNITS "compute_units": Kind::Number(0, 1 << 16), 0,
         "Compute units for ferry's streams: a CU mask on HIP, a real-time queue on AMD's OpenCL. 0 shares them all";
     STAGING_PIECE "staging_piece": Kind::Number(4 << 10, 512 << 10), 64 << 10,
-        "A staged message is cut into pieces of at least this many bytes, whose copies overlap";
+        "A staged message is cut into pieces of at least this many bytes (on OpenCL, four times as many), whose copies overlap";
+    STAGING_PULL "staging_pull": Kind::Switch, 1,
+        "On OpenCL, a receiver reads its sender's pinned memory by cross-memory attach where it may. 0 copies through shared memory";
     NETWORK_FRAGMENTS "network_fragments": ANY, 4,
         "A device message between nodes is pipelined if it is longer than this many of the network's fragments";
     NETWORK_PIECE_BYTES "network_piece_bytes": Kind::Number(4096, 1 << 28), 1 << 20,

@@ -30,6 +30,7 @@ counters! {
     IPC_BYTES "ipc_bytes",
     STAGED_BYTES "staged_bytes",
     PIPELINED_BYTES "pipelined_bytes",
+    PULLED_BYTES "pulled_bytes",
     NETWORK_BYTES "network_bytes",
     LAUNCHES "launches",
     RESIDENT_LAUNCHES "resident_launches",

@@ -9,8 +9,9 @@ use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
 use crate::device::{self, Gpu, Stream};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Call, Form, Kind, Outcome, Stock, checked};
-use crate::transport::{DeviceAddress, SharedAddress, with_node};
+use crate::transport::{DeviceAddress, SharedAddress, takes_turns, with_node};
 use crate::{settings, stats, warn};
+use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 use std::ops::Range;
 
@@ -71,13 +72,19 @@ impl<'a> Folder<'a> {
             lane.pass(number);
             return None;
         };
-        let offer = Offer { bytes, gpu: 0, takes_turns: false, folds: true, input, output: input };
-        let post = wait_for(|| lane.try_post(number, &offer, 0, seats)).await;
-        let mut all_fold = true;
+        let gpu = self.workspace.gpu;
+        let own =
+            Offer { bytes, gpu: gpu.info.identity, takes_turns: takes_turns(gpu), folds: true, input, output: input };
+        let post = wait_for(|| lane.try_post(number, &own, 0, seats)).await;
+        // Where ranks take turns on a GPU, each kernel and each copy within it would cost a switch.
+        let (mut all_fold, mut sliced_gpus) = (true, ArrayVec::<u64, MOST_RANKS>::new());
         for seat in seats {
-            let is_alike = |other: Offer| other.folds && other.bytes == bytes;
-            all_fold =
-                all_fold && wait_for(|| seat.has_posted(number)).await && is_alike(seat.post(number).offer.get());
+            let mut agrees = |offer: Offer| {
+                let is_shared = sliced_gpus.contains(&offer.gpu);
+                sliced_gpus.extend(offer.takes_turns.then_some(offer.gpu));
+                offer.folds && offer.bytes == bytes && !is_shared
+            };
+            all_fold = all_fold && wait_for(|| seat.has_posted(number)).await && agrees(seat.post(number).offer.get());
         }
         post.advance(Stage::Left);
         all_fold.then(|| self.reduce(stock))

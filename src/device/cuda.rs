@@ -208,16 +208,11 @@ impl Vendor for Cuda {
         }
     }
 
-    /// The driver gives a small flat upload to the compute engine, and one of two rows to a copy engine.
-    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
-        let two_rows = |offset: usize, pitch: usize| {
-            let from =
-                RowCopyEnd { memory_type: MEMORY_HOST as c_uint, host: from + offset, pitch, ..Default::default() };
-            let to =
-                RowCopyEnd { memory_type: MEMORY_DEVICE as c_uint, device: to + offset, pitch, ..Default::default() };
-            call!(self, self.api.copy_rows, &RowCopy { from, to, row_bytes: pitch, rows: 2 }, stream)
-        };
-        two_rows(0, bytes / 2)?;
-        if bytes % 2 == 1 { two_rows(bytes - 2, 1) } else { Ok(()) }
+    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
+        let end =
+            |memory_type| RowCopyEnd { memory_type: memory_type as c_uint, pitch: row_bytes, ..Default::default() };
+        let (from, to) =
+            (RowCopyEnd { host: from, ..end(MEMORY_HOST) }, RowCopyEnd { device: to, ..end(MEMORY_DEVICE) });
+        call!(self, self.api.copy_rows, &RowCopy { from, to, row_bytes, rows: 2 }, stream)
     }
 }

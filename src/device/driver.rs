@@ -145,10 +145,10 @@ pub trait Vendor: Sized + Sync + Send {
     /// As for `Runtime::copy_async`.
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()>;
     /// # Safety
-    /// As for `Runtime::copy_async`.
-    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+    /// As for `Runtime::upload_rows`.
+    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.copy(to, from, bytes, Some(stream)) }
+        unsafe { self.copy(to, from, 2 * row_bytes, Some(stream)) }
     }
 }
 
@@ -339,9 +339,9 @@ impl<V: Vendor> Runtime for Driver<V> {
         unsafe { self.vendor.copy(to, from, bytes, Some(stream)) }
     }
 
-    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
+    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.vendor.upload_out_of_turn(to, from, bytes, stream) }
+        unsafe { self.vendor.upload_rows(to, from, row_bytes, stream) }
     }
 
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {

@@ -178,7 +178,10 @@ impl Gpu {
     /// As `Runtime::allocate_pinned`, counted in the stats.
     pub fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         let _entered = self.enter()?;
-        self.runtime.allocate_pinned(bytes).inspect(|_| stats::PINNED_BYTES.add(bytes))
+        let address = self.runtime.allocate_pinned(bytes)?;
+        stats::PINNED_BYTES.add(bytes);
+        self.shuttle.iter().for_each(|shuttle| shuttle.note_pinned(address..address + bytes));
+        Ok(address)
     }
 
     /// A module is loaded once, and a failure is remembered. Callers keep the function.
@@ -228,23 +231,49 @@ impl Gpu {
             unsafe { bar::write(self, to, data) };
             return Ok(());
         }
-        if let Some(written) = self.shuttle.as_ref().and_then(|shuttle| shuttle.write(self, to, data)) {
-            return written;
-        }
-        let (from, bytes) = (data.as_ptr() as usize, data.len());
-        if self.info.time_sliced
-            && IN_TURN_UPLOADS.contains(&bytes)
-            && settings::MEMCPY_ASYNC.is_on()
-            && !allocation.is_managed
-        {
+        let shuttled = self.shuttle.as_ref().and_then(|shuttle| shuttle.load(data));
+        let (from, bytes) = (shuttled.as_deref().unwrap_or(data).as_ptr() as usize, data.len());
+        if settings::MEMCPY_ASYNC.is_on() && self.uploads_in_turn(allocation, bytes) {
             let _entered = self.enter()?;
             // SAFETY: the host end is a slice, which outlives the wait.
-            if unsafe { self.runtime.upload_out_of_turn(to, from, bytes, self.stream) }.is_ok() {
+            if unsafe { self.start_upload(allocation, to, from, bytes, self.stream) }.is_ok() {
                 return self.runtime.synchronize(self.stream);
             }
         }
         // SAFETY: the host end is a slice.
         unsafe { self.copy(to, from, bytes) }
+    }
+
+    fn uploads_in_turn(&self, allocation: &Allocation, bytes: usize) -> bool {
+        self.info.time_sliced && IN_TURN_UPLOADS.contains(&bytes) && !allocation.is_managed
+    }
+
+    /// Queues an upload that does not wait for this process's turn on the GPU, which must be entered.
+    ///
+    /// # Safety
+    /// As for `Runtime::copy_async`.
+    pub unsafe fn start_upload(
+        &self,
+        allocation: &Allocation,
+        to: usize,
+        from: usize,
+        bytes: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        if self.uploads_in_turn(allocation, bytes) {
+            // SAFETY: the caller's promise. The rows below lie within its bytes.
+            let rows =
+                |at: usize, row_bytes| unsafe { self.runtime.upload_rows(to + at, from + at, row_bytes, stream) };
+            if rows(0, bytes / 2).is_ok() {
+                if bytes.is_multiple_of(2) || rows(bytes - 2, 1).is_ok() {
+                    return Ok(());
+                }
+                // The caller takes an error to mean that nothing is under way.
+                self.runtime.synchronize(stream)?;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.runtime.copy_async(to, from, bytes, stream) }
     }
 
     /// Reads an allocation of this process into host memory.

@@ -186,14 +186,12 @@ pub trait Runtime: Sync + Send {
     /// # Safety
     /// An end in host memory is valid for `bytes` until the stream has done the copy.
     unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()>;
-    /// As `copy_async`, of at least two bytes from the host, by a way that needs no turn on a time-sliced GPU.
+    /// Uploads two rows that follow each other. NVIDIA's driver gives a small flat upload to the compute engine, which
+    /// processes take turns on, and this to a copy engine.
     ///
     /// # Safety
-    /// As for `copy_async`.
-    unsafe fn upload_out_of_turn(&self, to: usize, from: usize, bytes: usize, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy_async(to, from, bytes, stream) }
-    }
+    /// As for `copy_async`, of twice `row_bytes`.
+    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()>;
     /// Writes a word of pinned or device memory once the stream's earlier work is done and visible.
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
 

@@ -2,7 +2,7 @@
 
 use super::buffer::Buffer;
 use super::staging::{CHUNK_BYTES, CHUNKS_PER_LANE};
-use crate::device::{Event, Gpu, Result, Stream};
+use crate::device::{Allocation, Event, Gpu, Result, Stream};
 use crate::{explain, settings, stats};
 use arrayvec::ArrayVec;
 
@@ -35,14 +35,27 @@ impl Belt {
         self.twins.map(|twins| twins + slot * CHUNK_BYTES)
     }
 
-    /// Starts the copy of a slot whose last one has ended. It blocks if the runtime refuses to queue it.
+    /// Starts the copy of a slot whose last one has ended. It blocks if the runtime refuses to queue it. An upload
+    /// names the allocation that it goes `into`.
     ///
     /// # Safety
     /// The host end is valid for `bytes` until `has_ended` says so, or the belt is given back.
-    pub unsafe fn start(&self, slot: usize, to: usize, from: usize, bytes: usize) -> Result<()> {
+    pub unsafe fn start(
+        &self,
+        slot: usize,
+        to: usize,
+        from: usize,
+        bytes: usize,
+        into: Option<&Allocation>,
+    ) -> Result<()> {
         let (runtime, _entered) = (self.gpu.runtime, self.gpu.enter()?);
-        // SAFETY: the caller's promise.
-        if unsafe { runtime.copy_async(to, from, bytes, self.stream) }.is_err() {
+        let queued = match into {
+            // SAFETY: the caller's promise.
+            Some(allocation) => unsafe { self.gpu.start_upload(allocation, to, from, bytes, self.stream) },
+            // SAFETY: as above.
+            None => unsafe { runtime.copy_async(to, from, bytes, self.stream) },
+        };
+        if queued.is_err() {
             // SAFETY: as above.
             return unsafe { self.gpu.copy(to, from, bytes) };
         }
@@ -77,8 +90,9 @@ pub struct Belts {
 impl Belts {
     /// A belt for `bytes` of a buffer, if that is contiguous device memory, long enough, and there is one to be had.
     pub fn take(&mut self, buffer: &Buffer, bytes: usize) -> Option<Box<Belt>> {
-        let is_worth_it = bytes >= settings::STAGING_PIECE.bytes() && settings::MEMCPY_ASYNC.is_on();
-        let gpu = buffer.device().filter(|_| is_worth_it && buffer.array().is_none())?.gpu;
+        let gpu = buffer.device().filter(|_| settings::MEMCPY_ASYNC.is_on() && buffer.array().is_none())?.gpu;
+        // Without IPC every message comes this way, so that even short ones gain from overlapping each other.
+        (bytes >= settings::STAGING_PIECE.bytes() || !gpu.runtime.shares_memory()).then_some(())?;
         let belt = match self.idle.iter().rposition(|belt| std::ptr::eq(belt.gpu, gpu)) {
             Some(index) => self.idle.swap_remove(index),
             None => self.make(gpu)?,
@@ -98,9 +112,9 @@ impl Belts {
         belt.ok().map(Box::new)
     }
 
-    pub fn give_back(&mut self, belt: Box<Belt>, has_succeeded: bool) {
-        if !has_succeeded && belt.gpu.is_alive() {
-            // A copy may still be using the buffer. The failure has been reported.
+    pub fn give_back(&mut self, belt: Box<Belt>, is_idle: bool) {
+        if !is_idle && belt.gpu.is_alive() {
+            // A copy may still be using the buffer. A failure has been reported, or is of data that nobody wants.
             let _ = belt.gpu.enter().and_then(|_entered| belt.gpu.runtime.synchronize(belt.stream));
         }
         self.lent -= 1;

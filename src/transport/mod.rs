@@ -3,6 +3,7 @@
 mod belt;
 mod buffer;
 mod direct;
+mod door;
 mod exports;
 mod frees;
 mod layouts;
@@ -72,7 +73,7 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
         token: Token,
         wants_data: fn(&SendRequest) -> bool,
     ) -> Option<(Option<SendRequest>, Result<Vec<u8>>)> {
-        self.sends.withdraw(&self.node, token, wants_data)
+        self.sends.withdraw(&mut self.node, token, wants_data)
     }
 
     /// Starts the receive that matches a token; `request` is given the length of the message. `false` declines it.

@@ -91,6 +91,8 @@ pub struct Node {
     /// Staging areas by address, with the GPU that pinned each if that worked.
     pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
     pub(super) belts: Belts,
+    /// Whether each open door that has been tried admits this rank.
+    doors: FxHashMap<SegmentKey, bool>,
     /// Work has been queued on a GPU where it matters who used it last.
     pub(super) has_used_shared_gpu: bool,
     /// By how many the copies that this rank has left to their senders outnumber its own sends.
@@ -110,6 +112,7 @@ impl Node {
             queues: Vec::new(),
             pinned_areas: Vec::new(),
             belts: Belts::default(),
+            doors: FxHashMap::default(),
             has_used_shared_gpu: false,
             handed_over: 0,
         })
@@ -236,6 +239,13 @@ impl Node {
     /// When a rank last used its GPU, by `now`. On a time-sliced GPU the latest user can issue work without a switch.
     pub fn gpu_used_at(&mut self, rank: SegmentKey) -> u64 {
         self.segment(rank).map_or(0, |segment| segment.gpu_used_at.0.load(Relaxed))
+    }
+
+    pub(super) fn can_pull_from(&mut self, sender: &Segment) -> bool {
+        let door = &sender.staging.door;
+        door.is_open()
+            && settings::STAGING_PULL.is_on()
+            && *self.doors.entry(sender.key()).or_insert_with(|| door.admits())
     }
 
     /// Pins a staging area for copies with a buffer, if that is on a device and the budget allows.

@@ -167,7 +167,7 @@ impl<Request> Receive<Request> {
             _ => self.fetch_to_host(node),
         };
         if !has_started {
-            self.ticket.ticket.lane.clear();
+            self.ticket.ticket.lane.clear(node.can_pull_from(self.sender));
             self.ticket.set(Phase::Staging);
         }
         self.tell_sender();

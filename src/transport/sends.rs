@@ -134,6 +134,11 @@ impl<Request: Copy> Sends<Request> {
             } else {
                 self.park(node, index);
             }
+        } else if self.vacant.len() + 1 == self.pending.len()
+            && let Some(send) = &mut self.pending[index]
+        {
+            // Only a lone send, since those that wait for a receive must leave belts to those that have one.
+            send.flow.fetch_ahead(&mut node.belts, &send.buffer);
         }
         Some(Token::new(node.key(), index))
     }
@@ -177,11 +182,12 @@ impl<Request: Copy> Sends<Request> {
     /// `wants_data` says so of the request.
     pub fn withdraw(
         &mut self,
-        node: &Node,
+        node: &mut Node,
         token: Token,
         wants_data: fn(&Request) -> bool,
     ) -> Option<(Option<Request>, Result<Vec<u8>>)> {
-        let send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
+        let mut send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
+        send.flow.end(&mut node.belts, true);
         self.receivers.entry(send.receiver).or_default().has_declined = true;
         let was_lost = send.ticket.phase() == Phase::Failed;
         send.ticket.set(Phase::Done);
@@ -253,9 +259,9 @@ impl<Request> Send<Request> {
             Phase::Staging => Err(self.stage(node, free_lanes)),
             Phase::Done => {
                 // The receiver has fetched it into host memory, unless it went through this rank's segment.
-                let fetched = self.ticket.ticket.accepted_bytes.get().saturating_sub(self.flow.bytes);
+                let fetched = self.ticket.ticket.accepted_bytes.get().saturating_sub(self.flow.bytes_sent());
                 stats::IPC_BYTES.add(if self.is_parked { 0 } else { fetched });
-                stats::STAGED_BYTES.add(self.flow.bytes);
+                stats::STAGED_BYTES.add(self.flow.bytes_sent());
                 Ok(true)
             }
             Phase::Failed => Ok(false),
@@ -286,6 +292,15 @@ impl<Request> Send<Request> {
     }
 
     fn stage(&mut self, node: &mut Node, free_lanes: &mut Vec<usize>) -> Step {
+        if self.flow.has_carried(self.buffer.bytes()) {
+            // The next message need not wait for the receiver's last upload.
+            let Some(lane) = self.lane.take_if(|_| self.flow.has_drained(&self.ticket.ticket.lane)) else {
+                return Step::Waiting;
+            };
+            self.flow.end(&mut node.belts, true);
+            free_lanes.push(lane);
+            return Step::Moved;
+        }
         self.lane = self.lane.or_else(|| free_lanes.pop());
         let Some(lane) = self.lane else { return Step::Waiting };
         node.pin_area(&node.own.staging, &self.buffer);

@@ -3,11 +3,12 @@
 
 use super::belt::{Belt, Belts};
 use super::buffer::Buffer;
+use super::door::Door;
 use super::segment::SharedBytes;
 use crate::device::{Error, Result};
-use crate::settings;
-use std::sync::atomic::AtomicUsize;
+use crate::{settings, stats};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub const CHUNK_BYTES: usize = 512 << 10;
 /// So many messages can be staged at a time.
@@ -19,6 +20,7 @@ pub struct StagingArea {
     lanes: [[SharedBytes<CHUNK_BYTES>; CHUNKS_PER_LANE]; LANES],
     /// For this rank alone, within one call.
     pub bounce: SharedBytes<CHUNK_BYTES>,
+    pub door: Door,
 }
 
 /// The progress of one staged message.
@@ -28,11 +30,16 @@ pub struct Lane {
     filled: AtomicUsize,
     emptied: AtomicUsize,
     lengths: [AtomicUsize; CHUNKS_PER_LANE],
+    /// The receiver can read through the sender's door.
+    can_pull: AtomicBool,
+    /// The first of the sender's twins, if the data stays in those. Else zero.
+    twins: AtomicUsize,
 }
 
 impl Lane {
     /// The receiver calls this before it asks for staging.
-    pub fn clear(&self) {
+    pub fn clear(&self, can_pull: bool) {
+        self.can_pull.store(can_pull, Relaxed);
         self.filled.store(0, Relaxed);
         self.emptied.store(0, Relaxed);
     }
@@ -47,7 +54,7 @@ pub struct Flow {
     started: usize,
     ended: usize,
     /// The bytes in the chunks that have started.
-    pub bytes: usize,
+    bytes: usize,
 }
 
 /// Short messages are cut up too, so that the two ranks work at the same time. The pieces come out alike, since a
@@ -57,7 +64,9 @@ fn piece_bytes(buffer: &Buffer) -> usize {
         // Each piece would cost a launch.
         return CHUNK_BYTES;
     }
-    let (bytes, least) = (buffer.bytes(), settings::STAGING_PIECE.bytes());
+    // With twins the CPU's copies set the pace, and each piece's calls into the runtime add to them.
+    let has_twins = buffer.device().is_some_and(|device| !device.gpu.runtime.shares_memory());
+    let (bytes, least) = (buffer.bytes(), settings::STAGING_PIECE.bytes() * if has_twins { 4 } else { 1 });
     let pieces = (bytes / least).clamp(1, 2 * CHUNKS_PER_LANE).max(bytes.div_ceil(CHUNK_BYTES));
     bytes.div_ceil(pieces).next_multiple_of(256)
 }
@@ -72,6 +81,19 @@ impl Flow {
         belt.map_or(Ok(self.ended < self.started), |belt| belt.has_ended(self.ended % CHUNKS_PER_LANE))
     }
 
+    /// Starts the first download before the message is matched, if it can go to a twin and so needs no lane.
+    pub fn fetch_ahead(&mut self, belts: &mut Belts, from: &Buffer) {
+        self.belt = belts.take(from, 0);
+        let (Some(belt), Some(twin), Some(device)) = (&self.belt, self.twin(0), from.device()) else { return };
+        let length = piece_bytes(from).min(from.bytes());
+        // SAFETY: the twin holds a piece, and is not used until the copy has ended.
+        match unsafe { belt.start(0, twin, device.address, length, None) } {
+            Ok(()) => (self.started, self.bytes) = (1, length),
+            // `fill` tries again, and reports it.
+            Err(_) => self.end(belts, false),
+        }
+    }
+
     /// The sender's step, which returns whether anything moved.
     pub fn fill(
         &mut self,
@@ -84,19 +106,25 @@ impl Flow {
         let emptied = lane.emptied.load(Acquire);
         if self.started == 0 {
             self.belt = belts.take(from, from.bytes());
+        }
+        let pulled = self.twin(0).filter(|_| lane.can_pull.load(Relaxed));
+        let is_copied = self.twin(0).is_some() && pulled.is_none();
+        if self.ended == 0 {
             lane.index.store(index, Relaxed);
+            lane.twins.store(pulled.unwrap_or(0), Relaxed);
+            self.twin(0).into_iter().for_each(|twin| area.door.open(twin));
         }
         let chunk = |number: usize| &area.lanes[index][number % CHUNKS_PER_LANE];
 
         // A twin is free as soon as its data is in the lane.
-        let freed = if self.twin(0).is_some() { self.ended } else { emptied };
+        let freed = if is_copied { self.ended } else { emptied };
         let mut length = 0;
         while self.bytes < from.bytes() && self.started.wrapping_sub(freed) < CHUNKS_PER_LANE {
             length = piece.min(from.bytes() - self.bytes);
             if let Some((belt, device)) = self.belt.as_ref().zip(from.device()) {
                 let to = self.twin(self.started).unwrap_or(std::ptr::from_ref(chunk(self.started)) as usize);
                 // SAFETY: the place is free, holds a piece, and is not used until the copy has ended.
-                unsafe { belt.start(self.started % CHUNKS_PER_LANE, to, device.address + self.bytes, length) }?;
+                unsafe { belt.start(self.started % CHUNKS_PER_LANE, to, device.address + self.bytes, length, None) }?;
             } else {
                 // SAFETY: the receiver has emptied this chunk, and waits for `filled`.
                 length = from.read(self.bytes, unsafe { chunk(self.started).borrow() }.split_at_mut(length).0)?;
@@ -111,7 +139,7 @@ impl Flow {
             if self.belt.is_some() {
                 length = piece.min(from.bytes() - self.ended * piece);
             }
-            if let Some(twin) = self.twin(self.ended) {
+            if let Some(twin) = self.twin(self.ended).filter(|_| is_copied) {
                 // SAFETY: the twin holds the piece. The receiver has emptied the chunk, and waits for `filled`.
                 unsafe { chunk(self.ended).borrow().as_mut_ptr().copy_from_nonoverlapping(twin as *const u8, length) };
             }
@@ -129,10 +157,18 @@ impl Flow {
             let slot = self.started % CHUNKS_PER_LANE;
             let (chunks, length) = (area.lanes.get(lane.index.load(Relaxed)), lane.lengths[slot].load(Relaxed));
             // SAFETY: the sender has filled this chunk, and waits for `emptied`.
-            let data = chunks.and_then(|chunks| unsafe { chunks[slot].borrow() }.get(..length));
-            let data = data.ok_or_else(|| Error::Unavailable("the sender's shared memory is corrupt".into()))?;
+            let data = chunks.and_then(|chunks| unsafe { chunks[slot].borrow() }.get_mut(..length));
+            let mut data = data.ok_or_else(|| Error::Unavailable("the sender's shared memory is corrupt".into()))?;
             if self.started == 0 {
                 self.belt = belts.take(to, length);
+            }
+            if let twins @ 1.. = lane.twins.load(Relaxed) {
+                if let Some(twin) = self.twin(slot) {
+                    // SAFETY: the twin holds a chunk, and its last copy has ended.
+                    data = unsafe { std::slice::from_raw_parts_mut(twin as *mut u8, length) };
+                }
+                area.door.read(twins.wrapping_add(slot * CHUNK_BYTES), data)?;
+                stats::PULLED_BYTES.add(length);
             }
             self.upload(slot, &data[..length.min(to.bytes().saturating_sub(self.bytes))], to)?;
             (self.started, self.bytes) = (self.started + 1, self.bytes + length);
@@ -151,8 +187,7 @@ impl Flow {
     /// parked, the uploads of several overlap.
     pub fn unpark(&mut self, belts: &mut Belts, data: &[u8], to: &Buffer) -> Result<bool> {
         if self.started == 0 {
-            let is_usual = to.device().is_some_and(|device| !device.gpu.runtime.shares_memory());
-            self.belt = is_usual.then(|| belts.take(to, CHUNK_BYTES)).flatten();
+            self.belt = belts.take(to, 0);
             self.upload(0, &data[..data.len().min(to.bytes())], to)?;
             self.started = 1;
         }
@@ -163,10 +198,23 @@ impl Flow {
         let Some((belt, device)) = self.belt.as_ref().zip(to.device()).filter(|_| !data.is_empty()) else {
             return to.write(self.bytes, data);
         };
-        // SAFETY: the twin holds a chunk, and its last copy has ended.
-        let twin = belt.twin(slot).inspect(|twin| unsafe { data.as_ptr().copy_to(*twin as *mut u8, data.len()) });
+        let from = belt.twin(slot).unwrap_or(data.as_ptr() as usize);
+        if from != data.as_ptr() as usize {
+            // SAFETY: the twin holds a chunk, and its last copy has ended.
+            unsafe { data.as_ptr().copy_to(from as *mut u8, data.len()) };
+        }
         // SAFETY: neither the twin nor the chunk is used again until the copy has ended.
-        unsafe { belt.start(slot, device.address + self.bytes, twin.unwrap_or(data.as_ptr() as usize), data.len()) }
+        unsafe { belt.start(slot, device.address + self.bytes, from, data.len(), Some(&device.allocation)) }
+    }
+
+    /// Whether the receiver has taken all that the sender has put into the lane, or into its twins.
+    pub fn has_drained(&self, lane: &Lane) -> bool {
+        lane.emptied.load(Acquire) == self.ended
+    }
+
+    /// What the sender has staged, once the message has ended. A download ahead may have gone unused.
+    pub fn bytes_sent(&self) -> usize {
+        if self.ended == 0 { 0 } else { self.bytes }
     }
 
     pub fn has_carried(&self, bytes: usize) -> bool {
@@ -177,7 +225,7 @@ impl Flow {
     #[inline]
     pub fn end(&mut self, belts: &mut Belts, has_succeeded: bool) {
         if let Some(belt) = self.belt.take() {
-            belts.give_back(belt, has_succeeded);
+            belts.give_back(belt, has_succeeded && self.ended == self.started);
         }
     }
 }

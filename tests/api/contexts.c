@@ -86,9 +86,11 @@ static void ranges(void) {
     FERRY(ferry_opencl_detach(at.context));
 }
 
-/* Sends every second half of a KiB to the next rank, and then all of it. */
+/* Sends the next rank a few bytes, then every second half of a KiB, and then all of it. */
 static void exchange(site at, cl_device_id device) {
     char *out = svm(at, device, MIB, (uint64_t)rank), *in = svm(at, device, MIB, 99);
+    MPI_Sendrecv(out, 99, MPI_BYTE, next, 0, in, 99, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
+    expect_svm(at, in, 99, (uint64_t)previous);
     MPI_Datatype halves;
     MPI_Type_vector(1024, 512, 1024, MPI_BYTE, &halves);
     MPI_Type_commit(&halves);

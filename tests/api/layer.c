@@ -121,6 +121,14 @@ static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint dimension
     return below->clEnqueueNDRangeKernel(queue, kernel, dimensions, offset, global, local, wait_count, wait_list, done);
 }
 
+static cl_int write_rows(cl_command_queue queue, cl_mem buffer, cl_bool blocks, const size_t *to, const size_t *from,
+                         const size_t *region, size_t to_row, size_t to_slice, size_t from_row, size_t from_slice,
+                         const void *data, cl_uint wait_count, const cl_event *wait_list, cl_event *done) {
+    SAY("%zu rows of %zu bytes\n", region[1], region[0]);
+    return below->clEnqueueWriteBufferRect(queue, buffer, blocks, to, from, region, to_row, to_slice, from_row, from_slice,
+                                           data, wait_count, wait_list, done);
+}
+
 static void *find_function(cl_platform_id platform, const char *name) {
     if (!strcmp(name, "clEnqueueCopyBufferP2PAMD") && offers(PEER_COPY)) return copy_between_peers;
     if (!strcmp(name, "clGetKernelSuggestedLocalWorkSizeKHR") && offers(SUGGESTED_SIZE)) return suggest_size;
@@ -137,6 +145,7 @@ cl_int clInitLayer(cl_uint entries, const cl_icd_dispatch *target, cl_uint *own_
     own.clGetDeviceInfo = get_device_info;
     own.clCreateCommandQueueWithProperties = create_queue;
     own.clEnqueueNDRangeKernel = launch;
+    own.clEnqueueWriteBufferRect = write_rows;
     own.clGetExtensionFunctionAddressForPlatform = find_function;
     *own_entries = entries < sizeof own / sizeof(void *) ? entries : sizeof own / sizeof(void *);
     *table = &own;

@@ -1,6 +1,6 @@
 //! Shortages, ranks that differ, kills and overwritten shared memory, from tests/mpi/adversity.c.
 
-use crate::harness::{Job, KIB, Outcome, announce_skip};
+use crate::harness::{Job, KIB, MIB, Outcome, announce_skip};
 use std::collections::BTreeSet;
 use std::process::Command;
 use std::{fs, thread};
@@ -74,6 +74,13 @@ fn ranks_in_separate_ipc_namespaces_stage() {
     needs_namespaces!();
     let outcome = traffic().under(&["unshare", "-r"]).ranks_under(&["unshare", "-i"]).run();
     outcome.each_has("ipc_opens", ..=0).each_has("staged_bytes", 200 * KIB..).said_nothing();
+}
+
+#[test]
+fn opencl_copies_through_the_segment_where_it_may_not_pull() {
+    needs_opencl!();
+    let job = Job::new("adversity", &["others_memory_cannot_be_read"]).mca("smsc", "^cma").on_opencl("");
+    job.run().each_has("pulled_bytes", ..=0).each_has("pipelined_bytes", 6 * MIB..).said_nothing();
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! The OpenCL back end: the programs of tests/mpi on SVM and USM, and tests/api/contexts.c.
 
+use std::collections::BTreeSet;
+
 use crate::harness::build::ferry;
 use crate::harness::{Job, MIB, Outcome, api};
 
 pub const AMD_QUERIES: &str = "cl_amd_device_attribute_query";
+const NVIDIA_QUERIES: &str = "cl_nv_device_attribute_query";
 
 pub fn contexts(cases: &[&'static str], extensions: &str) -> Job {
     let program = api::built("tests/api/contexts.c", "contexts");
@@ -22,6 +25,14 @@ fn long_messages_are_staged_and_pipelined() {
     let staged = outcome.stat(0, "staged_bytes");
     outcome.each_has("staged_bytes", 4 * MIB..).each_has("pipelined_bytes", staged..=staged);
     outcome.each_has("ipc_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn later_messages_are_pulled_from_the_senders_pinned_memory() {
+    needs_opencl!();
+    let job = Job::new("routes", &["large_messages", "large_messages", "large_message_to_host"]).on_opencl("");
+    job.clone().run().each_has("pulled_bytes", 4 * MIB..).said_nothing();
+    job.param("staging_pull", 0).run().each_has("pulled_bytes", ..=0).each_has("pipelined_bytes", 16 * MIB..);
 }
 
 /// PoCL has two devices, and a real machine may have one.
@@ -96,11 +107,46 @@ fn the_table_has_the_pci_address_of_either_query() {
     }
 }
 
+fn always_folding(job: Job) -> Job {
+    job.param("reduce_fold", 0).param("hand_over", 0)
+}
+
+#[test]
+fn ranks_that_take_turns_on_a_gpu_reduce_on_the_host() {
+    needs_opencl!();
+    let job =
+        Job::new("reductions", &["all_forms"]).ranks(3).on_opencl("").param("reduce_fold", 0).param("hand_over", 1);
+    job.clone().run().each_has("folded_reductions", ..=0).each_has("staged_reductions", 96..=96).said_nothing();
+    if last() == 1 {
+        job.ranks(2).rank_env(1, "FERRY_TEST_DEVICE", 1).run().each_has("folded_reductions", 24..=24);
+    }
+}
+
+#[test]
+fn small_uploads_go_in_rows_only_on_nvidias_runtime() {
+    emulator_only!();
+    needs_opencl!();
+    for (extensions, expected) in [(NVIDIA_QUERIES, &[1, 3, 24, 171, 1200][..]), ("none", &[])] {
+        let outcome = Job::new("routes", &["small_messages"]).on_opencl(extensions).run();
+        let row_bytes = |line: &str| line.strip_prefix("2 rows of ")?.strip_suffix(" bytes")?.parse().ok();
+        let seen: BTreeSet<u32> = layer_lines(&outcome).into_iter().filter_map(row_bytes).collect();
+        assert!(seen.iter().eq(expected), "{outcome}");
+    }
+    contexts(&["ranges", "detaching_releases_the_context"], NVIDIA_QUERIES).run();
+}
+
+#[test]
+fn a_download_ahead_that_goes_unused_is_not_counted() {
+    needs_opencl!();
+    let outcome = Job::new("routes", &["large_self_message"]).on_opencl("").run();
+    outcome.each_has("staged_bytes", ..=0).each_has("pipelined_bytes", 1..).said_nothing();
+}
+
 #[test]
 fn blocking_reductions_run_by_kernel_and_the_others_on_the_host() {
     needs_opencl!();
     let job = Job::new("reductions", &["all_forms", "rank_order", "local_on_device"]).ranks(3).on_opencl("");
-    let outcome = job.param("reduce_fold", 0).param("reduce_piece", 4000).run();
+    let outcome = always_folding(job).param("reduce_piece", 4000).run();
     // Two sizes of six collectives, in place and not. The persistent form runs twice.
     let each_form = 2 * 6 * 2;
     outcome.each_has("folded_reductions", each_form + 1..=each_form + 1).each_has("direct_collectives", 1..);
@@ -111,14 +157,14 @@ fn blocking_reductions_run_by_kernel_and_the_others_on_the_host() {
 fn the_kernel_has_every_operator_and_type() {
     needs_opencl!();
     // Open MPI's vector operators saturate sums of 8 and 16 bits, where its plain ones and ferry's wrap around.
-    let job = Job::new("reductions", &["operators_and_types"]).mca("op", "^avx").param("reduce_fold", 0);
-    job.on_opencl("").run().each_has("folded_reductions", 200..).said_nothing();
+    let job = Job::new("reductions", &["operators_and_types"]).mca("op", "^avx");
+    always_folding(job).on_opencl("").run().each_has("folded_reductions", 200..).said_nothing();
 }
 
 #[test]
 fn one_rank_with_host_memory_takes_all_to_the_host() {
     needs_opencl!();
-    let job = Job::new("reductions", &["mixed_memory"]).param("reduce_fold", 0);
+    let job = always_folding(Job::new("reductions", &["mixed_memory"]));
     job.on_opencl("").run().rank_has(0, "staged_reductions", 100..).said_nothing();
 }
 

@@ -1,10 +1,15 @@
 /* Ranks that are killed, that are short of something, or whose shared memory is overwritten. */
 #include "usage.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 
 enum { COUNT = 30000, BYTES = COUNT * sizeof(int), MOST_SEGMENTS = 64 };
 
@@ -93,6 +98,17 @@ static void limit_address_space(void) {
     if (rank == ranks - 1) EXPECT_EQ(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}), 0);
 }
 static void address_space_is_short(void) { traffic_after(limit_address_space); }
+
+/* As in a container whose profile forbids the call. */
+static void others_memory_cannot_be_read(void) {
+    struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    EXPECT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    EXPECT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, (&(struct sock_fprog){LENGTH(rules), rules})), 0);
+    for (int round = 0; round < 3; round++) shift_ring_between(DEVICE, DEVICE, MIB);
+}
 
 /* Open MPI needs a descriptor to make a window, so that comes first. */
 static void no_descriptor_is_left(void) {
@@ -232,4 +248,4 @@ static void freed_buffer_is_reduced(void) {
 
 CASES(CASE(traffic), CASE(device_is_full), CASE(address_space_is_short), CASE(no_descriptor_is_left), CASE(beside_another_job),
       CASE(one_is_killed), CASE(descriptions_are_overwritten), CASE(freed_memory_is_soon_free),
-      CASE(freed_buffer_is_reduced))
+      CASE(freed_buffer_is_reduced), CASE(others_memory_cannot_be_read))

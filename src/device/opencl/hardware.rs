@@ -19,12 +19,14 @@ const QUEUE_MEDIUM_PRIORITY: u64 = 0x4050;
 const TOPOLOGY_IS_PCIE: u8 = 1;
 
 const AMD_QUERIES: &str = "cl_amd_device_attribute_query";
+const NVIDIA_QUERIES: &str = "cl_nv_device_attribute_query";
 pub const PEER_COPY: &str = "cl_amd_copy_buffer_p2p";
 pub const SUGGESTED_SIZE: &str = "cl_khr_suggested_local_work_size";
 pub const USM: &str = "cl_intel_unified_shared_memory";
 const PCI_ADDRESS: &str = "cl_khr_pci_bus_info";
 const PRIORITY_HINTS: &str = "cl_khr_priority_hints";
-pub const USED_EXTENSIONS: [&str; 6] = [USM, PCI_ADDRESS, AMD_QUERIES, PEER_COPY, PRIORITY_HINTS, SUGGESTED_SIZE];
+pub const USED_EXTENSIONS: [&str; 7] =
+    [USM, PCI_ADDRESS, AMD_QUERIES, NVIDIA_QUERIES, PEER_COPY, PRIORITY_HINTS, SUGGESTED_SIZE];
 
 pub struct Hardware {
     pub api: &'static Api,
@@ -123,7 +125,8 @@ impl Hardware {
             multiprocessors: self.number(CL_DEVICE_MAX_COMPUTE_UNITS),
             large_bar: false,
             flush_register: None,
-            time_sliced: false,
+            // NVIDIA's OpenCL does not run under MPS.
+            time_sliced: self.offers(NVIDIA_QUERIES),
         }
     }
 

@@ -47,7 +47,6 @@ entries! {
     clCreateCommandQueueWithProperties(usize, usize, *const u64, &mut i32) -> usize;
     clReleaseCommandQueue(usize) -> i32;
     clFlush(usize) -> i32;
-    clFinish(usize) -> i32;
     clGetEventInfo(usize, u32, usize, *mut c_void, *mut usize) -> i32;
     clWaitForEvents(u32, &usize) -> i32;
     clRetainEvent(usize) -> i32;
@@ -63,6 +62,9 @@ entries! {
     clEnqueueUnmapMemObject(usize, usize, usize, u32, usize, &mut usize) -> i32;
     clEnqueueReadBuffer(usize, usize, u32, usize, usize, *mut u8, u32, usize, usize) -> i32;
     clEnqueueWriteBuffer(usize, usize, u32, usize, usize, *const u8, u32, usize, &mut usize) -> i32;
+    clEnqueueWriteBufferRect(
+        usize, usize, u32, &[usize; 3], &[usize; 3], &[usize; 3], usize, usize, usize, usize, usize, u32, usize, &mut usize
+    ) -> i32;
     clEnqueueCopyBuffer(usize, usize, usize, usize, usize, usize, u32, usize, &mut usize) -> i32;
     clCreateProgramWithSource(usize, u32, &*const u8, &usize, &mut i32) -> usize;
     clBuildProgram(usize, u32, usize, *const c_char, usize, usize) -> i32;

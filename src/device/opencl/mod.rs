@@ -1,5 +1,6 @@
 //! OpenCL as a `Runtime`, over the contexts that the application attaches. Device memory is SVM or USM.
 
+mod alias;
 mod buffer;
 mod hardware;
 mod library;
@@ -164,7 +165,10 @@ impl OpenCl {
         let mut ranges = self.ranges.write();
         let found = ranges.find(base, base).copied().filter(|range| range.base == base && range.kind == kind);
         let unknown = || Error::Unavailable(format!("no registered range starts at {base:#x}"));
-        found.inspect(|_| ranges.remove(base)).ok_or_else(unknown)
+        let range = found.ok_or_else(unknown)?;
+        ranges.remove(base);
+        range.site.aliases.forget(&range);
+        Ok(range)
     }
 
     #[inline]

@@ -82,9 +82,12 @@ impl CommandQueue {
         call!(self.api, clFlush(self.handle)).and_then(|()| self.latest.has_ended())
     }
 
-    /// `clFinish` succeeds even after a command that failed.
+    /// `clFinish` would succeed even after a command that failed, and on NVIDIA's runtime takes longer.
     pub fn finish(&self) -> Result<()> {
-        call!(self.api, clFinish(self.handle)).and_then(|()| self.latest.has_ended().map(drop))
+        let latest = Latest::default();
+        let waited = self.record(&latest).and_then(|()| latest.wait());
+        // The command's own status says more than that of the wait.
+        latest.has_ended().and(waited)
     }
 }
 

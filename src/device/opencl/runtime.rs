@@ -199,6 +199,18 @@ impl Runtime for OpenCl {
         }
     }
 
+    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
+        let site = self.current()?;
+        // Among several devices the runtime might move a buffer, where it would leave SVM alone.
+        let is_alone = self.sites.read().iter().filter(|other| other.context == site.context).count() == 1;
+        match self.end(to, 2 * row_bytes)?.filter(|range| is_alone && !range.is_usm() && std::ptr::eq(range.site, site))
+        {
+            // SAFETY: the caller's promise.
+            Some(range) => unsafe { site.aliases.write_rows(&range, &*self.queue(stream)?, to, from, row_bytes) },
+            None => lacks("copy rows into this memory"),
+        }
+    }
+
     fn write_after(&self, _stream: Stream, _address: usize, _value: u64) -> Result<()> {
         lacks("write a word that the host can poll")
     }

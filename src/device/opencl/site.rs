@@ -1,5 +1,6 @@
 //! One device of one attached context, and all that ferry has made there.
 
+use super::alias::Aliases;
 use super::hardware::{Hardware, USM};
 use super::library::{Api, CopyMemory, call, check, create};
 use super::program::Kernel;
@@ -60,6 +61,7 @@ pub struct Site {
     pub programs: Mutex<Vec<usize>>,
     /// Buffers, and where they are mapped.
     pinned: Mutex<Vec<(usize, usize)>>,
+    pub aliases: Aliases,
 }
 
 impl Site {
@@ -71,8 +73,9 @@ impl Site {
         let (query_usm, copy_usm) = unsafe {
             (hardware.function(USM, c"clGetMemAllocInfoINTEL"), hardware.function(USM, c"clEnqueueMemcpyINTEL"))
         };
-        let (kernels, programs, pinned) = Default::default();
-        let site = Site { api, context, hardware, ordinal, query_usm, copy_usm, queues, kernels, programs, pinned };
+        let (kernels, programs, pinned, aliases) = Default::default();
+        let site =
+            Site { api, context, hardware, ordinal, query_usm, copy_usm, queues, kernels, programs, pinned, aliases };
         Ok(Box::leak(Box::new(site)))
     }
 
@@ -138,6 +141,7 @@ impl Site {
             let _ = self.plain_queue().and_then(|queue| queue.enqueue(unmap).and_then(|()| queue.finish()));
             let _ = call!(self.api, clReleaseMemObject(buffer));
         }
+        self.aliases.clear();
         self.kernels.clear();
         self.programs.lock().drain(..).for_each(|program| drop(call!(self.api, clReleaseProgram(program))));
         self.queues.clear();
