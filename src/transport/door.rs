@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 
 /// All zero until its owner has a twin.
+#[derive(Default)]
 #[repr(C)]
 pub struct Door {
     /// A process id means the same only within one namespace.
@@ -13,6 +14,9 @@ pub struct Door {
     process: AtomicI32,
     /// An address to try, since a driver's pinned memory may be closed to other processes even where the heap is not.
     sample: AtomicUsize,
+    /// The GPU whose memory that is. A trial holds only for one edition, and another GPU begins a new one.
+    gpu: AtomicUsize,
+    edition: AtomicU64,
 }
 
 fn own_namespace() -> Option<u64> {
@@ -20,17 +24,21 @@ fn own_namespace() -> Option<u64> {
 }
 
 impl Door {
-    /// For the owner.
-    pub fn open(&self, twin: usize) {
-        if self.sample.load(Relaxed) == 0 {
+    /// For the owner, with a twin that it is about to use. Returns the edition.
+    pub fn open(&self, gpu: usize, twin: usize) -> u64 {
+        if self.gpu.load(Relaxed) != gpu {
+            self.gpu.store(gpu, Relaxed);
             self.namespace.store(own_namespace().unwrap_or(0), Relaxed);
             self.process.store(std::process::id() as i32, Relaxed);
-            self.sample.store(twin, Release);
+            self.sample.store(twin, Relaxed);
+            self.edition.fetch_add(1, Release);
         }
+        self.edition()
     }
 
-    pub fn is_open(&self) -> bool {
-        self.sample.load(Acquire) != 0
+    /// Zero while the door is shut.
+    pub fn edition(&self) -> u64 {
+        self.edition.load(Acquire)
     }
 
     /// Of an open door. It takes system calls, so callers remember the answer.
@@ -57,10 +65,18 @@ mod tests {
 
     #[test]
     fn a_process_id_of_another_namespace_is_not_trusted() {
-        let (twin, door) = ([7u8], Door { namespace: 0.into(), process: 0.into(), sample: 0.into() });
-        door.open(twin.as_ptr() as usize);
+        let (twin, door) = ([7u8], Door::default());
+        door.open(1, twin.as_ptr() as usize);
         assert!(door.admits());
         door.namespace.fetch_add(1, Relaxed);
         assert!(!door.admits());
+    }
+
+    #[test]
+    fn another_gpu_needs_another_trial() {
+        let (twin, door) = ([7u8], Door::default());
+        let first = door.open(1, twin.as_ptr() as usize);
+        assert!(door.open(1, 8) == first && door.admits());
+        assert!(door.open(2, 8) != first && !door.admits());
     }
 }

@@ -91,8 +91,8 @@ pub struct Node {
     /// Staging areas by address, with the GPU that pinned each if that worked.
     pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
     pub(super) belts: Belts,
-    /// Whether each open door that has been tried admits this rank.
-    doors: FxHashMap<SegmentKey, bool>,
+    /// The edition of each door that was last tried, and whether it admits this rank.
+    doors: FxHashMap<SegmentKey, (u64, bool)>,
     /// Work has been queued on a GPU where it matters who used it last.
     pub(super) has_used_shared_gpu: bool,
     /// By how many the copies that this rank has left to their senders outnumber its own sends.
@@ -241,11 +241,17 @@ impl Node {
         self.segment(rank).map_or(0, |segment| segment.gpu_used_at.0.load(Relaxed))
     }
 
-    pub(super) fn can_pull_from(&mut self, sender: &Segment) -> bool {
-        let door = &sender.staging.door;
-        door.is_open()
-            && settings::STAGING_PULL.is_on()
-            && *self.doors.entry(sender.key()).or_insert_with(|| door.admits())
+    /// The edition of a sender's door, if that admits this rank. Else zero.
+    pub(super) fn try_door(&mut self, sender: &Segment) -> u64 {
+        let (door, edition) = (&sender.staging.door, sender.staging.door.edition());
+        if edition == 0 || !settings::STAGING_PULL.is_on() {
+            return 0;
+        }
+        let (tried, admits) = self.doors.entry(sender.key()).or_default();
+        if std::mem::replace(tried, edition) != edition {
+            *admits = door.admits();
+        }
+        if *admits { edition } else { 0 }
     }
 
     /// Pins a staging area for copies with a buffer, if that is on a device and the budget allows.

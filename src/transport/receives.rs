@@ -167,7 +167,7 @@ impl<Request> Receive<Request> {
             _ => self.fetch_to_host(node),
         };
         if !has_started {
-            self.ticket.ticket.lane.clear(node.can_pull_from(self.sender));
+            self.ticket.ticket.lane.clear(node.try_door(self.sender));
             self.ticket.set(Phase::Staging);
         }
         self.tell_sender();
@@ -214,7 +214,8 @@ impl<Request> Receive<Request> {
 
     fn unstage(&mut self, node: &mut Node) -> std::result::Result<bool, Step> {
         node.pin_area(&self.sender.staging, &self.buffer);
-        match self.flow.empty(&mut node.belts, &self.ticket.ticket.lane, &self.sender.staging, &self.buffer) {
+        let areas = (&self.sender.staging, &node.own.staging);
+        match self.flow.empty(&mut node.belts, &self.ticket.ticket.lane, areas, &self.buffer) {
             Ok(false) => Err(Step::Waiting),
             Ok(true) if !self.flow.has_carried(self.message_bytes) => Err(Step::Moved),
             last => Ok(self.end_staged(node, last.map(drop))),

@@ -8,7 +8,7 @@ use super::segment::SharedBytes;
 use crate::device::{Error, Result};
 use crate::{settings, stats};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 pub const CHUNK_BYTES: usize = 512 << 10;
 /// So many messages can be staged at a time.
@@ -30,16 +30,16 @@ pub struct Lane {
     filled: AtomicUsize,
     emptied: AtomicUsize,
     lengths: [AtomicUsize; CHUNKS_PER_LANE],
-    /// The receiver can read through the sender's door.
-    can_pull: AtomicBool,
+    /// The edition of the sender's door that has admitted the receiver, or zero.
+    admitted_by: AtomicU64,
     /// The first of the sender's twins, if the data stays in those. Else zero.
     twins: AtomicUsize,
 }
 
 impl Lane {
     /// The receiver calls this before it asks for staging.
-    pub fn clear(&self, can_pull: bool) {
-        self.can_pull.store(can_pull, Relaxed);
+    pub fn clear(&self, admitted_by: u64) {
+        self.admitted_by.store(admitted_by, Relaxed);
         self.filled.store(0, Relaxed);
         self.emptied.store(0, Relaxed);
     }
@@ -55,6 +55,8 @@ pub struct Flow {
     ended: usize,
     /// The bytes in the chunks that have started.
     bytes: usize,
+    /// The receiver reads this sender's twins, and not the lane.
+    is_pulled: bool,
 }
 
 /// Short messages are cut up too, so that the two ranks work at the same time. The pieces come out alike, since a
@@ -107,13 +109,14 @@ impl Flow {
         if self.started == 0 {
             self.belt = belts.take(from, from.bytes());
         }
-        let pulled = self.twin(0).filter(|_| lane.can_pull.load(Relaxed));
-        let is_copied = self.twin(0).is_some() && pulled.is_none();
         if self.ended == 0 {
-            lane.index.store(index, Relaxed);
+            let gpu = from.device().map_or(0, |device| std::ptr::from_ref(device.gpu) as usize);
+            let pulled = self.twin(0).filter(|twin| area.door.open(gpu, *twin) == lane.admitted_by.load(Relaxed));
+            self.is_pulled = pulled.is_some();
             lane.twins.store(pulled.unwrap_or(0), Relaxed);
-            self.twin(0).into_iter().for_each(|twin| area.door.open(twin));
+            lane.index.store(index, Relaxed);
         }
+        let is_copied = self.twin(0).is_some() && !self.is_pulled;
         let chunk = |number: usize| &area.lanes[index][number % CHUNKS_PER_LANE];
 
         // A twin is free as soon as its data is in the lane.
@@ -150,25 +153,33 @@ impl Flow {
         Ok(before != (self.started, self.ended))
     }
 
-    /// The receiver's step, which returns whether anything moved. It drops what does not fit.
-    pub fn empty(&mut self, belts: &mut Belts, lane: &Lane, area: &StagingArea, to: &Buffer) -> Result<bool> {
-        let before = (self.started, self.ended);
+    /// The receiver's step, which returns whether anything moved. It drops what does not fit. The areas are the sender's
+    /// and its own.
+    pub fn empty(
+        &mut self,
+        belts: &mut Belts,
+        lane: &Lane,
+        areas: (&StagingArea, &StagingArea),
+        to: &Buffer,
+    ) -> Result<bool> {
+        let ((area, own), before) = (areas, (self.started, self.ended));
         if self.started < lane.filled.load(Acquire) && self.started - self.ended < CHUNKS_PER_LANE {
-            let slot = self.started % CHUNKS_PER_LANE;
+            let (slot, twins) = (self.started % CHUNKS_PER_LANE, lane.twins.load(Relaxed));
             let (chunks, length) = (area.lanes.get(lane.index.load(Relaxed)), lane.lengths[slot].load(Relaxed));
             // SAFETY: the sender has filled this chunk, and waits for `emptied`.
-            let data = chunks.and_then(|chunks| unsafe { chunks[slot].borrow() }.get_mut(..length));
+            let data = chunks.and_then(|chunks| unsafe { chunks[slot].borrow() }.get(..length));
             let mut data = data.ok_or_else(|| Error::Unavailable("the sender's shared memory is corrupt".into()))?;
             if self.started == 0 {
-                self.belt = belts.take(to, length);
+                // What is pulled can wait for its upload only in a twin.
+                self.belt = belts.take(to, if twins == 0 { length } else { 0 });
             }
-            if let twins @ 1.. = lane.twins.load(Relaxed) {
-                if let Some(twin) = self.twin(slot) {
-                    // SAFETY: the twin holds a chunk, and its last copy has ended.
-                    data = unsafe { std::slice::from_raw_parts_mut(twin as *mut u8, length) };
-                }
-                area.door.read(twins.wrapping_add(slot * CHUNK_BYTES), data)?;
+            if twins != 0 {
+                let place = self.twin(slot).unwrap_or(std::ptr::from_ref(&own.bounce) as usize);
+                // SAFETY: either holds a chunk. The twin's last copy has ended, and the other serves only this call.
+                let place = unsafe { std::slice::from_raw_parts_mut(place as *mut u8, length) };
+                area.door.read(twins.wrapping_add(slot * CHUNK_BYTES), place)?;
                 stats::PULLED_BYTES.add(length);
+                data = place;
             }
             self.upload(slot, &data[..length.min(to.bytes().saturating_sub(self.bytes))], to)?;
             (self.started, self.bytes) = (self.started + 1, self.bytes + length);
@@ -191,7 +202,8 @@ impl Flow {
             self.upload(0, &data[..data.len().min(to.bytes())], to)?;
             self.started = 1;
         }
-        self.has_next_ended()
+        self.ended = self.has_next_ended()?.into();
+        Ok(self.ended == 1)
     }
 
     fn upload(&self, slot: usize, data: &[u8], to: &Buffer) -> Result<()> {

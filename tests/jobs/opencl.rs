@@ -31,7 +31,7 @@ fn long_messages_are_staged_and_pipelined() {
 fn later_messages_are_pulled_from_the_senders_pinned_memory() {
     needs_opencl!();
     let job = Job::new("routes", &["large_messages", "large_messages", "large_message_to_host"]).on_opencl("");
-    job.clone().run().each_has("pulled_bytes", 4 * MIB..).said_nothing();
+    job.clone().run().each_has("pulled_bytes", 8 * MIB..).said_nothing();
     job.param("staging_pull", 0).run().each_has("pulled_bytes", ..=0).each_has("pipelined_bytes", 16 * MIB..);
 }
 

@@ -100,7 +100,9 @@ fn without_cuda_caches(mpi: &OpenMpi, arguments: &[OsString], variables: &Enviro
     let ours = variables.iter().find(|(name, _)| *name == format!("{ENVIRONMENT_PREFIX}btl"));
     let btls = layers[0].get("btl").or(layers[1].get("btl")).or(ours.map(|(_, btls)| btls.as_str()))?.trim();
     let is_needed = btls.is_empty() || btls.starts_with('^') != btls.contains("smcuda");
-    let is_chosen = layers.iter().any(|settings| settings.get("rcache").is_some());
+    // 6.0's smsc/accelerator, which runs only if it is given a priority, uses them too.
+    let sets = |name| layers.iter().any(|settings| settings.get(name).is_some());
+    let is_chosen = sets("rcache") || sets("smsc_accelerator_priority");
     (!is_needed && !is_chosen).then(|| (format!("{ENVIRONMENT_PREFIX}rcache"), "^gpusm,rgpusm".into()))
 }
 

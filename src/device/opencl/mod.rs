@@ -122,6 +122,7 @@ impl OpenCl {
         }
         // What follows is all that can be done about a failure.
         sites.iter().for_each(|site| drop(site.finish_all()));
+        sites.iter().for_each(|site| site.aliases.clear());
         let ranges = self.ranges.write().take_all(|range| range.site.context == context);
         for range in ranges.iter().filter(|range| range.kind == Kind::Own) {
             // SAFETY: ferry allocated it, and its queues are idle.

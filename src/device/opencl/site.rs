@@ -141,7 +141,6 @@ impl Site {
             let _ = self.plain_queue().and_then(|queue| queue.enqueue(unmap).and_then(|()| queue.finish()));
             let _ = call!(self.api, clReleaseMemObject(buffer));
         }
-        self.aliases.clear();
         self.kernels.clear();
         self.programs.lock().drain(..).for_each(|program| drop(call!(self.api, clReleaseProgram(program))));
         self.queues.clear();
