@@ -85,6 +85,9 @@ pub struct Belts {
     idle: Vec<Box<Belt>>,
     lent: usize,
     has_failed: bool,
+    /// Further receives then wait for the next poll, in which earlier ones give their belts back. A burst would otherwise
+    /// use them all up, and go on with blocking copies.
+    pub has_lent_in_this_poll: bool,
 }
 
 impl Belts {
@@ -98,6 +101,7 @@ impl Belts {
             None => self.make(gpu)?,
         };
         self.lent += 1;
+        self.has_lent_in_this_poll = true;
         Some(belt)
     }
 

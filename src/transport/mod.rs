@@ -86,6 +86,7 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
 
     /// Returns whether anything moved.
     pub fn progress(&mut self, sent: &mut Outcomes<SendRequest>, received: &mut Outcomes<ReceiveRequest>) -> bool {
+        self.node.belts.has_lent_in_this_poll = false;
         let has_received = self.receiving.poll(|&mut key| {
             if received.is_full() {
                 return Step::Waiting;

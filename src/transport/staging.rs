@@ -163,7 +163,9 @@ impl Flow {
         to: &Buffer,
     ) -> Result<bool> {
         let ((area, own), before) = (areas, (self.started, self.ended));
-        if self.started < lane.filled.load(Acquire) && self.started - self.ended < CHUNKS_PER_LANE {
+        let has_room =
+            if self.started == 0 { !belts.has_lent_in_this_poll } else { self.started - self.ended < CHUNKS_PER_LANE };
+        if has_room && self.started < lane.filled.load(Acquire) {
             let (slot, twins) = (self.started % CHUNKS_PER_LANE, lane.twins.load(Relaxed));
             let (chunks, length) = (area.lanes.get(lane.index.load(Relaxed)), lane.lengths[slot].load(Relaxed));
             // SAFETY: the sender has filled this chunk, and waits for `emptied`.
@@ -197,7 +199,7 @@ impl Flow {
     /// The receiver's step for a parked message, which returns whether it has arrived. Where every small message is
     /// parked, the uploads of several overlap.
     pub fn unpark(&mut self, belts: &mut Belts, data: &[u8], to: &Buffer) -> Result<bool> {
-        if self.started == 0 {
+        if self.started == 0 && !belts.has_lent_in_this_poll {
             self.belt = belts.take(to, 0);
             self.upload(0, &data[..data.len().min(to.bytes())], to)?;
             self.started = 1;
