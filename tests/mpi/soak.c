@@ -131,7 +131,9 @@ static void apply_to_model(player *p, const operation *o) {
 /* Its length varies, so that the runtime gives out both old addresses and new ones. */
 static void renew_arena(player *p, memory_kind kind) {
     if (p->arenas[kind]) release(kind, p->arenas[kind]);
-    p->arenas[kind] = allocate(kind, 2 * HALF * sizeof(word) + below(p, 3) * MIB);
+    /* The driver keeps caches of these two, which count as taken on the device. */
+    const bool is_replaced = (kind == MANAGED || kind == POOL) && setting("FERRY_TEST_PLAIN_MEMORY", 0);
+    p->arenas[kind] = allocate(is_replaced ? DEVICE : kind, 2 * HALF * sizeof(word) + below(p, 3) * MIB);
     upload(p->arenas[kind] + HALF, p->models[kind], HALF * sizeof(word));
 }
 

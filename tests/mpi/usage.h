@@ -31,6 +31,8 @@ static inline void keep_house(void) {
 
 static inline long device_bytes_taken(void) {
     size_t available, total;
+    /* A pool gives freed memory back only at a synchronise. */
+    GPU(DeviceSynchronize);
     MPI_Barrier(WORLD);
     GPU(MemGetInfo, &available, &total);
     MPI_Barrier(WORLD);
