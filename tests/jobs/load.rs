@@ -4,10 +4,14 @@ use crate::harness::{Job, MIB, real_runtime};
 
 const KIB: i64 = 1 << 10;
 
+fn soak() -> Job {
+    // Two threads that make windows at once crash osc/ucx.
+    Job::new("soak", &["soak"]).ranks(4).mca("osc", "^ucx")
+}
+
 #[test]
 fn a_short_soak_is_right_and_flat() {
-    // Two threads that make windows at once crash osc/ucx.
-    let outcome = Job::new("soak", &["soak"]).ranks(4).mca("osc", "^ucx").run();
+    let outcome = soak().run();
     outcome.said_nothing().printed("operations", 16_000..).printed("growth_descriptors", ..=0);
     for key in ["ipc_bytes", "staged_bytes", "packed_bytes"] {
         outcome.each_has(key, MIB..);
@@ -16,6 +20,24 @@ fn a_short_soak_is_right_and_flat() {
     // Other tests use a real GPU meanwhile.
     if real_runtime().is_none() {
         outcome.printed("growth_device", ..=0).printed("growth_heap", ..2048 * KIB);
+    }
+}
+
+/// These take memory on a real GPU, which the emulator does not count.
+#[test]
+fn a_soak_makes_no_stream_event_or_module_for_each_thread_or_window() {
+    emulator_only!();
+    const MOST_BELTS: u64 = 12;
+    // That is 48 threads, and more windows.
+    let outcome = soak().env("FERRY_TEST_OPERATIONS", 48_000).emulator("TRACE", "counts").run();
+    outcome
+        .each_called("hipStreamCreateWithPriority", 1..=4 + MOST_BELTS)
+        .each_called("hipEventCreateWithFlags", ..=3 * MOST_BELTS)
+        .each_called("hipModuleLoadData", 1..=3)
+        .each_called("hipHostRegister", 1..=2 * 4);
+    for rank in 0..4 {
+        // Each peer keeps two allocations for good: its tables of layouts, and its scratch for accumulates.
+        outcome.rank_has(rank, "ipc_closes", outcome.stat(rank, "ipc_opens") - 2 * 3..);
     }
 }
 

@@ -39,8 +39,7 @@ fn compute_units_make_masked_streams_on_hip() {
     let job = job().param("compute_units", 2).emulator("TRACE", "counts");
     let outcome = job.clone().run();
     outcome.each_has("ipc_bytes", MIB..).said_nothing();
-    assert!(outcome.stderr.contains("hipExtStreamCreateWithCUMask="), "{outcome}");
-    assert!(!outcome.stderr.contains("hipStreamCreateWithPriority="), "{outcome}");
+    outcome.each_called("hipExtStreamCreateWithCUMask", 1..).each_called("hipStreamCreateWithPriority", ..=0);
     job.emulator("FAIL", "hipExtStreamCreateWithCUMask").run().each_has("ipc_bytes", MIB..);
 }
 

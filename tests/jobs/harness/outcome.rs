@@ -5,6 +5,7 @@ use std::ops::RangeBounds;
 use std::process::{Command, ExitStatus};
 
 const STATS_PREFIX: &str = "ferry: rank=";
+const COUNTS_PREFIX: &str = "ferry-emulator: rank=";
 
 pub struct Outcome {
     pub status: ExitStatus,
@@ -23,15 +24,31 @@ impl Outcome {
         Self { status: output.status, stdout, stderr, ranks, command: format!("{command:?}") }
     }
 
+    /// A value on the one line of stderr that a rank starts with `prefix`.
+    #[track_caller]
+    fn reported(&self, prefix: &str, rank: usize, key: &str) -> Option<u64> {
+        let start = format!("{prefix}{rank} ");
+        let lines: Vec<_> = self.stderr.lines().filter_map(|line| line.strip_prefix(&start)).collect();
+        let [line] = lines[..] else { panic!("{} lines start with {start:?}\n{self}", lines.len()) };
+        line.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
+    }
+
     /// A value on one rank's stats line.
     #[track_caller]
     pub fn stat(&self, rank: usize, key: &str) -> u64 {
-        let start = format!("{STATS_PREFIX}{rank} ");
-        let lines: Vec<_> = self.stderr.lines().filter_map(|line| line.strip_prefix(&start)).collect();
-        let [line] = lines[..] else { panic!("rank {rank} printed {} stats lines\n{self}", lines.len()) };
-        let value = line.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok());
+        let value = self.reported(STATS_PREFIX, rank, key);
         let Some(value) = value else { panic!("rank {rank} has no number for {key}\n{self}") };
         value
+    }
+
+    /// Asserts how often every rank called a function of the emulator, which must have `TRACE=counts`.
+    #[track_caller]
+    pub fn each_called(&self, function: &str, range: impl RangeBounds<u64> + Debug) -> &Self {
+        for rank in 0..self.ranks {
+            let calls = self.reported(COUNTS_PREFIX, rank, function).unwrap_or(0);
+            assert!(range.contains(&calls), "rank {rank} called {function} {calls} times, outside {range:?}\n{self}");
+        }
+        self
     }
 
     /// Asserts the range of a value on one rank.
