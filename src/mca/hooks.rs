@@ -109,7 +109,31 @@ pub unsafe fn with_host_data(
     }
 }
 
+/// Apart from `examine_inline`, so that a short host message costs a few tests and a jump.
 unsafe extern "C" fn send_inline<const BTL: usize>(
+    module: *mut Module,
+    endpoint: Endpoint,
+    convertor: *mut Convertor,
+    header: *const u8,
+    header_bytes: usize,
+    data_bytes: usize,
+    order: u8,
+    flags: u32,
+    tag: u8,
+    descriptor: *mut *mut Descriptor,
+) -> c_int {
+    // SAFETY: a convertor comes with any data, and the arguments are the entry's own.
+    unsafe {
+        let is_on_device = || data_bytes > 0 && (*convertor).is_on_device();
+        let concerns_ferry =
+            tag == TAG_ACK || (device::has_met_a_buffer() && (BTL == SELF || !backlog::is_empty() || is_on_device()));
+        let entry = if concerns_ferry { examine_inline::<BTL> } else { stock::<BTL>().send_inline };
+        entry(module, endpoint, convertor, header, header_bytes, data_bytes, order, flags, tag, descriptor)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn examine_inline<const BTL: usize>(
     module: *mut Module,
     endpoint: Endpoint,
     convertor: *mut Convertor,
