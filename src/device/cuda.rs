@@ -190,7 +190,9 @@ impl Vendor for Cuda {
     fn classify(&self, address: usize) -> Option<(i32, bool)> {
         let [memory_type, managed, ordinal] =
             self.ask([POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL], address)?;
-        (memory_type == MEMORY_DEVICE || managed != 0).then_some((ordinal as i32, managed != 0))
+        // A load wider than the driver's store would wait for all earlier stores, those of the last message among them.
+        let (memory_type, is_managed) = (u64::from(memory_type as u8), managed as u8 != 0);
+        (memory_type == MEMORY_DEVICE || is_managed).then_some((ordinal as i32, is_managed))
     }
 
     fn make_copies_synchronous(&self, allocation: &Allocation) {
