@@ -140,11 +140,15 @@ impl Shape {
             is_host
         };
         let Shape { input, output, .. } = *self;
+        let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
         if self.call.kind.reduces() {
-            let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
-            input.is_none_or(&mut is_host) && output.is_none_or(is_host)
-        } else {
-            input.or(output).is_none_or(is_host)
+            return input.is_none_or(&mut is_host) && output.is_none_or(is_host);
         }
+        let is_first_on_host = input.or(output).is_none_or(&mut is_host);
+        if let (true, Some(_), Some(output)) = (is_first_on_host, input, output) {
+            // Only for `known`: the stock collective would ask about it for each peer.
+            is_host(output);
+        }
+        is_first_on_host
     }
 }

@@ -170,3 +170,10 @@ fn derived_types_are_copied_by_kernel() {
         job.clone().ranks(ranks).run().each_has("packed_bytes", MIB..).said_nothing();
     }
 }
+
+#[test]
+fn the_runtime_is_asked_once_about_each_host_buffer_of_a_collective() {
+    emulator_only!();
+    let outcome = expect_routes(movement(&["host_blocks"]).ranks(4).emulator("TRACE", "counts"), 0, 0);
+    outcome.each_called("hipPointerGetAttributes", 2000..2100);
+}
