@@ -72,13 +72,19 @@ extern "C" fn progress() -> c_int {
     // A count lost between threads does no harm.
     let calls = CALLS.load(Relaxed).wrapping_add(1);
     CALLS.store(calls, Relaxed);
-    let is_housekeeping_turn = calls.is_multiple_of(CALLS_PER_LOOK_AT_CLOCK) && is_housekeeping_due();
+    let looks_at_clock = calls.is_multiple_of(CALLS_PER_LOOK_AT_CLOCK);
+    if looks_at_clock || HAS_WORK.load(Relaxed) || !backlog::is_empty() { attend(looks_at_clock) } else { 0 }
+}
+
+/// Out of line, so that an idle call saves no registers.
+#[inline(never)]
+fn attend(looks_at_clock: bool) -> c_int {
+    let is_housekeeping_turn = looks_at_clock && is_housekeeping_due();
     let has_sent = !backlog::is_empty() && guard_or_abort(backlog::send_queued);
     let has_work = HAS_WORK.load(Relaxed) || is_housekeeping_turn;
     ((has_work && guard_or_abort(|| advance(is_housekeeping_turn))) || has_sent).into()
 }
 
-#[inline(never)]
 fn is_housekeeping_due() -> bool {
     static DUE_AT: AtomicU64 = AtomicU64::new(0);
     let time = transport::now();
