@@ -79,11 +79,14 @@ impl Cuda {
     /// As `query`, for a question that decides whether the CPU will touch the address.
     #[inline]
     fn ask<const N: usize>(&self, attributes: [c_int; N], address: usize) -> Option<[u64; N]> {
-        let answer = self.query(attributes, address);
-        if let Some(status) = answer.err().filter(|status| !NOT_MINE.contains(status)) {
+        self.query(attributes, address).map_err(|status| self.check_refusal(status, address)).ok()
+    }
+
+    #[inline(never)]
+    fn check_refusal(&self, status: c_int, address: usize) {
+        if !NOT_MINE.contains(&status) {
             require_host_memory(address, &self.failure(self.api.pointer_attributes.name, status));
         }
-        answer.ok()
     }
 
     fn is_primary_active(&self, ordinal: i32) -> bool {

@@ -136,23 +136,29 @@ pub fn has_no_runtime() -> bool {
     FINDING.load(Ordering::Relaxed) == NO_RUNTIME && loaded::has_not_changed()
 }
 
+/// Whether an address is the host's, as far as that shows without asking a runtime.
 #[inline(always)]
-fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
-    if has_no_runtime() || address == 0 { None } else { ask_runtimes(address, question) }
+pub fn is_plainly_host(address: usize) -> bool {
+    has_no_runtime() || address == 0 || known_host::contains(address)
 }
 
-#[inline(never)]
-fn ask_runtimes<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
-    if known_host::contains(address) {
+#[inline(always)]
+fn ask<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
+    if is_plainly_host(address) {
         return None;
     }
     match IN_USE.get() {
         Some(runtime) => question(*runtime),
-        None => candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))).or_else(|| {
-            UNUSABLE.get().inspect(|error| require_host_memory(address, error));
-            None
-        }),
+        None => ask_candidates(address, question),
     }
+}
+
+#[inline(never)]
+fn ask_candidates<Answer>(address: usize, question: impl Fn(&dyn Runtime) -> Option<Answer>) -> Option<Answer> {
+    candidates().find_map(|runtime| question(runtime).inspect(|_| _ = settle_on(runtime))).or_else(|| {
+        UNUSABLE.get().inspect(|error| require_host_memory(address, error));
+        None
+    })
 }
 
 /// The device allocation around an address, or `None` for host memory.

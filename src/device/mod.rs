@@ -26,7 +26,8 @@ mod unanswered;
 
 pub use board::{Board, Line, Mark, Status};
 pub use discover::{
-    adopt, any_runtime, classify, expected_backend, has_met_a_buffer, has_no_runtime, load, locate, runtime,
+    adopt, any_runtime, classify, expected_backend, has_met_a_buffer, has_no_runtime, is_plainly_host, load, locate,
+    runtime,
 };
 pub use gpu::Gpu;
 pub use known_host::KnownHost;

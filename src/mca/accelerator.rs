@@ -120,14 +120,14 @@ pub fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
 /// but zero to mean a device.
 extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
     let (Some(ordinal), Some(flags)) = (ordinal, flags) else { return ERR_BAD_PARAM };
-    if device::has_no_runtime() {
+    if device::is_plainly_host(address) {
         (*ordinal, *flags) = (NO_DEVICE_ID, 0);
         return 0;
     }
     describe_address(address, ordinal, flags)
 }
 
-/// Out of line, so that a process with no GPU runtime saves no registers for it.
+/// Out of line, so that the quick answer saves no registers.
 #[inline(never)]
 fn describe_address(address: usize, ordinal: &mut c_int, flags: &mut u64) -> c_int {
     guard(ERROR, || {
