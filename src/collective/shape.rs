@@ -46,6 +46,17 @@ impl Elements {
         // SAFETY: as above.
         unsafe { self.datatype.is_plain() }
     }
+
+    /// `known` must be dropped within the call.
+    #[inline(always)]
+    pub fn is_on_host(&self, known: &mut KnownHost) -> bool {
+        let is_host = device::classify(self.start()).is_none();
+        if is_host && self.is_contiguous() {
+            // SAFETY: the buffer is the call's, and `known` does not outlive that.
+            unsafe { known.add(self.start(), self.bytes()) };
+        }
+        is_host
+    }
 }
 
 /// A buffer that is not significant on this rank is `None`.
@@ -131,14 +142,7 @@ impl Shape {
     /// dropped within the call.
     #[inline(always)]
     pub fn is_for_stock(&self, known: &mut KnownHost) -> bool {
-        let mut is_host = |buffer: Elements| {
-            let is_host = device::classify(buffer.start()).is_none();
-            if is_host && buffer.is_contiguous() {
-                // SAFETY: the buffer is the call's, and `known` does not outlive that.
-                unsafe { known.add(buffer.start(), buffer.bytes()) };
-            }
-            is_host
-        };
+        let mut is_host = |buffer: Elements| buffer.is_on_host(known);
         let Shape { input, output, .. } = *self;
         let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
         if self.call.kind.reduces() {

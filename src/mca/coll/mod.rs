@@ -64,11 +64,10 @@ struct Entries;
 
 impl Handler for Entries {
     #[inline(always)]
-    unsafe fn handle(module: *mut Object, arguments: impl FnOnce() -> (Call, Form)) -> c_int {
+    unsafe fn handle(module: *mut Object, arguments: impl Fn() -> (Call, Form)) -> c_int {
         guard_or_abort(|| {
-            let (call, form) = arguments();
             // SAFETY: the caller's promise. The communicator keeps the module alive.
-            unsafe { MODULE.value(module).and_then(OnceLock::get).expect("the module is enabled").handle(&call, form) }
+            unsafe { MODULE.value(module).and_then(OnceLock::get).expect("the module is enabled").handle(arguments) }
         })
     }
 }

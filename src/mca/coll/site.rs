@@ -62,12 +62,25 @@ impl Site {
     /// # Safety
     /// The call is valid, on this site's communicator, which keeps the site alive.
     #[inline(always)]
-    pub unsafe fn handle(&'static self, call: &Call, form: Form) -> c_int {
+    pub unsafe fn handle(&'static self, arguments: impl Fn() -> (Call, Form)) -> c_int {
+        let ((call, form), mut known) = (arguments(), KnownHost::default());
+        let has_passed = match device::has_no_runtime() {
+            true => self.pass_without_runtime(&call, form),
+            false => self.pass_plain_data(&call, form, &mut known),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { if has_passed { self.stock.call(&call, form) } else { self.route(arguments) } }
+    }
+
+    /// Out of line, so that a call which passes at once is never written to memory.
+    ///
+    /// # Safety
+    /// As for `handle`.
+    #[inline(never)]
+    unsafe fn route(&'static self, arguments: impl Fn() -> (Call, Form)) -> c_int {
+        let (ref call, form) = arguments();
         // SAFETY: the caller's promise.
         unsafe {
-            if device::has_no_runtime() && self.pass_at_once(call, form) {
-                return self.stock.call(call, form);
-            }
             let group = if call.kind == Kind::ReduceLocal {
                 &Group::ALONE
             } else {
@@ -87,9 +100,28 @@ impl Site {
         }
     }
 
-    /// Does for the usual call on host buffers what `serve` would, without working out its shape.
+    /// Does what `route` would for the calls that are as short as one message, and so would feel its cost.
     #[inline(always)]
-    fn pass_at_once(&self, call: &Call, form: Form) -> bool {
+    fn pass_plain_data(&self, call: &Call, form: Form, known: &mut KnownHost) -> bool {
+        let buffer = Elements { address: call.receive, count: call.count, datatype: call.datatype };
+        match (call.kind, form) {
+            (Kind::Bcast, Form::Blocking) => {
+                let Some(lane) = self.blocking_lane.get() else { return false };
+                buffer.is_contiguous() && buffer.bytes() > 0 && buffer.is_on_host(known) && lane.try_pass()
+            }
+            (kind, _) if kind.has_direct_route() || kind == Kind::Alltoallw => false,
+            // Within one group, at least one of the two types is significant, and so valid.
+            _ => {
+                call.send_type == call.datatype
+                    && self.group.get().is_some_and(|group| !group.is_inter)
+                    && buffer.is_contiguous()
+            }
+        }
+    }
+
+    /// Does for the usual call what `route` would, without working out its shape.
+    #[inline(always)]
+    fn pass_without_runtime(&self, call: &Call, form: Form) -> bool {
         let kind = call.kind;
         if !kind.has_direct_route() {
             return true;

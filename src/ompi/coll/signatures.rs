@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use std::mem::transmute;
 
 /// An `int` in 5.0, which takes the low half of a word, and a `size_t` in 6.0.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 struct Count(usize);
 
@@ -88,7 +89,7 @@ pub trait Handler {
     ///
     /// # Safety
     /// The arguments are those of a valid MPI call, and `module` is one of ferry's.
-    unsafe fn handle(module: *mut Object, arguments: impl FnOnce() -> (Call, Form)) -> c_int;
+    unsafe fn handle(module: *mut Object, arguments: impl Fn() -> (Call, Form)) -> c_int;
 }
 
 /// Each row names the fields of `Call` that come before the communicator.
@@ -201,7 +202,7 @@ unsafe extern "C" fn reduce_local<H: Handler>(
     op: usize,
     module: *mut Object,
 ) -> c_int {
-    let call = || Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
+    let call = move || Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
     // SAFETY: Open MPI has checked the call.
-    unsafe { H::handle(module, || (call(), Form::Blocking)) }
+    unsafe { H::handle(module, move || (call(), Form::Blocking)) }
 }
