@@ -1,6 +1,6 @@
 //! The hooks on the `sm` and `self` BTLs. Host data passes straight through.
 //!
-//! A device send leaves as a rendezvous header without data, in which a token stands for the send request. ob1 matches
+//! A device send leaves as a rendezvous header, in which a token stands for the send request. ob1 matches
 //! it like any other and answers with an ACK that names the receive. That ACK is caught before it leaves the receiver,
 //! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
 
@@ -10,6 +10,7 @@ use crate::ompi::Ompi;
 use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
+use crate::transport::Offer;
 use crate::{device, explain};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
@@ -42,6 +43,7 @@ impl Installed {
             modules[0].inspect(|module| install::<0>(&mut (**module).data_path));
             modules[1].inspect(|module| install::<1>(&mut (**module).data_path));
             super::pml::wrap_once_selected(ompi);
+            messages::acks::watch(ompi);
             super::network::install(ompi);
         }
         Some(Installed(modules))
@@ -125,8 +127,9 @@ unsafe extern "C" fn send_inline<const BTL: usize>(
     // SAFETY: a convertor comes with any data, and the arguments are the entry's own.
     unsafe {
         let is_on_device = || data_bytes > 0 && (*convertor).is_on_device();
-        let concerns_ferry =
-            tag == TAG_ACK || (device::has_met_a_buffer() && (BTL == SELF || !backlog::is_empty() || is_on_device()));
+        let concerns_ferry = tag == TAG_ACK
+            || !descriptor.is_null()
+            || (device::has_met_a_buffer() && (BTL == SELF || !backlog::is_empty() || is_on_device()));
         let entry = if concerns_ferry { examine_inline::<BTL> } else { stock::<BTL>().send_inline };
         entry(module, endpoint, convertor, header, header_bytes, data_bytes, order, flags, tag, descriptor)
     }
@@ -155,31 +158,25 @@ unsafe extern "C" fn examine_inline<const BTL: usize>(
         if tag == TAG_ACK && guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) {
             return SUCCESS;
         }
-        if backlog::holds_up(endpoint) {
-            // As `sm` answers while it has a backlog of its own.
+        let status = if backlog::holds_up(endpoint) {
             descriptor.as_mut().into_iter().for_each(|descriptor| *descriptor = ptr::null_mut());
-            return ERR_OUT_OF_RESOURCE;
-        }
-        if tag == TAG_MATCH
+            ERR_OUT_OF_RESOURCE
+        } else if tag == TAG_MATCH
             && must_copy_behind_header::<BTL>(convertor, data_bytes)
             && let Some(whole) =
                 with_host_data(module, endpoint, convertor, order, header_bytes, data_bytes, flags | FLAG_BTL_OWNS)
         {
             (*(*whole).segments).address.copy_from(header, header_bytes);
-            return (stock::<BTL>().send)(module, endpoint, whole, tag).min(SUCCESS);
+            (stock::<BTL>().send)(module, endpoint, whole, tag).min(SUCCESS)
+        } else {
+            let stock = stock::<BTL>().send_inline;
+            stock(module, endpoint, convertor, header, header_bytes, data_bytes, order, flags, tag, descriptor)
+        };
+        // Without a descriptor ob1 would keep the send on its own list, where the backlog overtakes it.
+        if let Some(refused) = descriptor.as_mut().filter(|given| status == ERR_OUT_OF_RESOURCE && given.is_null()) {
+            *refused = ((*module).allocate)(module, endpoint, order, header_bytes + data_bytes, flags);
         }
-        (stock::<BTL>().send_inline)(
-            module,
-            endpoint,
-            convertor,
-            header,
-            header_bytes,
-            data_bytes,
-            order,
-            flags,
-            tag,
-            descriptor,
-        )
+        status
     }
 }
 
@@ -212,6 +209,9 @@ unsafe extern "C" fn prepare_source<const BTL: usize>(
                 data_bytes,
                 flags,
             );
+        }
+        if BTL != SELF && !backlog::has_room(module, endpoint) {
+            return ptr::null_mut();
         }
         if header_bytes == RENDEZVOUS_BYTES {
             *data_bytes = 0;
@@ -288,7 +288,7 @@ unsafe fn send_from_device(
     // SAFETY: the request is live, and only this thread knows of it until the offer.
     let bytes = unsafe { (*request).bytes() };
     // SAFETY: as above.
-    let Some(token) = (unsafe {
+    let Some(Offer { token, enclosed }) = (unsafe {
         messages::offer(HeldSend { module, endpoint, request, callback, context: first.context, is_eager })
     }) else {
         // SAFETY: `prepare_source` left room for the data of an eager send. A rendezvous is valid without any.
@@ -309,7 +309,7 @@ unsafe fn send_from_device(
         let RendezvousHeader { envelope, .. } = segment.address.cast::<RendezvousHeader>().read_unaligned();
         ((*module).free)(module, descriptor);
         let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: token.0 };
-        Link { stock, module, endpoint }.send(Outgoing::Offer(header));
+        Link { stock, module, endpoint }.send(Outgoing::Offer(header, enclosed));
     }
     SUCCESS
 }

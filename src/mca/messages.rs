@@ -4,14 +4,14 @@ use super::{guard_or_abort, stand_in};
 use crate::device::Error;
 use crate::ompi::btl::Module;
 use crate::ompi::ob1::*;
-use crate::transport::{self, Buffer, DeviceAddress, Node, Outcomes, Packer, Place, Token};
+use crate::transport::{self, Buffer, DeviceAddress, Node, Offer, Outcomes, Packer, Place, Token};
 use crate::{ompi, stats, warn};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+pub mod acks;
 pub mod backlog;
-mod declined;
 
 type Transport = transport::Transport<HeldSend, MatchedReceive>;
 
@@ -55,11 +55,6 @@ pub fn lend_node(work: &mut dyn FnMut(&mut Node)) {
     with_transport(|transport| work(&mut transport.node));
 }
 
-/// Has the ACKs that reach this rank shown to ferry first.
-pub fn watch_acks() {
-    ompi::get().into_iter().for_each(declined::watch);
-}
-
 pub fn shut_down() {
     backlog::discard();
     if let Some((_transport, ompi)) = TRANSPORT.lock().take().zip(ompi::get()) {
@@ -93,7 +88,6 @@ fn is_housekeeping_due() -> bool {
 
 fn advance(is_housekeeping_turn: bool) -> bool {
     let Some(ompi) = ompi::get() else { return false };
-    declined::watch(ompi);
     let (mut sent, mut received) = (Outcomes::new(), Outcomes::new());
     let has_moved = {
         // The thread that holds the lock makes progress for all.
@@ -111,9 +105,6 @@ fn advance(is_housekeeping_turn: bool) -> bool {
     unsafe {
         received.iter().for_each(|(receive, succeeded)| ompi.complete_receive(receive, *succeeded));
         sent.iter().for_each(|(send, succeeded)| ompi.complete_send(send, *succeeded));
-    }
-    if is_housekeeping_turn {
-        declined::send_waiting();
     }
     has_moved || !sent.is_empty()
 }
@@ -171,12 +162,11 @@ unsafe fn device_buffer(start: usize, bytes: usize) -> Option<Buffer> {
 ///
 /// # Safety
 /// The request is live, and nothing else will complete it.
-pub unsafe fn offer(send: HeldSend) -> Option<Token> {
+pub unsafe fn offer(send: HeldSend) -> Option<Offer> {
     // SAFETY: the caller's promise.
     if send.is_eager && unsafe { &*send.request }.may_be_overtaken() {
         return None;
     }
-    declined::watch(ompi::get()?);
     // SAFETY: the caller's promise.
     let buffer = unsafe { buffer_of(send.request, pack_next) };
     with_transport(|transport| transport.offer(send, buffer, send.endpoint.0, send.is_eager))?
@@ -190,6 +180,10 @@ pub unsafe fn offer(send: HeldSend) -> Option<Token> {
 pub unsafe fn accept(module: *mut Module, ack: &AckHeader) -> bool {
     let request = ack.receive_request;
     let Some(token) = Token::recognize(ack.send_request).filter(|_| !request.is_null()) else { return false };
+    if ack.offset > 0 {
+        // ob1 has the data from the offer itself, and may have completed the request already.
+        return with_transport(|transport| transport.acknowledge(token)).unwrap_or(false);
+    }
     // SAFETY: ob1 has matched the request, and waits for its data.
     let buffer = unsafe { buffer_of(request, unpack_next) };
     let receive = |message_bytes| MatchedReceive { module, request, message_bytes };

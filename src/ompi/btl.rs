@@ -53,6 +53,16 @@ pub struct Trigger {
     pub callback_data: usize,
 }
 
+pub type SubscribeFn = unsafe extern "C" fn(u8, Option<ReceiveCallback>, usize) -> c_int;
+
+/// The front of the BML's module, through which ob1 reaches the BTLs.
+#[repr(C)]
+pub struct Bml {
+    component_and_set_up: [usize; 7],
+    /// Sets the `Trigger` of a tag.
+    pub subscribe: SubscribeFn,
+}
+
 pub type PrepareFn =
     unsafe extern "C" fn(*mut Module, Endpoint, *mut Convertor, u8, usize, &mut usize, u32) -> *mut Descriptor;
 pub type RegisterFn = unsafe extern "C" fn(*mut Module, Endpoint, usize, usize, u32) -> usize;
@@ -110,10 +120,16 @@ pub struct Module {
 }
 
 impl Module {
+    pub const EAGER_BYTES_WORD: usize = 0;
     pub const FRAGMENT_BYTES_WORD: usize = 2;
     /// The flags are its high half.
     pub const FLAGS_WORD: usize = 7;
     pub const ACCELERATOR_RDMA: usize = 0xc00;
+
+    /// The most that the first descriptor of a message holds.
+    pub fn eager_bytes(&self) -> usize {
+        self.limits_and_set_up[Self::EAGER_BYTES_WORD]
+    }
 
     /// The most that one send carries.
     pub fn fragment_bytes(&self) -> usize {

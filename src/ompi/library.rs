@@ -2,7 +2,7 @@
 
 use super::Release;
 use super::abi::{AcceleratorModule, AcceleratorModule6, Class, List, Object};
-use super::btl::{Descriptor, Trigger};
+use super::btl::{Bml, Descriptor, Trigger};
 use super::ob1::{Convertor, RdmaFragment, Request};
 use crate::{loaded, report};
 use libloading::os::unix::Library;
@@ -65,6 +65,7 @@ symbols! {
     group_has_remote_peers "ompi_group_have_remote_peers": unsafe extern "C" fn(usize) -> bool,
     btl_modules "mca_btl_base_modules_initialized": *const List,
     triggers "mca_btl_base_active_message_trigger": *mut Trigger,
+    bml "mca_bml": *mut Bml,
     pml "mca_pml": *const usize,
     byte "ompi_mpi_byte": *const c_void,
     pack "opal_convertor_pack": Convert,

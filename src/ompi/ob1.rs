@@ -9,11 +9,8 @@ use std::ptr;
 
 pub const TAG_MATCH: u8 = 65;
 pub const TAG_RENDEZVOUS: u8 = 66;
-pub const TAG_GET: u8 = 67;
 pub const TAG_ACK: u8 = 68;
 pub const TAG_FRAGMENT: u8 = 70;
-/// Comes before any first header while the peer does not know a communicator that was made from a session.
-pub const TAG_EXTENDED: u8 = 74;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
 /// Where a communicator of 6.0 keeps its hints. 5.0 accepts this one but never acts on it.

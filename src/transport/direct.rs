@@ -103,6 +103,10 @@ impl DirectCopy {
     pub fn poll(&mut self, node: &mut Node, ticket: Use) -> Status {
         if self.watched.is_none() {
             let Some(completion) = ticket.completion() else { return Status::Pending };
+            // A rank that has left has ended the ticket first.
+            if node.find(&completion).is_none() && ticket.phase() != Phase::Running {
+                return Status::Pending;
+            }
             self.watched = node.watch(&completion);
         }
         let status = self.watched.map_or(Status::Failed, |(board, mark)| board.status(mark));

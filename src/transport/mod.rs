@@ -23,9 +23,10 @@ pub use exports::SharedAddress;
 pub use lending::{set_lender, with_node};
 pub use node::{Completion, Lease, Node, now, takes_turns};
 pub use segment::{SegmentKey, Shared};
+pub use sends::Offer;
 pub use ticket::{Posted, Token};
 
-use crate::device::{Error, Result};
+use crate::device::Error;
 use receives::Receive;
 use sends::Sends;
 use slab::Slab;
@@ -60,20 +61,25 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
         })
     }
 
-    /// Starts a send, whose token must reach the `receiver` (any number that names it). A small eager send completes
+    /// Starts a send, whose offer must reach the `receiver` (any number that names it). An eager send completes
     /// even if no receive is posted. `None` leaves the send to the caller.
-    pub fn offer(&mut self, request: SendRequest, buffer: Buffer, receiver: usize, is_eager: bool) -> Option<Token> {
+    pub fn offer(&mut self, request: SendRequest, buffer: Buffer, receiver: usize, is_eager: bool) -> Option<Offer> {
         self.sends.offer(&mut self.node, request, buffer, receiver, is_eager)
     }
 
-    /// Takes back a send that was not accepted. Returns its request unless that is complete, and the data of a send that
-    /// is complete or for which `wants_data` says so.
-    pub fn withdraw(
-        &mut self,
-        token: Token,
-        wants_data: fn(&SendRequest) -> bool,
-    ) -> Option<(Option<SendRequest>, Result<Vec<u8>>)> {
-        self.sends.withdraw(&mut self.node, token, wants_data)
+    /// While a send is held, only its receiver completes it.
+    pub fn hold(&mut self, token: Token, is_held: bool) {
+        self.sends.hold(token, is_held);
+    }
+
+    /// Takes back a send that was not accepted. Returns its request unless that is complete, and whether its data is lost.
+    pub fn withdraw(&mut self, token: Token) -> Option<(Option<SendRequest>, bool)> {
+        self.sends.withdraw(&mut self.node, token)
+    }
+
+    /// Answers an offer that has brought its data along. `false` declines it.
+    pub fn acknowledge(&mut self, token: Token) -> bool {
+        receives::acknowledge(&mut self.node, token).is_some()
     }
 
     /// Starts the receive that matches a token; `request` is given the length of the message. `false` declines it.

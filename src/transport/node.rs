@@ -7,6 +7,7 @@ use super::exports::{Exports, SharedAddress};
 use super::mappings::{Mapper, MappingKey, Mappings};
 use super::segment::{BOARDS, Segment, SegmentKey, Shared};
 use super::staging::StagingArea;
+use super::ticket::{Phase, Use};
 use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
 use crate::{explain, settings, stats, warn};
 use rustc_hash::FxHashMap;
@@ -218,14 +219,18 @@ impl Node {
         }
     }
 
-    /// Where a completion will show. `None` counts as a failure.
+    /// Where a completion will show, if that is within reach.
+    pub(super) fn find(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
+        let segment = if completion.owner == self.key { self.own } else { self.segment(completion.owner)? };
+        Some((segment.boards.get(completion.board)?, completion.mark))
+    }
+
+    /// The same, where `None` counts as a failure.
     pub fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
-        let segment = if completion.owner == self.key { Some(self.own) } else { self.segment(completion.owner) };
-        let board = segment.and_then(|segment| segment.boards.get(completion.board));
-        if board.is_none() {
+        self.find(completion).or_else(|| {
             warn!("a device message failed: a peer's shared memory is out of reach, or corrupt. Check ulimit -v.");
-        }
-        board.map(|board| (board, completion.mark))
+            None
+        })
     }
 
     pub fn status(&mut self, completion: &Completion) -> Status {
@@ -298,6 +303,18 @@ impl Node {
             self.mappings.close_freed();
         }
     }
+
+    /// Ends the tickets of the copies that this rank has issued. Their senders may look only when its boards are gone.
+    fn sign_off(&self) {
+        let tickets = self.segments.values().flatten().flat_map(|segment| Use::latest_of_each(&segment.tickets));
+        for ticket in tickets {
+            let Some(completion) = ticket.completion().filter(|completion| completion.owner == self.key) else {
+                continue;
+            };
+            let status = self.own.boards.get(completion.board).map(|board| board.status(completion.mark));
+            ticket.advance(Phase::Running, if status == Some(Status::Done) { Phase::Done } else { Phase::Failed });
+        }
+    }
 }
 
 /// Whether ranks that share this GPU should leave their work to the one that used it last.
@@ -308,6 +325,7 @@ pub fn takes_turns(gpu: &Gpu) -> bool {
 impl Drop for Node {
     fn drop(&mut self) {
         self.queues.clear();
+        self.sign_off();
         self.mappings.close_all();
         for (address, gpu) in self.pinned_areas.iter().filter_map(|(address, gpu)| Some((*address, (*gpu)?))) {
             // Nothing is left to do about a failure here.

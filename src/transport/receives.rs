@@ -13,6 +13,22 @@ use crate::device::{Gpu, Result, Status};
 use crate::{settings, stats};
 use std::sync::atomic::Ordering::Relaxed;
 
+/// Ends a ticket whose data came with its offer. `None` if the sender's segment is out of reach.
+pub fn acknowledge(node: &mut Node, token: Token) -> Option<()> {
+    let sender = node.segment(token.segment())?;
+    let ticket = Use::current(&sender.tickets[token.index()]);
+    ticket.set(Phase::Done);
+    answer(sender, token.index(), Gpu::any_in_use(), &ticket.ticket.source.get());
+    Some(())
+}
+
+/// From here on the sender polls the ticket, and may reuse it as soon as it is done.
+fn answer(sender: &Segment, index: usize, gpu: Option<&'static Gpu>, source: &SharedAddress) {
+    let has_gpu = settings::IPC.is_on() && gpu.is_some_and(|gpu| gpu.reaches(source.gpu));
+    sender.tickets[index].receiver_has_gpu.store(has_gpu, Relaxed);
+    sender.inbox.push(index, &sender.tickets[index]);
+}
+
 pub struct Receive<Request> {
     pub request: Request,
     sender: &'static Segment,
@@ -96,12 +112,9 @@ impl<Request> Receive<Request> {
         true
     }
 
-    /// From here on the sender polls the ticket, and may reuse it as soon as it is done.
     fn tell_sender(&mut self) {
         if !std::mem::replace(&mut self.has_told_sender, true) {
-            let has_gpu = settings::IPC.is_on() && self.gpu().is_some_and(|gpu| gpu.reaches(self.source.gpu));
-            self.ticket.ticket.receiver_has_gpu.store(has_gpu, Relaxed);
-            self.sender.inbox.push(self.index, self.ticket.ticket);
+            answer(self.sender, self.index, self.gpu(), &self.source);
         }
     }
 

@@ -3,12 +3,12 @@
 use super::buffer::Buffer;
 use super::direct::{DirectCopy, End};
 use super::node::{MOST_HANDED_OVER, Node, now, takes_turns};
-use super::parking::PARKED_BYTES;
+use super::parking::Parking;
 use super::staging::{Flow, LANES};
 use super::ticket::{Phase, TICKETS, Token, Use};
 use super::worklist::{Step, Worklist};
 use super::{Outcomes, report_failure};
-use crate::device::{Error, Result, Status};
+use crate::device::Status;
 use crate::{settings, stats};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -16,8 +16,17 @@ use std::collections::VecDeque;
 /// A rank that has been away from its messages for this many microseconds has probably run a kernel.
 const ABSENCE_US: u64 = 50;
 
+/// What must reach the receiver of a send.
+pub struct Offer {
+    pub token: Token,
+    /// The data of an eager send to a rank that has yet to attach this one's segment, which may be gone by then.
+    pub enclosed: Vec<u8>,
+}
+
 #[derive(Default)]
 struct Receiver {
+    /// It has attached this rank's segment.
+    has_answered: bool,
     /// It has shown that it can fetch a message while this rank is outside MPI.
     has_gpu: bool,
     /// It cannot reach this rank's segment, or has no ferry.
@@ -33,6 +42,8 @@ struct Send<Request> {
     buffer: Buffer,
     receiver: usize,
     is_parked: bool,
+    /// Its offer has not left yet, so it does not complete by being parked.
+    is_held: bool,
     direct: DirectCopy,
     lane: Option<usize>,
     flow: Flow,
@@ -47,8 +58,8 @@ pub struct Sends<Request> {
     eager: VecDeque<(usize, Use)>,
     /// When the first of `eager` was first seen waiting.
     waiting_since: Option<u64>,
-    /// Parked, and not yet reported.
-    completed: Vec<(Request, bool)>,
+    /// Tickets that may have a parked send to report.
+    newly_parked: Vec<usize>,
     newly_matched: Vec<usize>,
     matched: Worklist<usize>,
     free_lanes: Vec<usize>,
@@ -63,7 +74,7 @@ impl<Request> Default for Sends<Request> {
             receivers: FxHashMap::default(),
             eager: VecDeque::new(),
             waiting_since: None,
-            completed: Vec::new(),
+            newly_parked: Vec::new(),
             newly_matched: Vec::new(),
             matched: Worklist::default(),
             free_lanes: (0..LANES).collect(),
@@ -74,7 +85,7 @@ impl<Request> Default for Sends<Request> {
 
 impl<Request: Copy> Sends<Request> {
     pub fn is_empty(&self) -> bool {
-        self.vacant.len() == self.pending.len() && self.completed.is_empty()
+        self.vacant.len() == self.pending.len()
     }
 
     pub fn has_matched(&self) -> bool {
@@ -92,9 +103,10 @@ impl<Request: Copy> Sends<Request> {
         buffer: Buffer,
         receiver: usize,
         is_eager: bool,
-    ) -> Option<Token> {
-        let &mut Receiver { has_gpu, has_declined, .. } = self.receivers.entry(receiver).or_default();
-        if has_declined || (self.vacant.is_empty() && self.pending.len() == TICKETS) {
+    ) -> Option<Offer> {
+        let &mut Receiver { has_answered, has_gpu, has_declined, .. } = self.receivers.entry(receiver).or_default();
+        let next = self.vacant.last().copied().unwrap_or(self.pending.len());
+        if has_declined || next == TICKETS || (is_eager && buffer.bytes() > Parking::room(next)) {
             return None;
         }
         let index = self.vacant.pop().unwrap_or_else(|| {
@@ -113,6 +125,7 @@ impl<Request: Copy> Sends<Request> {
             buffer,
             receiver,
             is_parked: false,
+            is_held: false,
             direct,
             lane: None,
             flow: Flow::default(),
@@ -127,12 +140,14 @@ impl<Request: Copy> Sends<Request> {
                 node.note_gpu_use(self.active_at);
             }
         }
-        if is_eager && buffer.bytes() <= PARKED_BYTES {
+        let mut enclosed = Vec::new();
+        if is_eager {
             // Waiting is no use if the receiver would need this rank's help.
             if has_gpu && source.can_be_mapped(buffer.bytes()) {
                 self.eager.push_back((index, ticket));
             } else {
-                self.park(node, index);
+                let parked = self.park(node, index);
+                enclosed.extend_from_slice(parked.filter(|_| !has_answered).unwrap_or_default());
             }
         } else if self.vacant.len() + 1 == self.pending.len()
             && let Some(send) = &mut self.pending[index]
@@ -140,24 +155,29 @@ impl<Request: Copy> Sends<Request> {
             // Only a lone send, since those that wait for a receive must leave belts to those that have one.
             send.flow.fetch_ahead(&mut node.belts, &send.buffer);
         }
-        Some(Token::new(node.key(), index))
+        Some(Offer { token: Token::new(node.key(), index), enclosed })
     }
 
-    fn park(&mut self, node: &Node, index: usize) {
-        let Some(send) =
-            self.pending[index].as_mut().filter(|send| send.ticket.advance(Phase::Offered, Phase::Parking))
-        else {
-            return;
-        };
-        // SAFETY: the receiver waits for `Parked`.
+    /// Returns the data, unless the send has been matched or its buffer cannot be read.
+    fn park(&mut self, node: &Node, index: usize) -> Option<&'static [u8]> {
+        let send = self.pending[index].as_mut().filter(|send| send.ticket.advance(Phase::Offered, Phase::Parking))?;
+        // SAFETY: the receiver waits for `Parked`, and only reads.
         let place = unsafe { node.own.parking.place(index, send.buffer.bytes()) };
         let copied = send.buffer.read(0, place).inspect_err(report_failure).is_ok();
         send.ticket.set(if copied { Phase::Parked } else { Phase::Failed });
         send.is_parked = true;
-        self.completed.extend(send.request.take().map(|request| (request, copied)));
+        self.newly_parked.push(index);
         self.receivers.entry(send.receiver).or_default().parked += 1;
         stats::PARKED.add(1);
         stats::STAGED_BYTES.add(send.buffer.bytes());
+        copied.then_some(place)
+    }
+
+    pub fn hold(&mut self, token: Token, is_held: bool) {
+        if let Some(send) = &mut self.pending[token.index()] {
+            send.is_held = is_held;
+            self.newly_parked.extend(send.is_parked.then_some(token.index()));
+        }
     }
 
     /// Parks the oldest small send once no match has come for a while. Further ones to that rank follow without
@@ -178,33 +198,14 @@ impl<Request: Copy> Sends<Request> {
         }
     }
 
-    /// Takes back an offer that its receiver has declined. Returns the request unless it is complete, and its data if
-    /// `wants_data` says so of the request.
-    pub fn withdraw(
-        &mut self,
-        node: &mut Node,
-        token: Token,
-        wants_data: fn(&Request) -> bool,
-    ) -> Option<(Option<Request>, Result<Vec<u8>>)> {
+    pub fn withdraw(&mut self, node: &mut Node, token: Token) -> Option<(Option<Request>, bool)> {
         let mut send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
         send.flow.end(&mut node.belts, true);
         self.receivers.entry(send.receiver).or_default().has_declined = true;
-        let was_lost = send.ticket.phase() == Phase::Failed;
+        let is_lost = send.ticket.phase() == Phase::Failed;
         send.ticket.set(Phase::Done);
         self.vacant.push(token.index());
-        let mut data = vec![0; if send.request.as_ref().is_none_or(wants_data) { send.buffer.bytes() } else { 0 }];
-        if send.is_parked {
-            // SAFETY: the receiver will never look.
-            data.copy_from_slice(unsafe { node.own.parking.place(token.index(), send.buffer.bytes()) });
-        }
-        let read = if was_lost {
-            Err(Error::Unavailable("the message could not be parked".into()))
-        } else if send.is_parked || data.is_empty() {
-            Ok(0)
-        } else {
-            send.buffer.read(0, &mut data).inspect_err(report_failure)
-        };
-        Some((send.request, read.map(|_| data)))
+        Some((send.request, is_lost))
     }
 
     /// Returns whether anything moved.
@@ -213,6 +214,7 @@ impl<Request: Copy> Sends<Request> {
         for index in self.newly_matched.drain(..).rev() {
             let Some(Some(send)) = self.pending.get(index) else { continue };
             let receiver = self.receivers.entry(send.receiver).or_default();
+            receiver.has_answered = true;
             receiver.has_gpu = send.ticket.ticket.receiver_has_gpu.load(std::sync::atomic::Ordering::Relaxed);
             receiver.parked = receiver.parked.saturating_sub(send.is_parked.into());
             self.matched.push(index);
@@ -234,9 +236,11 @@ impl<Request: Copy> Sends<Request> {
         });
         self.park_overdue(node);
         while !outcomes.is_full()
-            && let Some(outcome) = self.completed.pop()
+            && let Some(index) = self.newly_parked.pop()
         {
-            outcomes.push(outcome);
+            if let Some(send) = self.pending[index].as_mut().filter(|send| send.is_parked && !send.is_held) {
+                outcomes.extend(send.request.take().map(|request| (request, send.ticket.phase() != Phase::Failed)));
+            }
         }
         has_moved
     }

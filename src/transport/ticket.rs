@@ -133,6 +133,11 @@ impl Use {
         Use { ticket, number: ticket.state.load(Acquire) >> 8 }
     }
 
+    /// Leaves out the tickets that have never been used, which are the last ones.
+    pub fn latest_of_each(tickets: &'static [Ticket]) -> impl Iterator<Item = Use> {
+        tickets.iter().map(Use::current).take_while(|latest| latest.number > 0)
+    }
+
     fn state(self, phase: Phase) -> u64 {
         self.number << 8 | phase as u64
     }

@@ -48,6 +48,13 @@ fn a_rank_without_room_for_its_segment_says_so_and_stages() {
     assert!(matches!(outcome.messages()[..], [message] if message.contains("ulimit -v")), "{outcome}");
 }
 
+#[test]
+fn offers_may_be_declined_while_their_sender_makes_intercommunicators() {
+    emulator_only!();
+    let job = Job::new("adversity", &["declined_while_meeting_peers"]).ranks(3).env("MALLOC_ARENA_MAX", 1);
+    job.run().each_has("ipc_bytes", ..=0);
+}
+
 macro_rules! needs_namespaces {
     () => {
         emulator_only!();

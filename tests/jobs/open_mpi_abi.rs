@@ -123,6 +123,7 @@ fn facts_that_vary(release: Release) -> Vec<String> {
         whole (pieces::Status, "MPI_Status") {
             bytes: "_ucount"
         }
+        (btl::Bml, "mca_bml_base_module_t") { subscribe: "bml_register" }
         (framework::Framework, "mca_base_framework_t") { built_in: "framework_static_components" }
     };
     let word_after = |index| ob1::Request::size(release) + 8 * index;
@@ -139,6 +140,7 @@ fn facts_that_vary(release: Release) -> Vec<String> {
         ("offsetof(mca_pml_base_send_request_t, req_send_mode)", word_after(pieces::SEND_MODE_WORD)),
         ("MCA_PML_BASE_SEND_BUFFERED", pieces::SEND_BUFFERED as usize),
         ("MCA_PML_BASE_SEND_STANDARD", pieces::SEND_STANDARD as usize),
+        ("offsetof(mca_btl_base_module_t, btl_eager_limit)", 8 + 8 * btl::Module::EAGER_BYTES_WORD),
         ("offsetof(mca_btl_base_module_t, btl_max_send_size)", 8 + 8 * btl::Module::FRAGMENT_BYTES_WORD),
         ("offsetof(mca_btl_base_module_t, btl_flags)", 12 + 8 * btl::Module::FLAGS_WORD),
         ("offsetof(mca_btl_base_module_t, btl_register_mem)", offset_of!(btl::Module, register)),
@@ -186,6 +188,7 @@ fn the_layouts_of_6_agree() {
     let headers = [
         "opal/mca/accelerator/accelerator.h",
         "opal/mca/btl/btl.h",
+        "ompi/mca/bml/bml.h",
         "ompi/mca/pml/base/pml_base_recvreq.h",
         "ompi/mca/pml/base/pml_base_sendreq.h",
         "ompi/file/file.h",
@@ -306,8 +309,6 @@ fn the_constants_agree() {
         ("MCA_BTL_NO_ORDER", btl::NO_ORDER.into()),
         ("MCA_PML_OB1_HDR_TYPE_MATCH", ob1::TAG_MATCH.into()),
         ("MCA_PML_OB1_HDR_TYPE_RNDV", ob1::TAG_RENDEZVOUS.into()),
-        ("MCA_PML_OB1_HDR_TYPE_RGET", ob1::TAG_GET.into()),
-        ("MCA_PML_OB1_HDR_TYPE_CID", ob1::TAG_EXTENDED.into()),
         ("MCA_PML_OB1_HDR_FLAGS_NBO", pieces::FLAG_FOREIGN.into()),
         ("MCA_PML_OB1_HDR_TYPE_ACK", ob1::TAG_ACK.into()),
         ("MCA_PML_OB1_HDR_TYPE_FRAG", ob1::TAG_FRAGMENT.into()),

@@ -122,6 +122,32 @@ fn thousands_of_unmatched_sends_are_parked() {
 }
 
 #[test]
+fn a_first_message_may_be_truncated() {
+    run_within_bounds(Job::new("extremes", &["truncation_of_first_messages"])).each_has("parked", 2..=2);
+}
+
+#[test]
+fn no_send_is_overtaken_while_its_receiver_is_away() {
+    for case in ["empty_send_is_held_up", "buffered_send_is_held_up", "host_sends_are_held_up"] {
+        // Each small send goes by IPC or is parked, as the receiver's pace decides.
+        let outcome = run_within_bounds(Job::new("backlog", &[case]));
+        assert!(outcome.stat(0, "ipc_bytes") / 4 + outcome.stat(0, "parked") >= 70_000, "{outcome}");
+    }
+}
+
+#[test]
+fn a_completed_send_needs_no_further_call() {
+    run_within_bounds(Job::new("backlog", &["completed_sends_arrive"])).rank_has(0, "parked", 1..);
+}
+
+#[test]
+fn a_rank_may_end_its_session_before_its_peer() {
+    run_within_bounds(Job::new("sessions", &["sender_leaves_first"])).rank_has(0, "parked", 3..=3);
+    let job = Job::new("sessions", &["receiver_leaves_first"]).param("hand_over", 0);
+    run_within_bounds(job).each_has("ipc_bytes", 2 * MIB..=2 * MIB);
+}
+
+#[test]
 fn memory_is_bounded_with_many_peers_and_pending_messages() {
     run_within_bounds(Job::new("extremes", &["many_pending_messages"]).ranks(8)).each_has("pinned_bytes", 1..);
 }
@@ -180,4 +206,10 @@ fn a_sites_eager_limits_change_nothing() {
         let job = job.mca("btl_sm_eager_limit", limit).mca("btl_self_eager_limit", limit);
         run_within_bounds(job).each_has("ipc_bytes", MIB..);
     }
+}
+
+#[test]
+fn sends_within_a_raised_eager_limit_need_no_receive() {
+    let job = Job::new("modes", &["sends_within_a_raised_eager_limit"]).mca("btl_sm_eager_limit", "32k");
+    run_within_bounds(job).each_has("parked", 10..=10);
 }

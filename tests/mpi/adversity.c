@@ -99,6 +99,24 @@ static void limit_address_space(void) {
 }
 static void address_space_is_short(void) { traffic_after(limit_address_space); }
 
+/* ob1 registers its callbacks again for each intercommunicator, while the last rank is declining rank 0's offers. */
+static void declined_while_meeting_peers(void) {
+    enum { MESSAGES = 3000, INTERCOMMS = 2000 };
+    int *data = rank == 0 ? sequence(DEVICE, MESSAGES, 0, 1) : allocate(DEVICE, MESSAGES * sizeof(int));
+    MPI_Request requests[MESSAGES];
+    limit_address_space();
+    for (int i = 0; rank == 0 && i < MESSAGES; i++) MPI_Issend(data + i, 1, MPI_INT, 2, 0, WORLD, &requests[i]);
+    for (int i = 0; rank == 2 && i < MESSAGES; i++, usleep(100))
+        MPI_Recv(data + i, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; rank < 2 && i < INTERCOMMS; i++) {
+        MPI_Comm inter;
+        MPI_Intercomm_create(MPI_COMM_SELF, 0, WORLD, !rank, 1, &inter);
+        MPI_Comm_free(&inter);
+    }
+    if (rank == 0) MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE);
+    if (rank == 2) EXPECT_SEQUENCE(data, MESSAGES, 0, 1);
+}
+
 /* As in a container whose profile forbids the call. */
 static void others_memory_cannot_be_read(void) {
     struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -248,4 +266,4 @@ static void freed_buffer_is_reduced(void) {
 
 CASES(CASE(traffic), CASE(device_is_full), CASE(address_space_is_short), CASE(no_descriptor_is_left), CASE(beside_another_job),
       CASE(one_is_killed), CASE(descriptions_are_overwritten), CASE(freed_memory_is_soon_free),
-      CASE(freed_buffer_is_reduced), CASE(others_memory_cannot_be_read))
+      CASE(freed_buffer_is_reduced), CASE(others_memory_cannot_be_read), CASE(declined_while_meeting_peers))

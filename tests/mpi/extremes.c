@@ -82,6 +82,14 @@ static void truncation(void) {
     shift_ring_between(DEVICE, DEVICE, MIB);
 }
 
+/* These come before any other device message of their job. */
+static void truncation_of_first_messages(void) {
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    truncate_one(DEVICE, DEVICE, 1, 2000, 1999, rank == 0);
+    truncate_one(DEVICE, DEVICE, 0, 800, 0, rank == 0);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
 /* 4 GiB and 1 MiB from rank 0 to rank 1. Windows that straddle every multiple of 256 MiB are checked, and the end. */
 static void past_four_gib(void) {
     size_t bytes = 4 * GIB + MIB, window = 64 * KIB;
@@ -129,4 +137,5 @@ static void many_pending_messages(void) {
     flood(POOL, 72, MIB);
 }
 
-CASES(CASE(any_alignment), CASE(truncation), CASE(past_four_gib), CASE(many_pending_messages))
+CASES(CASE(any_alignment), CASE(truncation), CASE(truncation_of_first_messages), CASE(past_four_gib),
+      CASE(many_pending_messages))

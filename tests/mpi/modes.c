@@ -105,6 +105,9 @@ static void small_sends_need_no_receive(void) {
     unmatched_small_sends(next, previous, 5, 4000, HOST);
     unmatched_small_sends(rank, rank, 5, 900, DEVICE);
 }
+static void sends_within_a_raised_eager_limit(void) {
+    for (int round = 0; round < 2; round++) unmatched_small_sends(next, previous, 5, 30000, DEVICE);
+}
 static void thousands_of_small_sends(void) { unmatched_small_sends(next, previous, 5000, 4000, DEVICE); }
 
 static void sendrecv_replace(void) {
@@ -284,6 +287,6 @@ static void finalize_with_sends_unreceived(void) {
 }
 
 CASES(CASE(ssend_waits_for_its_match), CASE(blocking_sends), CASE(bsend_needs_no_receive),
-      CASE(small_sends_need_no_receive), CASE(thousands_of_small_sends), CASE(sendrecv_replace),
-      CASE(persistent_requests), CASE(partitioned_requests), CASE(partitions_that_come_late),
+      CASE(small_sends_need_no_receive), CASE(sends_within_a_raised_eager_limit), CASE(thousands_of_small_sends),
+      CASE(sendrecv_replace), CASE(persistent_requests), CASE(partitioned_requests), CASE(partitions_that_come_late),
       CASE(cancelled_receives), CASE(cancelled_sends), CASE(freed_requests), CASE(finalize_with_sends_unreceived))

@@ -1,37 +1,7 @@
-/* What must happen while a rank is outside MPI. Ranks 0 and 1 take part, and signal through a mapped file. */
-#include "harness.h"
-
-#include <fcntl.h>
-#include <stdatomic.h>
-#include <sys/mman.h>
+/* What must happen while a rank is outside MPI. Ranks 0 and 1 take part. */
+#include "signals.h"
 
 static const size_t SIZES[] = {8, 2000, 70000, 4 * MIB};
-enum { LARGEST = 4 * MIB, PATIENCE_SECONDS = 30 };
-
-static atomic_int *signals_sent;
-static int signals_seen;
-
-static void open_signals(void) {
-    if (signals_sent) return;
-    char path[] = P_tmpdir "/ferry-test-XXXXXX";
-    int file = rank == 0 ? mkstemp(path) : -1;
-    if (rank == 0) EXPECT_EQ(ftruncate(file, sizeof *signals_sent), 0);
-    MPI_Bcast(path, sizeof path, MPI_CHAR, 0, WORLD);
-    if (rank != 0) file = open(path, O_RDWR);
-    signals_sent = mmap(NULL, sizeof *signals_sent, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    EXPECT(signals_sent != MAP_FAILED);
-    close(file);
-    MPI_Barrier(WORLD);
-    if (rank == 0) unlink(path);
-}
-
-static void wake_peer(void) { *signals_sent = ++signals_seen; }
-
-static void sleep_outside_mpi(void) {
-    signals_seen++;
-    for (time_t start = time(NULL); *signals_sent < signals_seen; usleep(100))
-        if (time(NULL) - start > PATIENCE_SECONDS) FAIL("the other rank is waiting for this one to enter MPI");
-}
 
 /* A rank that has just been busy may be the one that issues copies. */
 static void ping_pong(void *data, int rounds) {
@@ -83,7 +53,7 @@ static void completes_without_receiver(int sender, size_t bytes) {
 }
 
 static void sender_is_away(void) {
-    open_signals();
+    open_signals(WORLD);
     void *ball = allocate(DEVICE, 8);
     for (int i = 0; i < 2 * LENGTH(SIZES); i++) {
         arrives_without_sender(i % 2, DEVICE, DEVICE, SIZES[i / 2], 3);
@@ -92,7 +62,7 @@ static void sender_is_away(void) {
 }
 
 static void receiver_is_away(void) {
-    open_signals();
+    open_signals(WORLD);
     void *ball = allocate(DEVICE, 8);
     for (int i = 0; i < 2 * LENGTH(SIZES); i++) {
         completes_without_receiver(i % 2, SIZES[i / 2]);
@@ -101,7 +71,7 @@ static void receiver_is_away(void) {
 }
 
 static void small_isend_needs_no_further_call(void) {
-    open_signals();
+    open_signals(WORLD);
     for (int sender = 0; sender < 2; sender++) {
         arrives_without_sender(sender, DEVICE, DEVICE, 64, 20);
         arrives_without_sender(sender, DEVICE, HOST, 64, 3);
@@ -112,7 +82,7 @@ static void small_isend_needs_no_further_call(void) {
 
 /* A kernel that stayed would hang the synchronise, and polling that kept launching would show in the stats. */
 static void idle_job(void) {
-    open_signals();
+    open_signals(WORLD);
     void *data = allocate(DEVICE, 8);
     MPI_Request unmatched;
     MPI_Irecv(allocate(DEVICE, 8), 8, MPI_BYTE, previous, 1, WORLD, &unmatched);

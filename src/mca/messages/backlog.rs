@@ -4,13 +4,16 @@
 //! retries in full at every progress call, leaking a little each time: gigabytes for a hundred thousand sends. Nothing
 //! may overtake them, since ob1's sequence numbers have only 16 bits.
 
+use super::with_transport;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::btl::{DataPath, Descriptor, Endpoint, FLAG_BTL_OWNS, Module, NO_ORDER};
 use crate::ompi::ob1::{RendezvousHeader, TAG_RENDEZVOUS};
+use crate::transport::Token;
 use parking_lot::Mutex;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 /// The way to one receiver.
 #[derive(Clone, Copy)]
@@ -21,9 +24,19 @@ pub struct Link {
 }
 
 pub enum Outgoing {
-    Offer(RendezvousHeader),
+    /// With the data that it encloses, which is usually none.
+    Offer(RendezvousHeader, Vec<u8>),
     /// With its tag.
     Descriptor(*mut Descriptor, u8),
+}
+
+impl Outgoing {
+    /// A send that completed while its offer waits here would need its rank to call MPI again.
+    fn hold(&self, is_held: bool) {
+        if let Outgoing::Offer(header, _) = self {
+            with_transport(|transport| transport.hold(Token(header.send_request), is_held));
+        }
+    }
 }
 
 struct Queue(Link, VecDeque<Outgoing>);
@@ -53,9 +66,11 @@ impl Link {
         let status = unsafe {
             match *outgoing {
                 Outgoing::Descriptor(descriptor, tag) => (stock.send)(module, endpoint, descriptor, tag),
-                Outgoing::Offer(ref header) => {
-                    let (header, bytes) = (std::ptr::from_ref(header).cast(), size_of_val(header));
-                    let (flags, tag) = (FLAG_BTL_OWNS, TAG_RENDEZVOUS);
+                Outgoing::Offer(ref header, ref enclosed) => {
+                    let header = std::slice::from_raw_parts(std::ptr::from_ref(header).cast(), size_of_val(header));
+                    let whole =
+                        if enclosed.is_empty() { Cow::from(header) } else { [header, enclosed].concat().into() };
+                    let (header, bytes, flags, tag) = (whole.as_ptr(), whole.len(), FLAG_BTL_OWNS, TAG_RENDEZVOUS);
                     (stock.send_inline)(
                         module,
                         endpoint,
@@ -88,8 +103,44 @@ impl Link {
     #[cold]
     fn queue(self, outgoing: Outgoing) {
         let mut queues = QUEUES.lock();
+        outgoing.hold(true);
         queues.entry(self.endpoint.0).or_insert(Queue(self, VecDeque::new())).1.push_back(outgoing);
         HAS_QUEUES.store(true, Relaxed);
+    }
+}
+
+/// Whether a further device send may start.
+///
+/// While `sm` is out of descriptors, ob1 may have host sends on its own list. Offers need none and pass those, which the
+/// receiver puts right only while the sequence numbers do not wrap. So past a limit, device sends join that list too.
+///
+/// # Safety
+/// The endpoint is the module's.
+#[inline]
+pub unsafe fn has_room(module: *mut Module, endpoint: Endpoint) -> bool {
+    const SENDS_PER_TRIAL: u32 = 1 << 10;
+    const MOST_PASSING: u32 = 1 << 14;
+    /// Since `sm` was last seen to have descriptors. A count lost between threads does no harm.
+    static SENDS: AtomicU32 = AtomicU32::new(0);
+    let sends = (SENDS.load(Relaxed) + 1).min(MOST_PASSING);
+    // SAFETY: the caller's promise.
+    let has_spares = sends.is_multiple_of(SENDS_PER_TRIAL) && unsafe { has_descriptors(module, endpoint) };
+    SENDS.store(if has_spares { 0 } else { sends }, Relaxed);
+    has_spares || sends < MOST_PASSING
+}
+
+/// `sm` has a pool for each of two sizes that can start a message.
+///
+/// # Safety
+/// The endpoint is the module's.
+#[cold]
+unsafe fn has_descriptors(module: *mut Module, endpoint: Endpoint) -> bool {
+    // SAFETY: the caller's promise, and a descriptor that was never sent may be freed.
+    unsafe {
+        [size_of::<RendezvousHeader>(), (*module).eager_bytes()].into_iter().all(|bytes| {
+            let descriptor = ((*module).allocate)(module, endpoint, NO_ORDER, bytes, FLAG_BTL_OWNS);
+            !descriptor.is_null() && ((*module).free)(module, descriptor) == SUCCESS
+        })
     }
 }
 
@@ -103,7 +154,8 @@ pub fn send_queued() -> bool {
     let Some(mut queues) = QUEUES.try_lock() else { return false };
     let mut has_moved = false;
     queues.retain(|_, Queue(link, waiting)| {
-        while waiting.pop_front_if(|outgoing| link.try_send(outgoing)).is_some() {
+        while let Some(sent) = waiting.pop_front_if(|outgoing| link.try_send(outgoing)) {
+            sent.hold(false);
             has_moved = true;
         }
         !waiting.is_empty()

@@ -2,7 +2,7 @@
 //! from code that would read them with the CPU or register them with a network card.
 
 use crate::device;
-use crate::mca::{guard, guard_or_abort, messages, stand_in};
+use crate::mca::{guard, guard_or_abort, stand_in};
 use crate::ompi::Ompi;
 use crate::ompi::abi::ERROR;
 use crate::ompi::btl::*;
@@ -74,7 +74,6 @@ unsafe extern "C" fn send<const BTL: usize>(
     // SAFETY: the descriptor is the caller's, and the tag says what its first segment is.
     unsafe {
         match tag {
-            TAG_RENDEZVOUS | TAG_GET | TAG_EXTENDED => guard_or_abort(messages::watch_acks),
             TAG_ACK => guard_or_abort(|| super::offer_to_take_pieces((*(*descriptor).segments).address.cast())),
             TAG_FRAGMENT => _ = guard_or_abort(|| super::see_fragment(module, endpoint, &*descriptor)),
             _ => {}

@@ -1,0 +1,75 @@
+//! The ACKs that reach this rank, which ferry sees before ob1 does.
+//!
+//! One that answers an offer means that the receiver cannot attach this rank's segment, or has no ferry. The message then
+//! goes as ob1's own fragments, and later ones to that rank are not offered.
+
+use super::with_transport;
+use crate::mca::{guard_or_abort, network};
+use crate::ompi::abi::ERROR;
+use crate::ompi::btl::*;
+use crate::ompi::ob1::*;
+use crate::ompi::{self, Ompi};
+use crate::transport::Token;
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+static STOCK_SUBSCRIBE: OnceLock<SubscribeFn> = OnceLock::new();
+static STOCK_ON_ACK: OnceLock<ReceiveCallback> = OnceLock::new();
+
+/// ob1 registers its callback again whenever it meets new processes, so it is swapped on its way into the table.
+///
+/// # Safety
+/// Called inside MPI_Init, after the BML is chosen and before ob1 meets any process.
+pub unsafe fn watch(ompi: &Ompi) {
+    // SAFETY: the caller's promise means that nothing else uses the module.
+    let entry = unsafe { &mut (*ompi.bml).subscribe };
+    STOCK_SUBSCRIBE.get_or_init(|| *entry);
+    *entry = subscribe;
+}
+
+unsafe extern "C" fn subscribe(tag: u8, mut callback: Option<ReceiveCallback>, callback_data: usize) -> c_int {
+    if let Some(stock) = callback.filter(|_| tag == TAG_ACK) {
+        STOCK_ON_ACK.get_or_init(|| stock);
+        callback = Some(on_ack);
+    }
+    // SAFETY: the entry's own arguments, or a callback that stands in for the given one.
+    STOCK_SUBSCRIBE.get().map_or(ERROR, |stock| unsafe { stock(tag, callback, callback_data) })
+}
+
+unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
+    // SAFETY: under this tag the first segment is an ACK header, and the stock callback takes these arguments.
+    guard_or_abort(|| unsafe {
+        let mut ack = (*arrival.segments).address.cast::<AckHeader>().read_unaligned();
+        if let Some(token) = Token::recognize(ack.send_request) {
+            let Some(send) = fall_back(token, &ack) else { return };
+            ack.send_request = send.request as u64;
+            (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
+        } else if network::take_over(module, &mut ack).is_some() {
+            (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
+        }
+        STOCK_ON_ACK.get().inspect(|stock| stock(module, arrival));
+    });
+}
+
+/// Returns the send if ob1 is to go on with it.
+///
+/// # Safety
+/// The ACK answers the offer with this token.
+unsafe fn fall_back(token: Token, ack: &AckHeader) -> Option<HeldSend> {
+    let (send, is_lost) = with_transport(|transport| transport.withdraw(token))??;
+    if is_lost && !ack.receive_request.is_null() {
+        // The cause has been printed, and the receiver has no way to hear of an error.
+        std::process::abort();
+    }
+    let send = send?;
+    // SAFETY: the transport has given the request back. An eager send's data went with its offer, unless the
+    // communicator was revoked and nobody wants it.
+    unsafe {
+        if send.is_eager {
+            ompi::get()?.complete_send(&send, !is_lost);
+            return None;
+        }
+        send.report_sent(0);
+    }
+    Some(send)
+}

@@ -1,0 +1,55 @@
+/* MPI_Session_finalize waits for no other rank, so either of the two may be gone first. A job runs one case. */
+#include "signals.h"
+
+static MPI_Session session;
+static MPI_Comm pair;
+
+static void leave(void) {
+    MPI_Comm_free(&pair);
+    MPI_Session_finalize(&session);
+}
+
+static void sender_leaves_first(void) {
+    static const int sizes[] = {8, 200, 3000};
+    void *data = filled(DEVICE, 3000, rank);
+    if (rank == 1) sleep_outside_mpi();
+    for (int i = 0; i < LENGTH(sizes); i++) {
+        if (rank == 0) MPI_Send(data, sizes[i], MPI_BYTE, 1, 0, pair);
+        else MPI_Recv(data, sizes[i], MPI_BYTE, 0, 0, pair, MPI_STATUS_IGNORE);
+        EXPECT_PATTERN(data, sizes[i], 0);
+    }
+    leave();
+    if (rank == 0) wake_peer();
+}
+
+static void receiver_leaves_first(void) {
+    void *data = filled(DEVICE, 2 * MIB, rank);
+    if (rank == 0) {
+        MPI_Request request;
+        MPI_Isend(data, 2 * MIB, MPI_BYTE, 1, 0, pair, &request);
+        sleep_outside_mpi();
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else {
+        MPI_Recv(data, 2 * MIB, MPI_BYTE, 0, 0, pair, MPI_STATUS_IGNORE);
+    }
+    leave();
+    if (rank == 1) wake_peer();
+    EXPECT_PATTERN(data, 2 * MIB, 0);
+}
+
+int main(int argc, char **argv) {
+    static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first)};
+    if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
+    MPI_Group group;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "pair", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &pair);
+    MPI_Group_free(&group);
+    MPI_Comm_rank(pair, &rank);
+    open_signals(pair);
+    /* By now ob1 knows the communicator at both ends, and sends its usual headers. */
+    MPI_Barrier(pair);
+    current_case = argv[1];
+    find_case(cases, LENGTH(cases), argv[1])->run();
+    if (rank == 0) printf("ok %s\n", current_case);
+}
