@@ -95,6 +95,14 @@ fn windows_span_the_hosts() {
 }
 
 #[test]
+fn a_rank_may_end_its_session_before_its_peer() {
+    needs_two_hosts!();
+    for case in ["late_get", "slow_sender", "slow_receiver"] {
+        one_on_each("session_windows", &[case]).run().each_has("network_bytes", 4 * MIB - 256..).said_nothing();
+    }
+}
+
+#[test]
 fn collectives_span_the_hosts() {
     needs_two_hosts!();
     let outcome = two_by_two("reductions", &["all_forms", "long_vectors"]).run();

@@ -108,3 +108,10 @@ fn a_list_without_a_stock_component_is_explained() {
     let outcome = Job::new("one_sided", &["put_and_get"]).mca("osc", "ferry").try_run();
     assert!(!outcome.status.success() && outcome.stderr.contains("Use --mca osc ferry,sm,rdma"), "{outcome}");
 }
+
+#[test]
+fn windows_work_without_mpi_init() {
+    let outcome = Job::new("session_windows", &["accumulate", "late_get"]).run();
+    outcome.each_has("window_orders", 2..=2).each_has("window_reduced_bytes", ..=0);
+    outcome.rank_has(0, "ipc_bytes", 4 * MIB..).said_nothing();
+}

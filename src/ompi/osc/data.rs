@@ -7,6 +7,7 @@ use crate::ompi::ob1::Datatype;
 use crate::ompi::{Release, object};
 use std::ffi::c_int;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 /// For a call that takes an `int` in 5.0.
 pub(super) fn fitting(count: usize) -> Outcome<usize> {
@@ -196,7 +197,16 @@ impl Data {
     /// Applies an operator to host data of one predefined type.
     pub fn reduce_into(&self, to: &Data, operator: Operator) -> Outcome {
         let count = fitting(self.count.min(to.count))?;
+        let (from, to, datatype) = (self.address, to.address, self.datatype.0);
+        // MPI_Reduce_local goes through MPI_COMM_SELF, which only MPI_Init makes. With no elements it just checks.
+        static BENEATH: OnceLock<Option<usize>> = OnceLock::new();
+        let beneath = *BENEATH.get_or_init(|| mpi().symbol("mca_coll_base_reduce_local").map(|entry| entry as usize));
         // SAFETY: both are valid.
-        checked(unsafe { (mpi().reduce_local)(self.address, to.address, count, self.datatype.0, operator.0) })
+        checked(unsafe { (mpi().reduce_local)(from, to, beneath.map_or(count, |_| 0), datatype, operator.0) })?;
+        type Entry = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> c_int;
+        beneath.map_or(Ok(()), |entry| {
+            // SAFETY: that is the entry's type, and it ignores its last argument, the module.
+            checked(unsafe { std::mem::transmute::<usize, Entry>(entry)(from, to, count, datatype, operator.0, 0) })
+        })
     }
 }
