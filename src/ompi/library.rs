@@ -78,6 +78,7 @@ symbols! {
     basic_datatypes "opal_datatype_basicDatatypes": *const *const super::ob1::Datatype,
     progress "opal_progress": extern "C" fn() -> c_int,
     osc_framework "ompi_osc_base_framework": *const u8,
+    set_info "opal_info_set": unsafe extern "C" fn(usize, Text, Text) -> c_int,
     own_process "ompi_proc_local_proc": *const usize,
     single_element "ompi_datatype_get_single_predefined_type_from_args": unsafe extern "C" fn(usize) -> usize,
     describe_type "ompi_datatype_get_pack_description": unsafe extern "C" fn(usize, &mut usize) -> c_int,

@@ -38,6 +38,22 @@ struct Part {
     is_on_device: bool,
 }
 
+/// By rank, and empty in a dynamic window.
+pub struct Parts(Vec<Part>);
+
+impl Parts {
+    /// Collective.
+    pub fn gather(creation: &Creation, is_on_device: bool) -> Outcome<Parts> {
+        let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
+        let own = Part { region, unit: creation.unit.get() as u32, is_on_device };
+        if creation.is_dynamic() { Ok(Vec::new()) } else { creation.comm.gather_all(own) }.map(Parts)
+    }
+
+    pub fn has_device(&self) -> bool {
+        self.0.iter().any(|part| part.is_on_device)
+    }
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Neighbour {
@@ -55,8 +71,7 @@ struct Peers {
 }
 
 pub struct Memory {
-    /// Empty in a dynamic window.
-    parts: Vec<Part>,
+    parts: Parts,
     directory: Option<Directory>,
     peers: Option<Peers>,
 }
@@ -75,17 +90,14 @@ pub enum Place {
 
 impl Memory {
     /// Collective.
-    pub fn new(creation: &Creation, is_on_device: bool) -> Outcome<Memory> {
-        let mut memory = Memory { parts: Vec::new(), directory: None, peers: None };
-        let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
-        if !creation.is_dynamic() {
-            memory.parts = creation.comm.gather_all(Part { region, unit: creation.unit.get() as u32, is_on_device })?;
-            if !memory.parts.iter().any(|part| part.is_on_device) {
-                return Ok(memory);
-            }
+    pub fn new(creation: &Creation, parts: Parts) -> Outcome<Memory> {
+        let mut memory = Memory { parts, directory: None, peers: None };
+        if !creation.is_dynamic() && !memory.parts.has_device() {
+            return Ok(memory);
         }
+        let start = share(creation.given_base().unwrap_or(0));
         let comm = creation.comm.private_copy()?;
-        let neighbours = comm.gather_on_node(Neighbour { rank: comm.rank(), start: share(region.base) })?;
+        let neighbours = comm.gather_on_node(Neighbour { rank: comm.rank(), start })?;
         memory.peers = Some(Peers { comm, neighbours });
         if creation.is_dynamic() {
             memory.directory = Some(Directory::new(comm)?);
@@ -124,7 +136,7 @@ impl Memory {
                 (target.address(), attachment.is_some(), attachment)
             }
             None => {
-                let Part { region, unit, is_on_device } = self.parts[rank as usize];
+                let Part { region, unit, is_on_device } = self.parts.0[rank as usize];
                 let offset = target.address() as isize as i128 * i128::from(unit);
                 let (address, span) = (region.base as i128 + offset, target.span());
                 if !region.holds(address, &span) {

@@ -14,7 +14,7 @@ mod staging;
 
 use crate::device;
 use crate::ompi::osc::{self, *};
-use memory::{Memory, Place};
+use memory::{Memory, Parts, Place};
 use origin::Origin;
 use parking_lot::Mutex;
 use server::Server;
@@ -55,10 +55,11 @@ impl Window {
     /// Collective. The window is given to `creation.win`, whose entries the caller replaces.
     pub fn create(creation: &Creation, start_progress: fn()) -> Outcome {
         let is_on_device = creation.given_base().and_then(device::locate).is_some();
-        let stock = creation.select_stock(is_on_device)?;
+        let parts = Parts::gather(creation, is_on_device)?;
+        let stock = creation.select_stock(is_on_device, parts.has_device())?;
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
-        let memory = Memory::new(creation, is_on_device).inspect_err(undo)?;
+        let memory = Memory::new(creation, parts).inspect_err(undo)?;
         let (origin, server, is_watched) = Default::default();
         // SAFETY: as above.
         let window = unsafe {

@@ -115,3 +115,9 @@ fn windows_work_without_mpi_init() {
     outcome.each_has("window_orders", 2..=2).each_has("window_reduced_bytes", ..=0);
     outcome.rank_has(0, "ipc_bytes", 4 * MIB..).said_nothing();
 }
+
+#[test]
+fn a_mixed_window_may_have_the_same_size_everywhere() {
+    let outcome = Job::new("one_sided", &["same_size"]).run();
+    outcome.rank_has(0, "ipc_bytes", 1024..=1024).rank_has(1, "staged_bytes", 1024..=1024).said_nothing();
+}

@@ -275,6 +275,22 @@ static void mistakes(void) {
     MPI_Type_free(&backwards);
 }
 
+/* The hint is true of what the application brings, though not of what the stock component is shown. */
+static void same_size(void) {
+    MPI_Info info;
+    MPI_Win win;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "same_size", "true");
+    memory_kind kind = rank % 2 ? DEVICE : HOST;
+    void *base = filled(kind, KIB, 99), *out = filled(DEVICE, KIB, rank);
+    MPI_Win_create(base, KIB, 1, info, WORLD, &win);
+    open_epoch(FENCE, win);
+    MPI_Put(out, KIB, MPI_BYTE, next, 0, KIB, MPI_BYTE, win);
+    close_epoch(FENCE, win);
+    EXPECT_PATTERN(base, KIB, previous);
+    MPI_Win_free(&win), MPI_Info_free(&info), release(kind, base), release(DEVICE, out);
+}
+
 /* Programs forget to free windows, and MPI_Finalize must still return. */
 static void never_freed(void) {
     for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
@@ -290,4 +306,4 @@ static void never_freed(void) {
 CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE(host_windows_with_device_buffers),
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
-      CASE(never_freed))
+      CASE(never_freed), CASE(same_size))

@@ -94,11 +94,16 @@ impl Creation {
     }
 
     /// Makes the window with the component that Open MPI would pick without ferry. With `hides_memory` that sees an
-    /// empty window on this rank.
-    pub fn select_stock(&self, hides_memory: bool) -> Outcome<Stock> {
+    /// empty window on this rank. `has_device` says whether any rank hides its memory.
+    pub fn select_stock(&self, hides_memory: bool, has_device: bool) -> Outcome<Stock> {
         let mut nowhere = 0;
         let (base, bytes) = if hides_memory { (&raw mut nowhere, 0) } else { (self.base, self.bytes) };
         let Creation { win, unit, comm, info, flavor, model, .. } = *self;
+        if has_device {
+            // osc/rdma would take every rank's window to be as empty as this one's.
+            // SAFETY: the info is the window's own copy.
+            checked(unsafe { (mpi().set_info)(info, c"same_size".as_ptr(), c"false".as_ptr()) })?;
+        }
         // Where osc/ucx cannot run at all, it prints an error each time that it is asked.
         static IS_UCX_UNAVAILABLE: AtomicBool = AtomicBool::new(false);
         let is_ucx = |stock| name(stock) == c"ucx";
