@@ -19,8 +19,10 @@ use origin::Origin;
 use parking_lot::Mutex;
 use server::Server;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+/// How many windows have a server.
+static SERVERS: AtomicUsize = AtomicUsize::new(0);
 /// The windows that have ever needed progress. Whoever holds the lock makes it, so that it never nests.
 static WATCHED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
 
@@ -101,7 +103,9 @@ impl Window {
         unwatch();
         // SAFETY: the list held the last other reference.
         let Window { stock, memory, server, .. } = *unsafe { win.take_state() };
-        drop(server);
+        if server.into_inner().is_some() {
+            SERVERS.fetch_sub(1, Relaxed);
+        }
         (stock, outcome.and(memory.free()))
     }
 
@@ -115,7 +119,10 @@ impl Window {
 
     fn start_serving(&'static self) {
         if let Some(comm) = self.memory.comm() {
-            self.server.lock().get_or_insert_with(|| Server::new(comm));
+            self.server.lock().get_or_insert_with(|| {
+                SERVERS.fetch_add(1, Relaxed);
+                Server::new(comm)
+            });
             self.watch();
         }
     }
@@ -171,6 +178,7 @@ impl Window {
     #[inline]
     pub fn synchronize(&self, rank: Option<c_int>, stock_call: impl FnOnce(&Table) -> Outcome) -> Outcome {
         if !self.is_watched.load(Relaxed) {
+            self.serve();
             return stock_call(&self.stock.table);
         }
         let horizon = origin::wait_for(&self.origin, rank);
@@ -178,9 +186,10 @@ impl Window {
         self.origin.lock().finish(rank, horizon)
     }
 
-    /// For calls with which a rank may poll its own window.
+    /// For calls with which a rank may poll a window. What it waits for may depend on an order in another one.
+    #[inline]
     pub fn serve(&self) {
-        if self.is_watched.load(Relaxed) {
+        if self.is_watched.load(Relaxed) || SERVERS.load(Relaxed) > 0 {
             osc::progress();
         }
     }

@@ -121,3 +121,8 @@ fn a_mixed_window_may_have_the_same_size_everywhere() {
     let outcome = Job::new("one_sided", &["same_size"]).run();
     outcome.rank_has(0, "ipc_bytes", 1024..=1024).rank_has(1, "staged_bytes", 1024..=1024).said_nothing();
 }
+
+#[test]
+fn a_rank_that_polls_a_host_window_serves_orders() {
+    Job::new("one_sided", &["polls_another_window"]).run().rank_has(0, "window_orders", 1..=1).said_nothing();
+}

@@ -291,6 +291,27 @@ static void same_size(void) {
     MPI_Win_free(&win), MPI_Info_free(&info), release(kind, base), release(DEVICE, out);
 }
 
+/* Rank 0 polls a flag in a window of host memory, which rank 1 sets once its accumulate into another has completed. */
+static void polls_another_window(void) {
+    window w = open_window(CREATED, DEVICE, sizeof(int)), flag = open_window(ALLOCATED, HOST, sizeof(int));
+    int one = 1, seen = 0;
+    upload(w.base, &seen, sizeof seen), upload(flag.base, &seen, sizeof seen);
+    open_epoch(LOCK_ALL, w.win), open_epoch(LOCK_ALL, flag.win);
+    if (rank == 1) {
+        usleep(50000);
+        MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_SUM, w.win);
+        MPI_Win_flush(0, w.win);
+        MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_SUM, flag.win);
+    }
+    while (!seen) {
+        MPI_Fetch_and_op(NULL, &seen, MPI_INT, 0, 0, MPI_NO_OP, flag.win);
+        MPI_Win_flush(0, flag.win);
+    }
+    close_epoch(LOCK_ALL, w.win), close_epoch(LOCK_ALL, flag.win);
+    EXPECT_SEQUENCE((int *)w.base, 1, rank == 0, 0);
+    close_window(&w), close_window(&flag);
+}
+
 /* Programs forget to free windows, and MPI_Finalize must still return. */
 static void never_freed(void) {
     for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
@@ -306,4 +327,4 @@ static void never_freed(void) {
 CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE(host_windows_with_device_buffers),
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
-      CASE(never_freed), CASE(same_size))
+      CASE(never_freed), CASE(same_size), CASE(polls_another_window))
