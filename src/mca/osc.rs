@@ -190,6 +190,15 @@ entries! {
         window.serve();
         checked((window.stock.table.sync)(win))
     }
+    fn wait(; win) {
+        // osc/ucx's wait makes only its own progress, so it would serve no order.
+        let (stock, mut has_ended) = (&window.stock.table, 0);
+        while has_ended == 0 && window::has_servers() {
+            window.serve();
+            checked((stock.test)(win, &mut has_ended))?;
+        }
+        if has_ended == 0 { checked((stock.wait)(win)) } else { Ok(()) }
+    }
     fn test(; win, has_ended: *mut c_int) {
         window.serve();
         checked((window.stock.table.test)(win, has_ended))

@@ -42,6 +42,12 @@ fn is_on_device(data: &Data) -> bool {
     data.first_byte().and_then(device::locate).is_some()
 }
 
+/// Whether other ranks may send this one orders.
+#[inline]
+pub fn has_servers() -> bool {
+    SERVERS.load(Relaxed) > 0
+}
+
 /// Moves every window's work on, and returns whether any did.
 pub fn progress() -> bool {
     WATCHED.try_lock().is_some_and(|watched| {
@@ -189,7 +195,7 @@ impl Window {
     /// For calls with which a rank may poll a window. What it waits for may depend on an order in another one.
     #[inline]
     pub fn serve(&self) {
-        if self.is_watched.load(Relaxed) || SERVERS.load(Relaxed) > 0 {
+        if self.is_watched.load(Relaxed) || has_servers() {
             osc::progress();
         }
     }

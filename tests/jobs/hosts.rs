@@ -124,6 +124,19 @@ fn another_pml_keeps_its_messages_and_reductions_stay_right() {
     ucx(Job::new("aware", &["told_nothing_for_host_messages"])).run().each_has("ipc_bytes", ..=0);
 }
 
+/// As on a cluster with InfiniBand, where osc/ucx has the highest priority.
+fn with_osc_ucx(cases: &[&'static str]) -> Job {
+    let job = Job::new("one_sided", cases).mca("osc", "ferry,rdma,ucx").mca("osc_rdma_priority", 1);
+    job.mca("opal_common_ucx_tls", "any").mca("opal_common_ucx_devices", "any").env("UCX_TLS", "self,sm")
+}
+
+#[test]
+fn a_target_that_waits_serves_orders_beside_osc_ucx() {
+    needs_component!("osc:ucx");
+    let outcome = with_osc_ucx(&["target_waits_for_the_epoch", "target_waits_for_the_lock"]).run();
+    outcome.rank_has(0, "window_orders", 3..=3).said_nothing();
+}
+
 #[test]
 fn ofi_never_meets_a_device_address() {
     needs_two_hosts!();

@@ -312,6 +312,39 @@ static void polls_another_window(void) {
     close_window(&w), close_window(&flag);
 }
 
+static void add_one_late(window *w) {
+    usleep(50000);
+    static const int one = 1;
+    MPI_Accumulate(&one, 1, MPI_INT, 0, w->start[0], 1, MPI_INT, MPI_SUM, w->win);
+}
+
+/* Rank 0 must serve rank 1's accumulate from inside MPI_Win_wait. */
+static void target_waits_for_the_epoch(void) {
+    for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
+        window w = open_window(flavour, DEVICE, sizeof(int));
+        upload(w.base, &(int){0}, sizeof(int));
+        open_epoch(PSCW, w.win);
+        if (rank == 1) add_one_late(&w);
+        MPI_Win_complete(w.win);
+        MPI_Win_wait(w.win);
+        EXPECT_SEQUENCE((int *)w.base, 1, rank == 0, 0);
+        close_window(&w);
+    }
+}
+
+/* The same from inside MPI_Win_lock, while rank 1 has the lock. */
+static void target_waits_for_the_lock(void) {
+    window w = open_window(CREATED, DEVICE, sizeof(int));
+    upload(w.base, &(int){0}, sizeof(int));
+    if (rank == 1) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w.win);
+    MPI_Barrier(WORLD);
+    if (rank == 1) add_one_late(&w);
+    else MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w.win);
+    EXPECT_SEQUENCE((int *)w.base, 1, rank == 0, 0);
+    MPI_Win_unlock(0, w.win);
+    close_window(&w);
+}
+
 /* Programs forget to free windows, and MPI_Finalize must still return. */
 static void never_freed(void) {
     for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
@@ -327,4 +360,5 @@ static void never_freed(void) {
 CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE(host_windows_with_device_buffers),
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
-      CASE(never_freed), CASE(same_size), CASE(polls_another_window))
+      CASE(never_freed), CASE(same_size), CASE(polls_another_window),
+      CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock))

@@ -115,7 +115,8 @@ impl Creation {
         };
         let offers =
             stock_components().filter(|stock| !(is_ucx(stock) && IS_UCX_UNAVAILABLE.load(Relaxed))).filter_map(offer);
-        let Some((_, best)) = offers.min_by_key(|(priority, _)| -priority) else {
+        // A rank that waits in osc/ucx for a lock or a post serves no orders, so that is the last choice.
+        let Some((_, best)) = offers.min_by_key(|(priority, stock)| (has_device && is_ucx(stock), -priority)) else {
             warn!(
                 "no stock osc component takes this window, and ferry needs one. Use --mca osc ferry,sm,rdma or no list."
             );

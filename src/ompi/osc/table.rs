@@ -62,7 +62,7 @@ pub struct Table {
     pub start: usize,
     pub complete: entry!(Win),
     pub post: usize,
-    pub wait: usize,
+    pub wait: entry!(Win),
     pub test: entry!(Win, *mut c_int),
     pub lock: usize,
     pub unlock: entry!(c_int, Win),
