@@ -148,7 +148,7 @@ impl Window {
     #[inline]
     pub fn access(&'static self, access: &Access) -> Outcome {
         if access.target.bytes() == 0 {
-            return self.stock.issue(access);
+            return self.stock.issue_empty(access);
         }
         if !self.memory.has_met_device() && !access.buffers().into_iter().any(is_on_device) {
             // A dynamic window looks for device memory only once the stock component has not found an address.

@@ -138,6 +138,12 @@ fn a_target_that_waits_serves_orders_beside_osc_ucx() {
 }
 
 #[test]
+fn an_access_without_data_succeeds_beside_osc_ucx() {
+    needs_component!("osc:ucx");
+    with_osc_ucx(&["nothing_to_move"]).run().each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
 fn ofi_never_meets_a_device_address() {
     needs_two_hosts!();
     needs_component!("btl:ofi");

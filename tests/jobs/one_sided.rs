@@ -126,3 +126,9 @@ fn a_mixed_window_may_have_the_same_size_everywhere() {
 fn a_rank_that_polls_a_host_window_serves_orders() {
     Job::new("one_sided", &["polls_another_window"]).run().rank_has(0, "window_orders", 1..=1).said_nothing();
 }
+
+#[test]
+fn an_access_without_data_succeeds() {
+    let outcome = Job::new("one_sided", &["nothing_to_move"]).run();
+    outcome.each_has("ipc_bytes", ..=0).each_has("window_orders", ..=0).said_nothing();
+}

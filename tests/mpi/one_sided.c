@@ -345,6 +345,33 @@ static void target_waits_for_the_lock(void) {
     close_window(&w);
 }
 
+/* A halo with no cells, as no elements and as one element of an empty type. */
+static void nothing_to_move(void) {
+    MPI_Datatype empty;
+    MPI_Type_contiguous(0, MPI_INT, &empty);
+    MPI_Type_commit(&empty);
+    for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
+        window w = open_window(flavour, DEVICE, KIB);
+        void *own = filled(DEVICE, KIB, 99);
+        fill(w.base, KIB, rank);
+        open_epoch(LOCK, w.win);
+        for (int count = 0; count < 2; count++) {
+            MPI_Datatype t = count ? empty : MPI_INT;
+            MPI_Aint at = w.start[next] + 8;
+            MPI_Request request;
+            MPI_Put(own, count, t, next, at, count, t, w.win);
+            MPI_Accumulate(own, count, t, next, at, count, t, MPI_SUM, w.win);
+            MPI_Rget(own, count, t, next, at, count, t, w.win, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        close_epoch(LOCK, w.win);
+        EXPECT_PATTERN(w.base, KIB, rank);
+        EXPECT_PATTERN(own, KIB, 99);
+        release(DEVICE, own), close_window(&w);
+    }
+    MPI_Type_free(&empty);
+}
+
 /* Programs forget to free windows, and MPI_Finalize must still return. */
 static void never_freed(void) {
     for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
@@ -361,4 +388,4 @@ CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
       CASE(never_freed), CASE(same_size), CASE(polls_another_window),
-      CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock))
+      CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock), CASE(nothing_to_move))

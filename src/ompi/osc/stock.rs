@@ -1,6 +1,6 @@
 //! A window of a stock component, with ferry's entries and state laid over it.
 
-use super::{Access, Comm, Count, Data, Kind, OscComponent, Outcome, Table, checked, mpi};
+use super::{Access, Comm, Count, Data, Kind, OscComponent, Outcome, Promise, Table, checked, mpi};
 use crate::ompi::abi::{Class, ERR_NOT_AVAILABLE, List, ListItem, Object};
 use crate::warn;
 use std::ffi::{CStr, c_int};
@@ -188,6 +188,16 @@ impl Stock {
                 }
             }
         })
+    }
+
+    /// An access without data. Its place may be in device memory, which the component must not look for.
+    pub fn issue_empty(&self, access: &Access) -> Outcome {
+        if !self.takes_empty_put {
+            Promise::settle(Promise::new(access), Ok(()));
+            return Ok(());
+        }
+        let [origin, result, target] = [access.origin, access.result, access.target].map(Data::emptied);
+        self.issue(&Access { origin, result, target, ..*access })
     }
 
     /// A Put of nothing: it fails outside an epoch, and takes a lock that the component had put off.
