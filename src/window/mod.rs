@@ -16,7 +16,7 @@ use crate::device;
 use crate::ompi::osc::{self, *};
 use memory::{Memory, Parts, Place};
 use origin::Origin;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 use server::Server;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -34,6 +34,7 @@ pub struct Window {
     server: Mutex<Option<Server>>,
     /// Until then, synchronisation is the stock component's alone.
     is_watched: AtomicBool,
+    anchored: Once,
     /// Has `progress` called from then on.
     start_progress: fn(),
 }
@@ -68,10 +69,18 @@ impl Window {
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
         let memory = Memory::new(creation, parts).inspect_err(undo)?;
-        let (origin, server, is_watched) = Default::default();
+        let (origin, server, is_watched, anchored) = Default::default();
         // SAFETY: as above.
         let window = unsafe {
-            stock.win.set_state(Box::new(Window { stock, memory, origin, server, is_watched, start_progress }));
+            stock.win.set_state(Box::new(Window {
+                stock,
+                memory,
+                origin,
+                server,
+                is_watched,
+                anchored,
+                start_progress,
+            }));
             Window::of(stock.win)
         };
         if is_on_device {
@@ -136,6 +145,7 @@ impl Window {
     /// `None` leaves the region to the stock component.
     pub fn attach(&'static self, base: usize, bytes: usize) -> Option<Outcome> {
         let directory = self.memory.directory().filter(|_| device::locate(base).is_some())?;
+        self.anchored.call_once(|| self.stock.attach_anchor());
         self.start_serving();
         Some(directory.attach(base, bytes))
     }

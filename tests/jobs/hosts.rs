@@ -103,6 +103,12 @@ fn a_rank_may_end_its_session_before_its_peer() {
 }
 
 #[test]
+fn threads_share_a_dynamic_window_of_device_memory_alone() {
+    needs_two_hosts!();
+    one_on_each("one_sided", &["first_access_by_a_thread"]).run().rank_has(1, "window_orders", 1..=1).said_nothing();
+}
+
+#[test]
 fn collectives_span_the_hosts() {
     needs_two_hosts!();
     let outcome = two_by_two("reductions", &["all_forms", "long_vectors"]).run();

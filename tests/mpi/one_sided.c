@@ -372,6 +372,27 @@ static void nothing_to_move(void) {
     MPI_Type_free(&empty);
 }
 
+static void *put_rank(void *argument) {
+    window *w = argument;
+    MPI_Put(&rank, 1, MPI_INT, 1, w->start[1], 1, MPI_INT, w->win);
+    return NULL;
+}
+
+/* The origin has met no device memory yet, and the target has attached nothing else. Another thread ends the epoch. */
+static void first_access_by_a_thread(void) {
+    window w = {.base = (uint8_t *)sequence(DEVICE, 1, 99, 0)};
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &w.win);
+    if (rank == 1) MPI_Win_attach(w.win, w.base, sizeof(int));
+    MPI_Allgather(&w.base, 1, MPI_AINT, w.start, 1, MPI_AINT, WORLD);
+    open_epoch(LOCK_ALL, w.win);
+    pthread_t thread;
+    if (rank == 0) pthread_create(&thread, NULL, put_rank, &w), pthread_join(thread, NULL);
+    close_epoch(LOCK_ALL, w.win);
+    MPI_Win_free(&w.win);
+    if (rank == 1) EXPECT_SEQUENCE((int *)w.base, 1, 0, 0);
+    release(DEVICE, w.base);
+}
+
 /* Programs forget to free windows, and MPI_Finalize must still return. */
 static void never_freed(void) {
     for (flavour flavour = CREATED; flavour <= DYNAMIC; flavour++) {
@@ -388,4 +409,5 @@ CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
       CASE(never_freed), CASE(same_size), CASE(polls_another_window),
-      CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock), CASE(nothing_to_move))
+      CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock), CASE(nothing_to_move),
+      CASE_WITH(first_access_by_a_thread, THREADED))

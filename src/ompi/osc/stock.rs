@@ -210,6 +210,18 @@ impl Stock {
         self.issue(&Access::new(Kind::Put, access.rank, unsafe { access.target.emptied().at(0) }))
     }
 
+    /// Attaches a page that nobody uses. When osc/rdma finds no region at all on another node it fails with the window's
+    /// mutex held, which stops the origin's other threads for good.
+    pub fn attach_anchor(&self) {
+        #[repr(align(4096))]
+        struct Page(AtomicBool);
+        static ANCHOR: Page = Page(AtomicBool::new(false));
+        if let Some(attach) = self.table.attach.filter(|_| self.takes_empty_put) {
+            // SAFETY: the page outlives the window. If the window is full, it has regions anyway.
+            unsafe { attach(self.win, ANCHOR.0.as_ptr() as usize, 1) };
+        }
+    }
+
     /// Opens an epoch on all ranks, in a window in which none takes a lock.
     pub fn open_all(&self) -> Outcome {
         const MODE_NOCHECK: c_int = 1;
