@@ -7,7 +7,7 @@ use super::plan::{MOST_RANKS, Member, Offer, Plan};
 use super::shape::{Elements, Shape};
 use super::{until, wait_for};
 use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
-use crate::device::{Gpu, Status};
+use crate::device::{Board, Gpu, Mark, Status};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome, mpi};
 use crate::transport::{Completion, DeviceAddress, Node, SharedAddress, now, takes_turns, with_node};
@@ -96,7 +96,10 @@ impl Own {
 
 /// Whether the work succeeded.
 fn ended(completion: &Completion) -> impl Future<Output = bool> {
-    let watched = with_node(|node| node.watch(completion)).flatten();
+    ended_on(with_node(|node| node.watch(completion)).flatten())
+}
+
+fn ended_on(watched: Option<(&Board, Mark)>) -> impl Future<Output = bool> {
     wait_for(move || match watched.map_or(Status::Failed, |(board, mark)| board.status(mark)) {
         Status::Pending => None,
         status => Some(status == Status::Done),
@@ -115,7 +118,7 @@ pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool) -> Option<Outco
     };
     let post = wait_for(|| lane.try_post(number, &own.offer, own.used_at, seats)).await;
     let outcome = Meeting { lane, shape, own, seats, number }.hold().await;
-    post.advance(Stage::Left);
+    post.advance(if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
     AWAY_SINCE.store(now(), Relaxed);
     if outcome.is_some() {
         stats::DIRECT_COLLECTIVES.add(1);
@@ -211,7 +214,12 @@ impl Meeting<'_> {
             has_failed |= report.has_failed;
             if let Some(last) = &report.last {
                 has_begun = true;
-                has_failed |= !ended(last).await;
+                has_failed |= match with_node(|node| node.find(last)).flatten() {
+                    // The issuer has seen the end, and its board may have gone with its session.
+                    None if post.has_reached(Stage::Left) => post.has_reached(Stage::Failed),
+                    None => !ended(last).await,
+                    board => !ended_on(board).await,
+                };
             }
         }
         if has_failed || (!is_whole && has_begun && plan.is_destructive()) {

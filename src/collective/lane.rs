@@ -29,8 +29,10 @@ pub enum Stage {
     Reported,
     /// The rank reads no other rank's post for this number any more.
     Left,
+    /// The rank has left with an error.
+    Failed,
 }
-const STAGES: u64 = 4;
+const STAGES: u64 = 8;
 
 /// What became of an issuer's share.
 #[derive(Clone, Copy, Default)]

@@ -220,7 +220,7 @@ impl Node {
     }
 
     /// Where a completion will show, if that is within reach.
-    pub(super) fn find(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
+    pub fn find(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
         let segment = if completion.owner == self.key { self.own } else { self.segment(completion.owner)? };
         Some((segment.boards.get(completion.board)?, completion.mark))
     }

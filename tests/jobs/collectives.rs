@@ -136,6 +136,12 @@ fn reductions_overlap_on_any_communicator() {
 }
 
 #[test]
+fn the_issuer_may_end_its_session_before_its_peer() {
+    let outcome = expect_routes(Job::new("sessions", &["issuer_leaves_first"]), 1, 0);
+    outcome.rank_has(0, "launches", 1..).rank_has(1, "launches", ..=0);
+}
+
+#[test]
 fn memory_grows_with_neither_the_message_nor_the_calls() {
     expect_routes(reductions(&["scratch_is_bounded", "requests_leave_nothing_behind"]), 110, 2)
         .each_has("device_bytes", ..MIB);

@@ -37,8 +37,31 @@ static void receiver_leaves_first(void) {
     EXPECT_PATTERN(data, 2 * MIB, 0);
 }
 
+static void sum_in(int *numbers, MPI_Request *request) {
+    MPI_Iallreduce(MPI_IN_PLACE, numbers, 100, MPI_INT, MPI_SUM, pair, request);
+}
+
+/* Rank 0 reduces for both, and is gone before rank 1 has ever looked at its segment. */
+static void issuer_leaves_first(void) {
+    MPI_Request request;
+    /* The first collective finds the desks, without which rank 1 could not post at once. */
+    sum_in(sequence(HOST, 100, 0, 0), &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    for (int i = 0; i < 3; i++) MPI_Barrier(pair);
+    int *numbers = sequence(DEVICE, 100, rank, 1);
+    if (rank == 0) sleep_outside_mpi();
+    sum_in(numbers, &request);
+    if (rank == 1) wake_peer(), sleep_outside_mpi();
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT_SEQUENCE(numbers, 100, 1, 2);
+    release(DEVICE, numbers);
+    leave();
+    if (rank == 0) wake_peer();
+}
+
 int main(int argc, char **argv) {
-    static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first)};
+    static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first),
+                                      CASE(issuer_leaves_first)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
     MPI_Group group;
     MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
