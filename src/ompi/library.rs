@@ -53,6 +53,7 @@ symbols! {
     event_class "opal_accelerator_event_t_class": *const Class,
     register_progress "opal_progress_register": extern "C" fn(ProgressFn) -> c_int,
     unregister_progress "opal_progress_unregister": extern "C" fn(ProgressFn) -> c_int,
+    add_cleanup "opal_finalize_append_cleanup": unsafe extern "C" fn(extern "C" fn(usize), Text, usize),
     communicator_class "ompi_communicator_t_class": *const Class,
     coll_module_class "mca_coll_base_module_t_class": *const Class,
     coll_request_class "ompi_coll_base_nbc_request_t_class": *const Class,

@@ -142,6 +142,14 @@ fn the_issuer_may_end_its_session_before_its_peer() {
 }
 
 #[test]
+fn a_leaf_may_end_its_session_before_the_root_comes() {
+    for case in ["leaf_leaves_first", "persistent_leaf_leaves_first"] {
+        let outcome = Job::new("sessions", &[case]).ranks(6).run();
+        outcome.rank_has(0, "staged_reductions", 1..=1).total_is("staged_reductions", 1..=1).said_nothing();
+    }
+}
+
+#[test]
 fn memory_grows_with_neither_the_message_nor_the_calls() {
     expect_routes(reductions(&["scratch_is_bounded", "requests_leave_nothing_behind"]), 110, 2)
         .each_has("device_bytes", ..MIB);

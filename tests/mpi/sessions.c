@@ -1,8 +1,15 @@
-/* MPI_Session_finalize waits for no other rank, so either of the two may be gone first. A job runs one case. */
+/* MPI_Session_finalize waits for no other rank, so any may be gone first. A job runs one case. */
 #include "signals.h"
 
 static MPI_Session session;
 static MPI_Comm pair;
+
+static void join(const char *name) {
+    MPI_Group group;
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, name, MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &pair);
+    MPI_Group_free(&group);
+}
 
 static void leave(void) {
     MPI_Comm_free(&pair);
@@ -59,15 +66,39 @@ static void issuer_leaves_first(void) {
     if (rank == 0) wake_peer();
 }
 
+/* In a tree, some rank can finish a reduction without the root. It must not leave ferry's own exchange half done. */
+static void reduce_to_late_root(bool is_persistent) {
+    MPI_Request request;
+    /* On a new communicator, a first send to a rank that has gone never completes. */
+    MPI_Comm_free(&pair);
+    join("tree");
+    MPI_Comm_size(pair, &ranks);
+    const memory_kind kind = rank == 0 ? DEVICE : HOST;
+    int *in = sequence(kind, 10, rank, 1), *out = sequence(kind, 10, 0, 0);
+    if (rank == 0) sleep(2);
+    if (is_persistent) {
+        MPI_Reduce_init(in, out, 10, MPI_INT, MPI_SUM, 0, pair, MPI_INFO_NULL, &request);
+        MPI_Start(&request);
+    } else {
+        MPI_Ireduce(in, out, 10, MPI_INT, MPI_SUM, 0, pair, &request);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (is_persistent) MPI_Request_free(&request);
+    if (rank == 0) EXPECT_SEQUENCE(out, 10, ranks * (ranks - 1) / 2, ranks);
+    leave();
+}
+
+static void leaf_leaves_first(void) { reduce_to_late_root(false); }
+
+static void persistent_leaf_leaves_first(void) { reduce_to_late_root(true); }
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first),
-                                      CASE(issuer_leaves_first)};
+                                      CASE(issuer_leaves_first), CASE(leaf_leaves_first),
+                                      CASE(persistent_leaf_leaves_first)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
-    MPI_Group group;
     MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-    MPI_Comm_create_from_group(group, "pair", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &pair);
-    MPI_Group_free(&group);
+    join("pair");
     MPI_Comm_rank(pair, &rank);
     open_signals(pair);
     /* By now ob1 knows the communicator at both ends, and sends its usual headers. */

@@ -1,6 +1,6 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
-use super::tasks::{Operation, block_on, give_request, spawn};
+use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
 use super::typed;
 use crate::collective::folded::Folder;
 use crate::collective::nodes::{self, Nodes};
@@ -272,7 +272,7 @@ impl Site {
         }
         // SAFETY: as above, and the communicator is live.
         let (request, comm) = unsafe { (StockRequest::begin(&self.stock, &call), Retained::new(call.comm)) };
-        spawn(async move {
+        spawn_unrequested(async move {
             introduce(
                 async {
                     let request = request?;

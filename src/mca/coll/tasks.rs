@@ -1,6 +1,6 @@
 //! Runs the futures of collectives in Open MPI's progress loop.
 
-use crate::collective::direct;
+use crate::collective::{direct, wait_for};
 use crate::mca::guard_or_abort;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Form, Outcome, OwnRequest, mpi};
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
 struct Task(Pin<Box<dyn Future<Output = ()>>>);
@@ -42,7 +42,7 @@ pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
 }
 
 /// Polls the future before it returns: a few times, since ranks that call together are moments apart.
-pub fn spawn(future: impl Future<Output = ()> + 'static) {
+fn spawn(future: impl Future<Output = ()> + 'static) {
     let mut task = Task(Box::pin(future));
     if (0..POLLS_PER_PROGRESS).all(|_| poll(task.0.as_mut()).is_pending()) {
         let mut tasks = TASKS.lock();
@@ -50,6 +50,26 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
         HAS_TASKS.store(true, Relaxed);
         join_progress_loop();
     }
+}
+
+/// Spawns a collective of ferry's own, for which no request waits. MPI's end does: MPI_Session_finalize has no barrier,
+/// and a later rank could never finish its part with one that has gone.
+pub fn spawn_unrequested(future: impl Future<Output = ()> + 'static) {
+    static PENDING: AtomicUsize = AtomicUsize::new(0);
+    static HAS_CLEANUP: AtomicBool = AtomicBool::new(false);
+    extern "C" fn finish(_: usize) {
+        guard_or_abort(|| block_on(wait_for(|| (PENDING.load(Relaxed) == 0).then_some(SUCCESS))));
+        HAS_CLEANUP.store(false, Relaxed);
+    }
+    if !HAS_CLEANUP.swap(true, Relaxed) {
+        // SAFETY: the name is a C string. Cleanups run last first, so communicators and the PML outlive this one.
+        unsafe { (mpi().add_cleanup)(finish, c"ferry".as_ptr(), 0) };
+    }
+    PENDING.fetch_add(1, Relaxed);
+    spawn(async {
+        future.await;
+        PENDING.fetch_sub(1, Relaxed);
+    });
 }
 
 fn join_progress_loop() {
