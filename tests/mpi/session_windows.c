@@ -1,7 +1,5 @@
 /* Windows and long messages in a program that has no MPI_COMM_SELF, and whose ranks wait for nobody when they leave. */
-#include "harness.h"
-
-static MPI_Comm pair;
+#include "session.h"
 
 /* The accumulates are short, so the target reduces them on the host. */
 static void accumulate(void) {
@@ -60,18 +58,11 @@ static void slow_receiver(void) { long_message(1); }
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(accumulate), CASE(late_get), CASE(slow_sender), CASE(slow_receiver)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
-    MPI_Session session;
-    MPI_Group group;
-    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-    MPI_Comm_create_from_group(group, "pair", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &pair);
-    MPI_Group_free(&group);
-    MPI_Comm_rank(pair, &rank);
+    enter();
     for (int i = 1; i < argc; i++) {
         current_case = argv[i];
         find_case(cases, LENGTH(cases), argv[i])->run();
         if (rank == 0) printf("ok %s\n", current_case);
     }
-    MPI_Comm_free(&pair);
-    MPI_Session_finalize(&session);
+    leave();
 }

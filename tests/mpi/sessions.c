@@ -1,20 +1,6 @@
 /* MPI_Session_finalize waits for no other rank, so any may be gone first. A job runs one case. */
+#include "session.h"
 #include "signals.h"
-
-static MPI_Session session;
-static MPI_Comm pair;
-
-static void join(const char *name) {
-    MPI_Group group;
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
-    MPI_Comm_create_from_group(group, name, MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &pair);
-    MPI_Group_free(&group);
-}
-
-static void leave(void) {
-    MPI_Comm_free(&pair);
-    MPI_Session_finalize(&session);
-}
 
 static void sender_leaves_first(void) {
     static const int sizes[] = {8, 200, 3000};
@@ -97,9 +83,7 @@ int main(int argc, char **argv) {
                                       CASE(issuer_leaves_first), CASE(leaf_leaves_first),
                                       CASE(persistent_leaf_leaves_first)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
-    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-    join("pair");
-    MPI_Comm_rank(pair, &rank);
+    enter();
     open_signals(pair);
     /* By now ob1 knows the communicator at both ends, and sends its usual headers. */
     MPI_Barrier(pair);
