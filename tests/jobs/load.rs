@@ -66,8 +66,7 @@ fn ten_thousand_live_allocations_are_mapped_once_and_let_go() {
     emulator_only!();
     const COUNT: u64 = 10_000;
     let outcome = Job::new("scale", &["live_allocations"]).env("FERRY_TEST_COUNT", COUNT).run();
-    // A copy that the sender makes needs no mapping of the sender's memory.
-    let opens = outcome.rank_has(1, "ipc_opens", COUNT / 100..=COUNT + 1).stat(1, "ipc_opens");
+    let opens = outcome.rank_has(1, "ipc_opens", COUNT..=COUNT + 1).stat(1, "ipc_opens");
     outcome.rank_has(1, "ipc_closes", opens..);
     outcome
         .printed("live_calls", ..=16)

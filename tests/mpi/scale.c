@@ -1,5 +1,6 @@
 /* What a message costs, and a rank holds, with FERRY_TEST_COUNT pending messages or live allocations, or with many ranks.
  * It needs the emulator, which counts the runtime's calls. */
+#include "signals.h"
 #include "usage.h"
 
 enum { WORDS = 16, BYTES = WORDS * sizeof(int), BATCH = 248 };
@@ -26,15 +27,18 @@ static void print_cost(const char *name, cost before, long messages) {
     if (rank == 0) printf("%s_calls=%ld %s_ns=%ld\n", name, sums[0] / messages, name, sums[1] / messages);
 }
 
-/* Rank 0 starts a send from each buffer before rank 1 posts a receive. */
-static void send_all(int **buffers, int count, bool is_synchronous) {
+/* Rank 0 starts a send from each buffer before rank 1 posts a receive. Either may claim a copy, unless rank 0 is away. */
+static void send_all(int **buffers, int count, bool is_synchronous, bool is_sender_away) {
     MPI_Request *requests = allocate(HOST, count * sizeof *requests);
     for (int i = 0; i < count && rank == 0; i++)
         (is_synchronous ? MPI_Issend : MPI_Isend)(buffers[i], WORDS, MPI_INT, 1, 0, WORLD, &requests[i]);
     if (rank == 0 && !is_synchronous) MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
     MPI_Barrier(WORLD);
+    if (rank == 0 && is_sender_away) wake_peer();
+    if (is_sender_away) sleep_outside_mpi();
     for (int i = 0; i < count && rank == 1; i++) MPI_Irecv(buffers[i], WORDS, MPI_INT, 0, 0, WORLD, &requests[i]);
     MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
+    if (rank == 1 && is_sender_away) wake_peer();
     free(requests);
 }
 
@@ -45,7 +49,7 @@ static void pending(const char *name, bool is_synchronous) {
     shift_ring_between(DEVICE, DEVICE, BYTES);
     usage idle = measure_usage();
     cost before = spent();
-    send_all(buffers, count, is_synchronous);
+    send_all(buffers, count, is_synchronous, false);
     print_cost(name, before, count);
     print_growth(name, idle, measure_usage());
     EXPECT_SEQUENCE(data, count * WORDS, 0, 1);
@@ -59,6 +63,7 @@ static void parked_sends(void) { pending("parked", false); }
 static void live_allocations(void) {
     int count = setting("FERRY_TEST_COUNT", 1000), **buffers = allocate(HOST, count * sizeof *buffers);
     shift_ring_between(DEVICE, DEVICE, BYTES);
+    open_signals(WORLD);
     keep_house();
     usage idle = measure_usage();
     int *received = sequence(DEVICE, count * WORDS, 0, 0);
@@ -66,7 +71,7 @@ static void live_allocations(void) {
     usage allocated = measure_usage();
     for (int pass = 0; pass < 2; pass++) {
         cost before = spent();
-        for (int i = 0; i < count; i += BATCH) send_all(buffers + i, count - i < BATCH ? count - i : BATCH, true);
+        for (int i = 0; i < count; i += BATCH) send_all(buffers + i, count - i < BATCH ? count - i : BATCH, true, true);
         print_cost(pass ? "live" : "first_use", before, count);
         if (rank == 1) EXPECT_SEQUENCE(received, count * WORDS, 0, 1);
         fill(received, count * BYTES, pass);
