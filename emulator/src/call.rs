@@ -27,6 +27,8 @@ pub enum Class {
     Runtime,
     /// Works without a device and leaves the last error alone.
     Standalone,
+    /// Belongs to the layer beneath, and so does not start HIP.
+    Hsa,
 }
 
 pub struct Call {
@@ -54,6 +56,7 @@ impl Call {
 
     fn admit(&self) -> Result {
         let number = self.count.fetch_add(1, Relaxed) + 1;
+        let has_no_device = self.class != Class::Hsa && Device::all().next().is_none();
         let injected = SETTINGS.failures.iter().find(|failure| {
             failure.function == self.name
                 && (failure.first..=failure.last).contains(&number)
@@ -62,8 +65,8 @@ impl Call {
         match injected {
             Some(failure) => Err(failure.error),
             None if self.is_intercepted() => Err(usual_error(self.name)),
-            None if self.class == Class::Runtime && SETTINGS.visible.is_empty() => Err(Error::NO_DEVICE),
-            None => Ok(()),
+            None if self.class == Class::Runtime && has_no_device => Err(Error::NO_DEVICE),
+            None => crate::capture::admit(self.name),
         }
     }
 
@@ -167,6 +170,11 @@ impl Out<u8> {
 pub struct Array<T>(*const T);
 
 impl<T> Array<T> {
+    /// For a parameter that is both read and written.
+    pub fn as_out(&self) -> Out<T> {
+        Out(self.0.cast_mut())
+    }
+
     pub fn get(&self, length: usize) -> Result<&[T]> {
         if self.0.is_null() {
             return Err(Error::INVALID_VALUE);

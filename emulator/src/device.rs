@@ -1,10 +1,11 @@
 //! The visible devices and this process's state on each.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use crate::error::{Error, Result, require};
-use crate::settings::{MAX_DEVICES, SETTINGS};
+use crate::settings::{MAX_DEVICES, SETTINGS, visible_devices};
 
 /// A valid ordinal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +15,7 @@ thread_local! {
     static CURRENT: Cell<Device> = const { Cell::new(Device(0)) };
 }
 
+static VISIBLE: OnceLock<Vec<usize>> = OnceLock::new();
 static ACTIVE: [AtomicBool; MAX_DEVICES] = [const { AtomicBool::new(false) }; MAX_DEVICES];
 /// For each device, a bit for every peer that it has enabled.
 static ENABLED_PEERS: [AtomicU32; MAX_DEVICES] = [const { AtomicU32::new(0) }; MAX_DEVICES];
@@ -24,7 +26,12 @@ impl Device {
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..SETTINGS.visible.len()).map(Self)
+        (0..VISIBLE.get_or_init(visible_devices).len()).map(Self)
+    }
+
+    /// Whether HIP has started.
+    pub fn are_listed() -> bool {
+        VISIBLE.get().is_some()
     }
 
     pub fn current() -> Self {
@@ -41,7 +48,7 @@ impl Device {
 
     /// The device's number before any was hidden, on which all processes agree.
     pub fn physical(self) -> usize {
-        SETTINGS.visible[self.0]
+        VISIBLE.get_or_init(visible_devices)[self.0]
     }
 
     /// Notes that something was created on the device, which on hardware costs memory and queues there.
@@ -76,7 +83,7 @@ impl Device {
         ACTIVE[self.0].store(false, Relaxed);
     }
 
-    fn bit(self) -> u32 {
+    pub fn bit(self) -> u32 {
         1 << self.0
     }
 }

@@ -38,6 +38,7 @@ errors! {
     INVALID_IMAGE = 200, c"hipErrorInvalidImage", c"invalid code object";
     INVALID_CONTEXT = 201, c"hipErrorInvalidContext", c"invalid device context";
     INVALID_HANDLE = 400, c"hipErrorInvalidHandle", c"invalid resource handle";
+    ILLEGAL_STATE = 401, c"hipErrorIllegalState", c"the operation cannot be done in this state";
     NOT_FOUND = 500, c"hipErrorNotFound", c"not found";
     NOT_READY = 600, c"hipErrorNotReady", c"device not ready";
     PEER_ALREADY_ENABLED = 704, c"hipErrorPeerAccessAlreadyEnabled", c"peer access is already enabled";
@@ -46,6 +47,9 @@ errors! {
     ALREADY_REGISTERED = 712, c"hipErrorHostMemoryAlreadyRegistered", c"host memory is already registered";
     NOT_REGISTERED = 713, c"hipErrorHostMemoryNotRegistered", c"host memory is not registered";
     NOT_SUPPORTED = 801, c"hipErrorNotSupported", c"operation not supported";
+    CAPTURE_UNSUPPORTED = 900, c"hipErrorStreamCaptureUnsupported", c"operation not permitted when stream is capturing";
+    CAPTURE_INVALIDATED = 901, c"hipErrorStreamCaptureInvalidated", c"an earlier error ended the capture";
+    CAPTURE_IMPLICIT = 906, c"hipErrorStreamCaptureImplicit", c"the null stream would wait for a captured stream";
     UNKNOWN = 999, c"hipErrorUnknown", c"unknown error";
 }
 

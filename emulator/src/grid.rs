@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::error::fault;
 use crate::kernel::{self, Kernel, Pause, kernel_fault};
 
-const MAX_THREADS: u32 = 4;
+pub const MAX_THREADS: u32 = 4;
 /// As on hardware, further blocks start only when earlier ones end.
 const MAX_RESIDENT_BLOCKS: usize = 64;
 const STACK_BYTES: usize = 256 << 10;
@@ -43,8 +43,7 @@ struct Block {
 }
 
 impl Launch {
-    pub fn run(mut self) {
-        self.threads = self.threads.min(MAX_THREADS);
+    pub fn run(&self) {
         LAUNCHES.set(LAUNCHES.get().wrapping_add(1));
         kernel::during_launch(self.kernel.clone(), self.device, self.blocks, self.threads, || self.schedule());
     }

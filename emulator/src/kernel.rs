@@ -16,6 +16,7 @@ use crate::call::Text;
 use crate::device::Device;
 use crate::error::fault;
 use crate::memory::{self, GARBAGE, REMOVALS, Region};
+use crate::settings::SETTINGS;
 
 const WINDOWS: usize = 8;
 /// The smaller of what AMD and NVIDIA allow a kernel to declare.
@@ -168,8 +169,12 @@ extern "C" fn ferry_emulator_translate(address: usize, bytes: usize, alignment: 
     if !region.holds(address, bytes) {
         illegal(&format!("past the end of the {} bytes at {:#x}", region.bytes, region.start));
     }
-    if !region.is_mapped_on(with_running(|running| running.device)) {
+    let device = with_running(|running| running.device);
+    if !region.is_mapped_on(device) {
         illegal(&format!("on device {}, without peer access", region.device.ordinal()));
+    }
+    if SETTINGS.is_radeon() && region.block.as_ref().is_some_and(|block| block.physical != device.physical()) {
+        illegal("on another Radeon, whose memory it may see stale");
     }
     let window = Window { start: region.start, bytes: region.bytes, backing: region.backing() };
     let slot = with_running(|running| {

@@ -4,6 +4,7 @@
 
 mod api;
 mod call;
+mod capture;
 mod device;
 mod error;
 mod event;
@@ -13,5 +14,6 @@ mod job;
 mod kernel;
 mod ledger;
 mod memory;
+mod reservation;
 mod settings;
 mod stream;

@@ -4,6 +4,7 @@
 //! address that only copies and kernels learn.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -15,6 +16,7 @@ use range_alloc::RangeAllocator;
 use crate::device::Device;
 use crate::error::{Error, Result, fault, require};
 use crate::ledger::{Block, GRANULE};
+use crate::reservation::Reservation;
 use crate::settings::SETTINGS;
 use crate::stream::Marker;
 
@@ -27,7 +29,7 @@ static REGIONS: RwLock<BTreeMap<usize, Arc<Region>>> = RwLock::new(BTreeMap::new
 /// Counts removed regions, so that a cached translation can tell when it may be stale.
 pub static REMOVALS: AtomicU64 = AtomicU64::new(0);
 
-static DEVICE_ADDRESSES: LazyLock<Mutex<RangeAllocator<usize>>> = LazyLock::new(|| {
+pub static DEVICE_ADDRESSES: LazyLock<Mutex<RangeAllocator<usize>>> = LazyLock::new(|| {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let reserved = RESERVED_BYTES.into_iter().find_map(|bytes| {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
@@ -43,6 +45,10 @@ pub enum Kind {
     Device,
     Pool,
     Imported,
+    /// A chunk in a reservation.
+    Mapped,
+    /// Allocated beneath HIP.
+    Hsa,
     Managed,
     Pinned,
     Registered,
@@ -67,7 +73,10 @@ pub struct Region {
     twin: Option<usize>,
     removed: AtomicBool,
     mapping: Option<MmapRaw>,
-    pub block: Option<Block>,
+    pub block: Option<Arc<Block>>,
+    reservation: Option<Arc<Reservation>>,
+    /// A bit for each device that may use a mapped chunk.
+    pub access: AtomicU32,
 }
 
 impl Region {
@@ -87,11 +96,16 @@ impl Region {
             removed: AtomicBool::new(false),
             mapping: None,
             block: None,
+            reservation: None,
+            access: AtomicU32::new(0),
         }
     }
 
     /// Where the bytes at `start` really are. They stay mapped for as long as the region is referred to.
     pub fn backing(&self) -> usize {
+        if let Some(reservation) = &self.reservation {
+            return reservation.backing_of(self.start);
+        }
         self.mapping.as_ref().map_or(self.on_host(self.start), |mapping| mapping.as_mut_ptr() as usize)
     }
 
@@ -105,12 +119,18 @@ impl Region {
         self.twin.filter(|_| self.kind == Kind::Registered).map_or(address, |twin| twin + (address - self.start))
     }
 
+    /// A range may run on into the next chunks of a reservation.
     pub fn holds(&self, address: usize, bytes: usize) -> bool {
-        bytes <= self.bytes - (address - self.start)
+        let end = self.start + self.bytes;
+        let goes_on = || self.reservation.as_ref().is_some_and(|reservation| end < reservation.addresses.end);
+        bytes <= end - address || (goes_on() && find(end).is_some_and(|next| next.holds(end, bytes - (end - address))))
     }
 
     /// Whether a kernel on `device` may touch the region.
     pub fn is_mapped_on(&self, device: Device) -> bool {
+        if self.kind == Kind::Mapped {
+            return self.access.load(Ordering::Relaxed) & device.bit() != 0;
+        }
         self.block.is_none() || self.device == device || device.has_enabled(self.device)
     }
 
@@ -132,7 +152,7 @@ impl Region {
     }
 
     fn release_addresses(&self) {
-        if let Some(block) = &self.block {
+        if let Some(block) = self.block.as_ref().filter(|_| self.kind != Kind::Mapped) {
             DEVICE_ADDRESSES.lock().free_range(self.start..self.start + block.bytes);
         } else if self.kind == Kind::Aliased {
             let first_page = self.start - self.start % GRANULE;
@@ -203,11 +223,31 @@ pub fn map_block(kind: Kind, block: Block, bytes: usize, flags: u32) -> Result<u
         unsafe { mapping.as_mut_ptr().write_bytes(GARBAGE, GRANULE) };
     }
     let start = DEVICE_ADDRESSES.lock().allocate_range(block.bytes).map_err(|_| Error::OUT_OF_MEMORY)?.start;
-    let region = Region { mapping: Some(mapping), block: Some(block), ..Region::new(kind, start, bytes, flags) };
+    let region =
+        Region { mapping: Some(mapping), block: Some(Arc::new(block)), ..Region::new(kind, start, bytes, flags) };
     if region.is_behind_bar() {
-        region.set_bar(region.block.as_ref()).inspect_err(|_| region.release_addresses())?;
+        region.set_bar(region.block.as_deref()).inspect_err(|_| region.release_addresses())?;
     }
     Ok(region.publish())
+}
+
+/// Maps a chunk into a reservation, where no device may use it yet.
+pub fn map_chunk(start: usize, block: Arc<Block>) -> Result {
+    let reservation = Reservation::around(start, block.bytes)?;
+    require(is_vacant(&(start..start + block.bytes)), Error::INVALID_VALUE)?;
+    reservation.back_with(start, &block)?;
+    let device = Device::all().find(|device| device.physical() == block.physical).ok_or(Error::INVALID_DEVICE)?;
+    let region = Region::new(Kind::Mapped, start, block.bytes, 0);
+    Region { device, block: Some(block), reservation: Some(reservation), ..region }.publish();
+    Ok(())
+}
+
+fn overlaps(regions: &BTreeMap<usize, Arc<Region>>, addresses: &Range<usize>) -> bool {
+    regions.range(..addresses.end).next_back().is_some_and(|(_, other)| other.start + other.bytes > addresses.start)
+}
+
+pub fn is_vacant(addresses: &Range<usize>) -> bool {
+    !overlaps(&REGIONS.read(), addresses)
 }
 
 pub fn register(start: usize, bytes: usize, flags: u32) -> Result {
@@ -217,8 +257,7 @@ pub fn register(start: usize, bytes: usize, flags: u32) -> Result {
     let mapped = unsafe { libc::msync(first_page as _, end - first_page, libc::MS_ASYNC) } == 0;
     require(mapped && !is_device_address(start), Error::INVALID_VALUE)?;
     let mut regions = REGIONS.write();
-    let overlaps = regions.range(..end).next_back().is_some_and(|(_, other)| other.start + other.bytes > start);
-    require(!overlaps, Error::ALREADY_REGISTERED)?;
+    require(!overlaps(&regions, &(start..end)), Error::ALREADY_REGISTERED)?;
     Device::current().activate();
     let pages = DEVICE_ADDRESSES.lock().allocate_range((end - first_page).next_multiple_of(GRANULE));
     let alias = pages.map_err(|_| Error::OUT_OF_MEMORY)?.start + (start - first_page);
@@ -243,7 +282,7 @@ impl Span {
     pub fn new(address: usize, bytes: usize) -> Result<Self> {
         let region = find(address);
         let valid = match &region {
-            Some(region) => region.holds(address, bytes),
+            Some(region) => region.holds(address, bytes) && region.is_mapped_on(region.device),
             None => address != 0 && !is_device_address(address),
         };
         require(valid, Error::INVALID_VALUE).map(|()| Self { address, region })

@@ -33,10 +33,17 @@ pub struct Settings {
     pub trace: Trace,
     pub failures: Vec<Failure>,
     pub rank: u32,
-    /// The physical device behind each ordinal.
-    pub visible: Vec<usize>,
+    pub devices: usize,
+    pub architecture: String,
     /// Whether one physical device can reach another's memory.
     pub peers: Vec<Vec<bool>>,
+}
+
+impl Settings {
+    /// From gfx10 on. An Instinct's name starts with gfx9.
+    pub fn is_radeon(&self) -> bool {
+        self.architecture.starts_with("gfx1")
+    }
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
@@ -65,13 +72,19 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
             .iter()
             .find_map(|name| env::var(name).ok()?.parse().ok())
             .unwrap_or(0),
-        visible: ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]
-            .iter()
-            .filter_map(|name| env::var(name).ok())
-            .fold((0..devices).collect(), |devices, list| select_devices(&devices, &list)),
+        devices,
+        architecture: setting("ARCHITECTURE", "gfx90a:sramecc+:xnack-", "a name such as gfx942 or gfx1100", |text| {
+            (text.starts_with("gfx") && text.len() < 256).then(|| text.to_owned())
+        }),
         peers: setting("PEERS", "all", &peers, |text| parse_peers(text, devices)),
     }
 });
+
+/// The physical device behind each ordinal. As in HIP, the first call of any function settles that.
+pub fn visible_devices() -> Vec<usize> {
+    let lists = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].iter().filter_map(|name| env::var(name).ok());
+    lists.fold((0..SETTINGS.devices).collect(), |devices, list| select_devices(&devices, &list))
+}
 
 /// Reads `FERRY_EMULATOR_<name>`, ignoring case and spaces. A bad value ends the process: an error code
 /// would only make the caller carry on without a GPU.

@@ -6,10 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
+use crate::capture::{self, Capture, Mode, Node};
 use crate::device::Device;
-use crate::error::{Error, Result, fault};
+use crate::error::{Error, Result, fault, require};
 use crate::handles::{Handle, Handles};
 use crate::settings::SETTINGS;
 
@@ -22,6 +23,9 @@ pub static STREAMS: Handles<Stream> = Handles::new(Error::CONTEXT_DESTROYED);
 static NULL_STREAMS: Mutex<BTreeMap<Device, Arc<Stream>>> = Mutex::new(BTreeMap::new());
 /// Includes the queues of destroyed streams that still have work.
 static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
+
+/// Held for writing by a call that keeps every thread of the process from adding work.
+static SUBMISSION: RwLock<()> = RwLock::new(());
 
 thread_local! {
     static THREAD_STREAMS: RefCell<BTreeMap<Device, Arc<Stream>>> = const { RefCell::new(BTreeMap::new()) };
@@ -118,8 +122,19 @@ pub fn synchronize_device(device: Device) {
     unfinished(|queue| queue.device == device).iter().for_each(Marker::wait);
 }
 
+/// The same, as CUDA waits when it loads a module or closes a mapping: meanwhile no thread can add work.
+pub fn stall_device(device: Device) {
+    let _stalled = SUBMISSION.write();
+    synchronize_device(device);
+}
+
+pub fn is_null_stream(handle: Handle) -> bool {
+    matches!(handle, NULL_STREAM | LEGACY_STREAM)
+}
+
 pub struct Stream {
     queue: Arc<Queue>,
+    capture: Mutex<Option<Arc<Capture>>>,
     pub priority: i32,
 }
 
@@ -140,7 +155,7 @@ impl Stream {
         let mut queues = QUEUES.lock();
         queues.retain(|queue| queue.strong_count() > 0);
         queues.push(Arc::downgrade(&queue));
-        Arc::new(Self { queue, priority })
+        Arc::new(Self { queue, priority, capture: Mutex::default() })
     }
 
     pub fn get(handle: Handle) -> Result<Arc<Self>> {
@@ -149,7 +164,9 @@ impl Stream {
             Ok(streams.entry(Device::current()).or_insert_with(|| Self::with_role(role, 0)).clone())
         };
         match handle {
-            NULL_STREAM | LEGACY_STREAM => implicit(&mut NULL_STREAMS.lock(), Role::Null),
+            NULL_STREAM | LEGACY_STREAM => {
+                capture::admit_null_stream().and_then(|()| implicit(&mut NULL_STREAMS.lock(), Role::Null))
+            }
             PER_THREAD_STREAM => THREAD_STREAMS.with_borrow_mut(|streams| implicit(streams, Role::Blocking)),
             _ => STREAMS.get(handle),
         }
@@ -173,7 +190,32 @@ impl Stream {
         unfinished(|queue| queue.device == self.device() && queue.role == other)
     }
 
-    pub fn enqueue(&self, run: impl FnOnce() + Send + 'static) -> Result<Marker> {
+    pub fn capture(&self) -> Option<Arc<Capture>> {
+        self.capture.lock().clone()
+    }
+
+    pub fn begin_capture(&self, mode: Mode) -> Result {
+        let mut capture = self.capture.lock();
+        require(capture.is_none(), Error::ILLEGAL_STATE)?;
+        *capture = Some(Capture::begin(mode, self.queue.role == Role::Blocking));
+        Ok(())
+    }
+
+    pub fn end_capture(&self) -> Result<Vec<Node>> {
+        self.capture.lock().take().ok_or(Error::ILLEGAL_STATE)?.end()
+    }
+
+    /// For calls that need the stream's work to be running.
+    fn require_no_capture(&self) -> Result {
+        require(self.capture().inspect(|capture| capture.invalidate()).is_none(), Error::CAPTURE_UNSUPPORTED)
+    }
+
+    /// Under capture the work becomes a node of the graph instead, and may run any number of times.
+    pub fn enqueue(&self, run: impl Fn() + Send + Sync + 'static) -> Result<Marker> {
+        if let Some(capture) = self.capture() {
+            return capture.add(Arc::new(run)).map(|()| self.end());
+        }
+        drop(SUBMISSION.read());
         let after = self.predecessors();
         let mut progress = self.queue.progress.lock();
         if !progress.has_worker {
@@ -191,10 +233,13 @@ impl Stream {
     }
 
     /// Does work that the caller has to wait for on the caller's thread, which saves two context switches.
-    pub fn run_in_order(&self, run: impl FnOnce()) {
+    pub fn run_in_order(&self, run: impl FnOnce()) -> Result {
+        self.require_no_capture()?;
+        drop(SUBMISSION.read());
         self.predecessors().iter().for_each(Marker::wait);
         self.end().wait();
         run();
+        Ok(())
     }
 
     pub fn end(&self) -> Marker {
@@ -202,9 +247,13 @@ impl Stream {
     }
 
     /// What has to finish before the stream counts as idle.
-    pub fn outstanding(&self) -> impl Iterator<Item = Marker> {
-        let others = if self.queue.role == Role::Null { self.predecessors() } else { Vec::new() };
-        others.into_iter().chain([self.end()])
+    pub fn outstanding(&self) -> Result<impl Iterator<Item = Marker>> {
+        self.require_no_capture()?;
+        let others = match self.queue.role {
+            Role::Null => self.predecessors(),
+            _ => capture::admit_wait_for_created_stream().map(|()| Vec::new())?,
+        };
+        Ok(others.into_iter().chain([self.end()]))
     }
 }
 

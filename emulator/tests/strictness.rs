@@ -89,6 +89,11 @@ passes!(
     kernels_reach_every_kind_of_memory,
     resident_blocks_take_turns_and_follow_a_reused_address,
     bad_launches_are_refused,
+    captured_work_runs_only_when_replayed,
+    some_calls_invalidate_a_capture,
+    loading_a_module_waits_for_the_device,
+    a_copy_crosses_chunks_that_are_mapped_and_open,
+    hsa_answers_without_starting_hip,
 );
 
 #[test]
@@ -108,6 +113,7 @@ fn illegal_device_work_is_a_loud_fault() {
         ("kernel_is_misaligned", "not aligned to 4"),
         ("kernel_lacks_peer_access", "without peer access"),
         ("kernel_diverges", "different barriers"),
+        ("mapped_memory_is_exported", "is VMM memory"),
         ("copy_after_free_async", "was freed"),
     ] {
         assert_dies(name, &[], libc::SIGABRT, message);

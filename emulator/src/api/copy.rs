@@ -27,10 +27,9 @@ fn extent(pitch: usize, width: usize, height: usize) -> Result<usize> {
     pitch.checked_mul(height - 1).and_then(|rows| rows.checked_add(width)).ok_or(Error::INVALID_VALUE)
 }
 
-fn submit(stream: &Stream, blocks: bool, work: impl FnOnce() + Send + 'static) -> Result {
+fn submit(stream: &Stream, blocks: bool, work: impl Fn() + Send + Sync + 'static) -> Result {
     if blocks {
-        stream.run_in_order(work);
-        return Ok(());
+        return stream.run_in_order(work);
     }
     stream.enqueue(work).map(drop)
 }
@@ -73,7 +72,7 @@ fn copy(to: usize, from: usize, bytes: usize, direction: i32, mode: Mode) -> Res
     copy_2d((to, bytes), (from, bytes), (bytes, 1), direction, mode)
 }
 
-fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, mode: Mode) -> Result {
+fn fill<T: Copy + Send + Sync + 'static>(address: usize, value: T, count: usize, mode: Mode) -> Result {
     let (Mode::Blocking(stream) | Mode::Async(stream)) = mode;
     let stream = Stream::get(stream)?;
     if count == 0 {

@@ -21,7 +21,7 @@ fn version() -> i32 {
 }
 
 fn as_result(last_error: i32) -> Result {
-    require(!SETTINGS.visible.is_empty(), Error::NO_DEVICE)?;
+    require(Device::all().next().is_some(), Error::NO_DEVICE)?;
     require(last_error == 0, Error(last_error))
 }
 

@@ -13,7 +13,7 @@ use crate::handles::Handle;
 use crate::ledger::{Block, Export};
 use crate::memory::{self, Kind};
 use crate::settings::SETTINGS;
-use crate::stream::synchronize_device;
+use crate::stream::stall_device;
 
 /// Makes opening and closing a mapping atomic with its count.
 static IMPORTS: Mutex<()> = Mutex::new(());
@@ -66,7 +66,11 @@ fn open(export: &Export) -> Result<usize> {
 
 api! { Runtime:
     fn hipIpcGetMemHandle(out: Out<Written>, address: usize) {
-        let region = memory::find(address).filter(|region| region.kind == Kind::Device).ok_or(Error::INVALID_VALUE)?;
+        let region = memory::find(address).ok_or(Error::INVALID_VALUE)?;
+        if region.kind == Kind::Mapped {
+            fault(format_args!("{address:#x} is VMM memory, whose IPC handle leaks or upsets the kernel driver"));
+        }
+        require(region.kind == Kind::Device, Error::INVALID_VALUE)?;
         let block = region.block.as_ref().ok_or(Error::INVALID_VALUE)?;
         // With ROCm 7.0's dmabuf handles, a new allocation at an old address can get the old bytes.
         let export = block.export(region.start, region.bytes, SETTINGS.rocm < 7);
@@ -83,7 +87,7 @@ api! { Runtime:
     fn hipIpcCloseMemHandle(address: usize) {
         let region = memory::find_start(address, &[Kind::Imported]).ok_or(Error::INVALID_VALUE)?;
         if SETTINGS.rocm >= 6 {
-            synchronize_device(region.device);
+            stall_device(region.device);
         } else if region.last_copy.lock().as_ref().is_some_and(|copy| !copy.has_been_seen()) {
             fault(format_args!("the mapping at {address:#x} is closed, but nothing has waited for a copy that uses it"));
         }

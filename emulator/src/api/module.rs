@@ -7,10 +7,10 @@ use super::rtc::CODE_OBJECT;
 use crate::call::{Array, Out, Text, api};
 use crate::device::Device;
 use crate::error::{Error, Result, require};
-use crate::grid::Launch;
+use crate::grid::{Launch, MAX_THREADS};
 use crate::handles::{Handle, Handles};
 use crate::kernel::{self, Kernel};
-use crate::stream::Stream;
+use crate::stream::{Stream, stall_device};
 
 struct Module {
     device: Device,
@@ -37,13 +37,15 @@ fn launch(function: Handle, grid: [u32; 3], block: [u32; 3], stream: Handle, par
     let fits = threads <= MAX_THREADS_PER_BLOCK as u32 && blocks.checked_mul(threads).is_some_and(|total| total > 0);
     require(fits, Error::INVALID_VALUE)?;
     let arguments = parameters.get(1)?[0].get(function.kernel.argument_bytes)?.into();
-    let launch = Launch { kernel: function.kernel.clone(), device, blocks, threads, arguments };
+    let launch =
+        Launch { kernel: function.kernel.clone(), device, blocks, threads: threads.min(MAX_THREADS), arguments };
     stream.enqueue(move || launch.run()).map(drop)
 }
 
 api! { Runtime:
     fn hipModuleLoadData(out: Out<Handle>, image: Text) {
         require(image.get()?.to_bytes() == CODE_OBJECT.as_bytes(), Error::INVALID_IMAGE)?;
+        stall_device(Device::current());
         out.set_with(|| Ok(MODULES.insert(Arc::new(Module { device: Device::current() }))))
     }
 

@@ -35,7 +35,7 @@ fn memory_type(kind: Kind) -> u32 {
     let (host, device, managed) = if SETTINGS.rocm == 5 { (0, 1, 4) } else { (1, 2, 3) };
     match kind {
         Kind::Pinned | Kind::Registered | Kind::Aliased => host,
-        Kind::Device | Kind::Pool | Kind::Imported => device,
+        Kind::Device | Kind::Pool | Kind::Imported | Kind::Mapped | Kind::Hsa => device,
         Kind::Managed => managed,
     }
 }
@@ -109,8 +109,10 @@ api! { Runtime:
 
     fn hipMemGetAddressRange(start: Out<usize>, bytes: Out<usize>, address: usize) {
         let region = memory::find(address).ok_or(Error::NOT_FOUND)?;
-        start.set_if_wanted(region.start);
-        bytes.set_if_wanted(region.bytes);
+        // HIP answers for all that only HSA knows with one object that covers the address space.
+        let range = if region.kind == Kind::Hsa { (0, usize::MAX) } else { (region.start, region.bytes) };
+        start.set_if_wanted(range.0);
+        bytes.set_if_wanted(range.1);
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use crate::settings::SETTINGS;
 
 pub const MAX_THREADS_PER_BLOCK: i32 = 1024;
 const NAME: &str = "ferry emulated GPU";
-pub const ARCHITECTURE: &str = "gfx90a:sramecc+:xnack-";
+
 const OLD_PROPERTIES_BYTES: usize = 792;
 
 fn pci_bus(device: Device) -> i32 {
@@ -67,7 +67,7 @@ fn attributes(device: Device) -> impl Iterator<Item = (i32, i32, [usize; 2])> {
         (85, 1, [0, 604]),                               // unified addresses
         (87, 64, [276, 308]),                            // warp size
         (88, 1, [0, 744]),                               // memory pools
-        (89, 0, [0, 0]),                                 // virtual memory management
+        (89, (SETTINGS.rocm >= 6).into(), [0, 0]),       // virtual memory management
         (10011, SETTINGS.large_bar.into(), [764, 1464]), // large BAR
         (10013, 1, [0, 0]),                              // wait-value
         (10016, 1, [0, 0]),                              // fine-grained memory
@@ -86,7 +86,7 @@ fn properties<const BYTES: usize>(device: Device) -> [u8; BYTES] {
     };
     put([0, 256], &uuid(device));
     put([256, 288], &SETTINGS.memory.to_ne_bytes());
-    put([396, 1160], ARCHITECTURE.as_bytes());
+    put([396, 1160], SETTINGS.architecture.as_bytes());
     attributes(device).for_each(|(_, value, offsets)| put(offsets, &value.to_ne_bytes()));
     properties[..NAME.len()].copy_from_slice(NAME.as_bytes());
     properties

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::properties::ARCHITECTURE;
 use crate::call::{Array, Out, Text, api};
 use crate::error::{Error, Result, require};
 use crate::handles::Handle;
@@ -51,7 +50,8 @@ api! { Standalone:
     fn hiprtcCompileProgram(program: Handle, count: u32, options: Array<Text>) {
         let options = options.get(count as usize).unwrap_or_default().iter();
         let mut targets = options.filter_map(|option| option.get().ok()?.to_str().ok()?.strip_prefix("--offload-arch="));
-        require(targets.next().map_or(SETTINGS.rocm >= 7, |target| ARCHITECTURE.starts_with(target)), COMPILATION)?;
+        let is_own = |target| SETTINGS.architecture.starts_with(target);
+        require(targets.next().map_or(SETTINGS.rocm >= 7, is_own), COMPILATION)?;
         *PROGRAMS.lock().get_mut(&program).ok_or(INVALID_PROGRAM)? = true;
         Ok(())
     }

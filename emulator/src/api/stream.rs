@@ -107,11 +107,11 @@ api! { Runtime:
     }
 
     fn hipStreamQuery(stream: Handle) {
-        ready_if(Stream::get(stream)?.outstanding().all(|marker| marker.is_reached()))
+        ready_if(Stream::get(stream)?.outstanding()?.all(|marker| marker.is_reached()))
     }
 
     fn hipStreamSynchronize(stream: Handle) {
-        Stream::get(stream)?.outstanding().for_each(|marker| marker.wait());
+        Stream::get(stream)?.outstanding()?.for_each(|marker| marker.wait());
         Ok(())
     }
 

@@ -62,8 +62,9 @@ static void run(const char *name, void *address, u64 bytes) {
 CASE(barriers_and_shared_memory_work) {
     void *sum = device_memory(4);
     write_word(sum, 0);
+    void *kernel = function("sum_u32");
     volatile u32 *gate = close_gate(NULL);
-    OK(launch(function("sum_u32"), 1000, NULL, sum, 0));
+    OK(launch(kernel, 1000, NULL, sum, 0));
     *gate = 1;
     EQUAL(read_word(sum), (1 + 2 + 3 + 4) * 1000 * 1001 / 2);
 }

@@ -20,6 +20,8 @@ const EMULATOR_NAMES: &[&str] = &[
     "libhiprtc.so.5",
     "libhiprtc.so.6",
     "libhiprtc.so.7",
+    "libhsa-runtime64.so",
+    "libhsa-runtime64.so.1",
 ];
 
 const CURE: &str = "Set XDG_CACHE_HOME to a writable folder";
