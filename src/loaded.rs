@@ -49,6 +49,14 @@ pub fn symbol(library: &Library, name: &str) -> Option<*mut c_void> {
     unsafe { library.get::<*mut c_void>(name.as_bytes()) }.ok().map(|symbol| symbol.into_raw())
 }
 
+/// The definition of a function that ferry's own hides. A library that was loaded with RTLD_LOCAL is found by its name.
+pub fn next_definition(name: &str, library_prefix: &str) -> Option<*mut c_void> {
+    let text = std::ffi::CString::new(name).ok()?;
+    // SAFETY: only the address is taken.
+    let next = ptr::NonNull::new(unsafe { libc::dlsym(libc::RTLD_NEXT, text.as_ptr()) });
+    next.map(ptr::NonNull::as_ptr).or_else(|| symbol(&library(library_prefix)?.0, name))
+}
+
 /// Fails if another copy of ferry's library is loaded, which knows nothing of what the application tells this one.
 pub fn check_for_twin() -> Result<(), String> {
     let object_at = |address: *const c_void| {

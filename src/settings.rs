@@ -48,6 +48,12 @@ impl Setting {
         if self.get() == AUTO { auto } else { self.is_on() }
     }
 
+    /// A choice, unless it is the first, which is auto.
+    pub fn word(&self) -> Option<&'static str> {
+        let Kind::Choice(words) = self.kind else { return None };
+        Some(words[self.bytes()]).filter(|_| self.is_on())
+    }
+
     /// A level, unless it is auto.
     pub fn level(&self) -> Option<i32> {
         (self.get() != AUTO_LEVEL).then(|| self.get() as i32)
@@ -135,8 +141,10 @@ settings! {
     BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda", "opencl"]), 0,
         "The GPU runtime: hip, cuda, opencl, or auto for the one that the application uses";
     IPC "ipc": Kind::Switch, 1, "0 stages every message through host memory";
-    AWAIT_DEFAULT_STREAM "await_default_stream": Kind::Switch, 0,
-        "1 waits for the default stream's work before a device buffer is used, for programs that do not synchronise";
+    AWAIT_DEFAULT_STREAM "await_default_stream": Kind::AutoSwitch, AUTO,
+        "What follows the default stream's work. auto: collectives, and calls that open a window's memory; 1: everything; 0: nothing";
+    IDLE_WAIT_US "idle_wait_us": Kind::Number(0, 60_000_000), 5000,
+        "Microseconds for which a call waits for an idle GPU, to load a kernel or close a mapping, before it puts that off";
     STATS "stats": Kind::Switch, 0, "Print one line of counters for each rank at finalize";
     KERNELS "kernels": Kind::Switch, 1, "0 leaves all copies to the runtime and loads none of ferry's kernels";
     KERNEL_LIMIT "kernel_limit": Kind::Number(0, 1 << 30), 16 << 20,
@@ -150,12 +158,14 @@ settings! {
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
         "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
+    RESIDENT_US "resident_us": Kind::Number(1, 1_000_000), 400,
+        "Microseconds after which a resident kernel makes way, so that a device synchronise in another thread returns";
     BUSY_LINGER_US "busy_linger_us": Kind::Number(0, 1_000_000), 2000,
         "On a GPU so full that launches wait, the resident kernel stays for twice that wait, and at most this many microseconds";
     HAND_OVER "hand_over": Kind::AutoSwitch, AUTO,
         "Of two ranks on one GPU, the one that used it last issues the copies of both. auto: on where processes take turns on the GPU";
     COLL_PRIORITY "coll_priority": Kind::Number(0, 100), 90,
-        "The priority of ferry's collectives, which must be above the stock ones'. 0 turns them off. The same on all ranks";
+        "0 turns ferry's collectives off. With any other value they come before the stock ones. On or off alike on all ranks";
     DIRECT_COPIES "direct_copies": Kind::Switch, 1,
         "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,

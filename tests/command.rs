@@ -168,7 +168,7 @@ fn env_is_the_same_when_repeated_or_raced() {
     let again = user.gets("source exports.1; $FERRY env --emulate");
     assert!(again.contains("export OMPI_MCA_accelerator_ferry_backend=hip\n"));
     assert_eq!(user.gets("cat exports.*"), again.repeat(8));
-    user.gets(r#"source exports.1; test -f "$LD_LIBRARY_PATH/libamdhip64.so.6""#);
+    user.gets(r#"source exports.1; test -f "${LD_LIBRARY_PATH##*:}/libamdhip64.so.6""#);
 }
 
 #[test]

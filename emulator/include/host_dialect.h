@@ -78,3 +78,6 @@ DEVICE_FN u128 load_fresh_u128(const u128 *from) {
     u128 value = {loaded[0], loaded[1]};
     return value;
 }
+
+#define LOAD_PAYLOAD(from) (*(const volatile __typeof__(*(from)) *)(from))
+#define load_payload_u128 load_fresh_u128

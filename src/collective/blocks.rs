@@ -1,11 +1,12 @@
-//! The parts of a rank's buffers that the stock collectives copy locally, as they move data. Each pair is as sent, and
-//! as received; a buffer that is not significant on this rank is `None`.
+//! The blocks of a rank's buffers in the collectives that only move data. Each pair is as sent, and as received; a buffer
+//! that is not significant on this rank is `None`.
 
-use super::shape::Elements;
-use crate::ompi::coll::{Call, Counts, Group, IN_PLACE, Kind};
+use crate::datatype::Elements;
+use crate::device::KnownHost;
+use crate::ompi::coll::{Call, Counts, Group, IN_PLACE, Kind, PROC_NULL, ROOT, degrees};
 use crate::ompi::datatype::Handle;
 
-/// How a call cuts one of its buffers into a block for each rank.
+/// How a call cuts one of its buffers into a block for each peer.
 #[derive(Clone, Copy)]
 enum Cut {
     Uncut,
@@ -19,78 +20,137 @@ enum Cut {
         counts: Counts,
         places: Counts,
         datatypes: usize,
+        has_wide_places: bool,
     },
 }
 
-/// The first block, if it is significant and the cut is not by lists, and the cut.
-#[inline(always)]
-fn buffers(call: &Call, group: Group) -> [Option<(Elements, Cut)>; 2] {
-    let Call { kind, send_counts, send_places, send_types, counts, places, datatypes, .. } = *call;
-    let listed = [Cut::Listed { counts: send_counts, places: send_places }, Cut::Listed { counts, places }];
-    let at_root = |cut| (call.root as usize == group.rank).then_some(cut);
-    let (send_cut, receive_cut) = match kind {
-        Kind::Gather => (Some(Cut::Uncut), at_root(Cut::Even)),
-        Kind::Gatherv => (Some(Cut::Uncut), at_root(listed[1])),
-        Kind::Scatter => (at_root(Cut::Even), Some(Cut::Uncut)),
-        Kind::Scatterv => (at_root(listed[0]), Some(Cut::Uncut)),
-        Kind::Allgather => (Some(Cut::Uncut), Some(Cut::Even)),
-        Kind::Allgatherv => (Some(Cut::Uncut), Some(listed[1])),
-        Kind::Alltoall => (Some(Cut::Even), Some(Cut::Even)),
-        Kind::Alltoallv => (Some(listed[0]), Some(listed[1])),
-        Kind::Alltoallw => (
-            Some(Cut::Typed { counts: send_counts, places: send_places, datatypes: send_types }),
-            Some(Cut::Typed { counts, places, datatypes }),
-        ),
-        _ => (None, None),
-    };
-    let buffer = |address, count, datatype, cut: Option<Cut>| {
-        cut.filter(|_| address != IN_PLACE).map(|cut| (Elements { address, count, datatype }, cut))
-    };
-    [
-        buffer(call.send, call.send_count, call.send_type, send_cut),
-        buffer(call.receive, call.count, call.datatype, receive_cut),
-    ]
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    /// Its count has a meaning only without lists, and its datatype only without a list of those.
+    first: Elements,
+    cut: Cut,
+    pub count: usize,
+}
+
+impl Blocks {
+    /// `None` for an empty block that may come without a datatype.
+    #[inline(always)]
+    fn get(&self, index: usize) -> Option<Elements> {
+        let first = self.first;
+        // SAFETY: `buffers` is promised a valid call, whose lists have an entry for each peer.
+        unsafe {
+            match self.cut {
+                Cut::Uncut => Some(first),
+                Cut::Even => Some(Elements { address: first.address_of(index * first.count), ..first }),
+                Cut::Listed { counts, places } => {
+                    Some(Elements { address: first.address_of(places.of(index)), count: counts.of(index), ..first })
+                }
+                Cut::Typed { counts, places, datatypes, has_wide_places } => (counts.of(index) > 0).then(|| Elements {
+                    address: first.address.wrapping_add(if has_wide_places {
+                        places.address_of(index)
+                    } else {
+                        places.of(index)
+                    }),
+                    count: counts.of(index),
+                    datatype: *(datatypes as *const Handle).add(index),
+                }),
+            }
+        }
+    }
+
+    /// Those that hold data. Even blocks come as one.
+    #[inline(always)]
+    pub fn iter(&self) -> impl Iterator<Item = Elements> + use<> {
+        let blocks = match self.cut {
+            Cut::Even => Blocks {
+                first: Elements { count: self.first.count * self.count, ..self.first },
+                cut: Cut::Uncut,
+                count: 1,
+            },
+            _ => *self,
+        };
+        (0..blocks.count)
+            .filter_map(move |index| blocks.get(index))
+            .filter(|block| block.count > 0 && block.bytes() > 0)
+    }
+
+    /// The blocks that tell where the buffer is. Only those with a datatype each can lie in different kinds of memory.
+    #[inline(always)]
+    pub fn samples(&self) -> impl Iterator<Item = Elements> + use<> {
+        self.iter().take(if matches!(self.cut, Cut::Typed { .. }) { usize::MAX } else { 1 })
+    }
+
+    /// `known` must be dropped within the call.
+    #[inline(always)]
+    pub fn is_on_host(&self, known: &mut KnownHost) -> bool {
+        self.samples().all(|block| block.is_on_host(known))
+    }
 }
 
 impl Call {
-    /// `None` if there are two groups, between which no rank copies to itself.
+    /// # Safety
+    /// The call is valid, on that group, and what it names outlives the result.
+    #[inline(always)]
+    pub unsafe fn buffers(&self, group: Group) -> [Option<Blocks>; 2] {
+        let Call { kind, root, send_counts, send_places, send_types, counts, places, datatypes, .. } = *self;
+        let listed = [Cut::Listed { counts: send_counts, places: send_places }, Cut::Listed { counts, places }];
+        let typed = |counts, places, datatypes| {
+            Some(Cut::Typed { counts, places, datatypes, has_wide_places: kind.is_among_neighbors() })
+        };
+        let is_root = if group.is_inter { root == ROOT } else { root as usize == group.rank };
+        let (at_root, at_member) =
+            (|cut| is_root.then_some(cut), (root != ROOT && root != PROC_NULL).then_some(Cut::Uncut));
+        let cuts = match kind {
+            Kind::Bcast => [at_root(Cut::Uncut), at_member.filter(|_| !is_root)],
+            Kind::Gather => [at_member, at_root(Cut::Even)],
+            Kind::Gatherv => [at_member, at_root(listed[1])],
+            Kind::Scatter => [at_root(Cut::Even), at_member],
+            Kind::Scatterv => [at_root(listed[0]), at_member],
+            Kind::Allgather | Kind::NeighborAllgather => [Some(Cut::Uncut), Some(Cut::Even)],
+            Kind::Allgatherv | Kind::NeighborAllgatherv => [Some(Cut::Uncut), Some(listed[1])],
+            Kind::Alltoall | Kind::NeighborAlltoall => [Some(Cut::Even); 2],
+            Kind::Alltoallv | Kind::NeighborAlltoallv => listed.map(Some),
+            Kind::Alltoallw | Kind::NeighborAlltoallw => {
+                [typed(send_counts, send_places, send_types), typed(counts, places, datatypes)]
+            }
+            _ => [None; 2],
+        };
+        let received = Elements { address: self.receive, count: self.count, datatype: self.datatype };
+        let sent = if kind == Kind::Bcast {
+            received
+        } else {
+            Elements { address: self.send, count: self.send_count, datatype: self.send_type }
+        };
+        // SAFETY: the caller's promise.
+        let neighbors = kind.is_among_neighbors().then(|| unsafe { degrees(self.comm, group.rank) });
+        let peers = neighbors.unwrap_or([group.remote_size; 2]);
+        [0, 1].map(|side| {
+            let (first, cut) = ([sent, received][side], cuts[side]?);
+            let count = if matches!(cut, Cut::Uncut) { 1 } else { peers[side] };
+            (first.address != IN_PLACE && peers[side] > 0).then_some(Blocks { first, cut, count })
+        })
+    }
+
+    /// What a stock algorithm copies from the rank to itself. `None` where none does.
     ///
     /// # Safety
-    /// The call is valid, on that group.
-    #[inline(always)]
+    /// As for `buffers`.
     pub unsafe fn own_block(&self, group: Group) -> Option<[Option<Elements>; 2]> {
-        let rank = group.rank;
-        // SAFETY: the caller's promise means that each list has this rank.
-        let own = |(first, cut): (Elements, Cut)| unsafe {
-            match cut {
-                Cut::Uncut => Some(first),
-                Cut::Even => Some(Elements { address: first.address_of(rank * first.count), ..first }),
-                Cut::Listed { counts, places } => {
-                    Some(Elements { address: first.address_of(places.of(rank)), count: counts.of(rank), ..first })
-                }
-                // An empty block may come without a datatype.
-                Cut::Typed { counts, places, datatypes } => (counts.of(rank) > 0).then(|| Elements {
-                    address: first.address.wrapping_add(places.of(rank)),
-                    count: counts.of(rank),
-                    datatype: *(datatypes as *const Handle).add(rank),
-                }),
-            }
-        };
-        let [sent, received] = buffers(self, group);
-        (!group.is_inter).then(|| [sent.and_then(own), received.and_then(own)])
+        let has_one = !group.is_inter && self.kind != Kind::Bcast && !self.kind.is_among_neighbors();
+        // SAFETY: the caller's promise.
+        has_one.then(|| unsafe { self.buffers(group) }.map(|blocks| blocks?.get(group.rank)))
     }
 
     /// The whole buffers, where an algorithm may rearrange the blocks of other ranks.
     ///
     /// # Safety
-    /// As for `own_block`.
+    /// As for `buffers`.
     pub unsafe fn copied_buffers(&self, group: Group) -> [Option<Elements>; 2] {
         let only_sends = matches!(self.kind, Kind::Gatherv | Kind::Scatterv)
             || (self.kind == Kind::Alltoallv && self.send != IN_PLACE);
-        let whole = |(first, cut): (Elements, Cut)| match cut {
-            Cut::Uncut => Some(first.count),
-            Cut::Even => Some(first.count * group.size),
-            Cut::Listed { counts, places } => (0..group.size).try_fold(0, |end: usize, rank| {
+        let whole = |Blocks { first, cut, count }| match cut {
+            Cut::Uncut | Cut::Even => Some(first.count * count),
+            Cut::Listed { counts, places } => (0..count).try_fold(0, |end: usize, rank| {
                 // SAFETY: the caller's promise.
                 let (place, count) = unsafe { (places.of(rank), counts.of(rank)) };
                 // A place may be negative.
@@ -98,8 +158,9 @@ impl Call {
             }),
             Cut::Typed { .. } => None,
         };
-        buffers(self, group).map(|buffer| {
-            buffer.filter(|_| !only_sends).and_then(|buffer| Some(Elements { count: whole(buffer)?, ..buffer.0 }))
+        // SAFETY: the caller's promise.
+        unsafe { self.buffers(group) }.map(|buffer| {
+            buffer.filter(|_| !only_sends).and_then(|buffer| Some(Elements { count: whole(buffer)?, ..buffer.first }))
         })
     }
 }

@@ -4,13 +4,16 @@
 use super::issue::Issue;
 use super::lane::{Lane, Post, Report, Seat, Stage};
 use super::plan::{MOST_RANKS, Member, Offer, Plan};
-use super::shape::{Elements, Shape};
+use super::shape::Shape;
 use super::{until, wait_for};
+use crate::datatype::Elements;
 use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
-use crate::device::{Board, Gpu, Mark, Status};
+use crate::device::{Gpu, Status};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome, mpi};
-use crate::transport::{Completion, DeviceAddress, Node, SharedAddress, now, takes_turns, with_node};
+use crate::transport::{
+    Completion, DeviceAddress, EarlierWork, Node, SharedAddress, Watch, now, takes_turns, with_node,
+};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -72,14 +75,16 @@ struct Own {
 }
 
 impl Own {
-    fn new(shape: &Shape) -> Option<Own> {
+    fn new(shape: &Shape, earlier: &EarlierWork) -> Option<Own> {
         let reduction =
             if shape.call.kind.reduces() { Some(reduction_of(shape)?) } else { can_copy(shape).then_some(None)? };
         let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
         let (input, output) = (find(&shape.input)?, find(&shape.output)?);
         let gpu = Some(input.or(output)?.0.gpu).filter(|gpu| gpu.runtime.shares_memory())?;
         // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
-        let _ = reduction.map(|_| Reducer::on(gpu));
+        let _ = reduction.filter(|_| earlier.outcome().is_some()).map(|_| Reducer::on(gpu));
+        // A copy would not gain from starting early, and a time-sliced GPU should be left to the rank that finishes last.
+        let after = earlier.completion().filter(|_| reduction.is_some() && !takes_turns(gpu));
         with_node(|node| {
             let (used_at, nowhere) = (gpu_used_at(node), SharedAddress::nowhere(node.key()));
             let mut share = |buffer: Option<(DeviceAddress, usize)>| {
@@ -88,7 +93,7 @@ impl Own {
             };
             let (input, output, takes_turns) = (share(input)?, share(output)?, takes_turns(gpu));
             let offer =
-                Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, folds: false, input, output };
+                Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, folds: false, after, input, output };
             Some(Own { gpu, reduction, offer, used_at })
         })?
     }
@@ -99,17 +104,22 @@ fn ended(completion: &Completion) -> impl Future<Output = bool> {
     ended_on(with_node(|node| node.watch(completion)).flatten())
 }
 
-fn ended_on(watched: Option<(&Board, Mark)>) -> impl Future<Output = bool> {
-    wait_for(move || match watched.map_or(Status::Failed, |(board, mark)| board.status(mark)) {
+fn ended_on(watched: Option<Watch>) -> impl Future<Output = bool> {
+    wait_for(move || match watched.as_ref().map_or(Status::Failed, Watch::status) {
         Status::Pending => None,
         status => Some(status == Status::Done),
     })
 }
 
 /// Takes the lane's next number when it is first polled. A rank that `is_for_stock` passes.
-pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool) -> Option<Outcome> {
+pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool, earlier: &EarlierWork) -> Option<Outcome> {
     let number = lane.take_number();
-    let own = if is_for_stock { None } else { Own::new(shape) };
+    let mut own = if is_for_stock { None } else { Own::new(shape, earlier) };
+    if let Some(waiting) = own.as_mut().filter(|own| own.offer.after.is_none() && earlier.outcome() != Some(true)) {
+        let has_ended_well = wait_for(|| earlier.outcome()).await;
+        waiting.used_at = now();
+        own = own.filter(|_| has_ended_well);
+    }
     until(|| lane.is_turn_of(number)).await;
     let seats = if own.is_some() { wait_for(|| lane.seats()).await } else { None };
     let (Some(own), Some(seats)) = (&own, seats) else {
@@ -158,7 +168,10 @@ impl Meeting<'_> {
         self.lane.clear_place_after(self.number, self.seats);
         let outcome = self.hear_reports(&plan).await;
         issue.and_then(|issue| with_node(|node| issue.release(node)));
-        Some(outcome?.and_then(|()| self.move_block_to_front(&plan)))
+        let has_failed = |after| with_node(|node| node.find(&after)).flatten().is_some_and(|watch| watch.has_failed());
+        let followed =
+            if self.offers().filter_map(|offer| offer.after).any(has_failed) { Err(MPI_ERR_OTHER) } else { Ok(()) };
+        Some(outcome?.and(followed).and_then(|()| self.move_block_to_front(&plan)))
     }
 
     fn plan(&self) -> Option<Plan> {
@@ -176,6 +189,12 @@ impl Meeting<'_> {
             let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
             done.is_some_and(|done| done.inspect_err(explain).is_ok())
         };
+        let earlier = || self.offers().filter_map(|offer| offer.after);
+        if earlier().next().is_some() && with_node(|node| issue.follow(node, earlier())) != Some(true) {
+            for completion in earlier() {
+                ended(&completion).await;
+            }
+        }
         let is_whole = if plan.must_start_together() {
             succeeded(with_node(|node| issue.prepare(node, self.offers())))
                 && self.are_all_ready(plan).await

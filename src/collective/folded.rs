@@ -3,8 +3,9 @@
 
 use super::lane::{Lane, Stage};
 use super::plan::{MOST_RANKS, Offer};
-use super::shape::{Elements, Shape};
+use super::shape::Shape;
 use super::{direct, until, wait_for};
+use crate::datatype::Elements;
 use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
 use crate::device::{self, Gpu, Stream};
 use crate::ompi::abi::MPI_ERR_OTHER;
@@ -73,8 +74,15 @@ impl<'a> Folder<'a> {
             return None;
         };
         let gpu = self.workspace.gpu;
-        let own =
-            Offer { bytes, gpu: gpu.info.identity, takes_turns: takes_turns(gpu), folds: true, input, output: input };
+        let own = Offer {
+            bytes,
+            gpu: gpu.info.identity,
+            takes_turns: takes_turns(gpu),
+            folds: true,
+            after: None,
+            input,
+            output: input,
+        };
         let post = wait_for(|| lane.try_post(number, &own, 0, seats)).await;
         // Where ranks take turns on a GPU, each kernel and each copy within it would cost a switch.
         let (mut all_fold, mut sliced_gpus) = (true, ArrayVec::<u64, MOST_RANKS>::new());

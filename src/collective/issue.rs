@@ -26,17 +26,29 @@ pub struct Issue<'a> {
     plan: &'a Plan,
     reduction: Option<Reduction>,
     lists: Lists,
+    /// The launches go behind waits for other ranks' work.
+    is_waiting: bool,
 }
 
 impl<'a> Issue<'a> {
     /// Without a reduction it copies. It must end with `release`.
     pub fn new(gpu: &'static Gpu, shape: &'a Shape, plan: &'a Plan, reduction: Option<Reduction>) -> Self {
-        Issue { gpu, shape, plan, reduction, lists: SPARE_LISTS.lock().pop().unwrap_or_default() }
+        Issue { gpu, shape, plan, reduction, lists: SPARE_LISTS.lock().pop().unwrap_or_default(), is_waiting: false }
+    }
+
+    /// Has the GPU wait for earlier work before it starts a reduction. `false` leaves that to the caller.
+    pub fn follow(&mut self, node: &mut Node, earlier: impl Iterator<Item = Completion>) -> bool {
+        self.is_waiting =
+            Reducer::loaded_on(self.gpu).is_some() && node.enqueue_after(self.gpu, earlier, |_| Ok(())).is_ok();
+        self.is_waiting
     }
 
     /// Does what may fail without touching any data.
     pub fn prepare(&mut self, node: &mut Node, offers: impl Iterator<Item = Offer>) -> Result<()> {
-        self.reduction.map(|_| Reducer::on(self.gpu)).transpose()?;
+        self.reduction
+            .map(|_| Reducer::on(self.gpu))
+            .filter(|reducer| !matches!(reducer, Err(Error::Busy)))
+            .transpose()?;
         for (rank, Offer { input, output, .. }) in offers.enumerate() {
             let (input_bytes, output_bytes) = self.lengths(rank);
             let input = self.map(node, &input, input_bytes)?;
@@ -114,9 +126,16 @@ impl<'a> Issue<'a> {
     }
 
     fn launch(&mut self, node: &mut Node, args: &ReduceArgs) -> Result<()> {
-        let reducer = Reducer::on(self.gpu)?;
+        let Some(reducer) = Reducer::loaded_on(self.gpu) else {
+            // The CPU gives the same bits as the kernel would. The completion tells that data may have changed.
+            self.lists.completions.push(node.enqueue(self.gpu, |_| Ok(()))?);
+            // SAFETY: the operands are leased.
+            return unsafe { args.run_on_host(self.gpu) };
+        };
         // SAFETY: the operands are leased, and no rank leaves the collective before the kernel has ended.
-        let completion = node.enqueue(self.gpu, |stream| unsafe { reducer.launch(args, stream) })?;
+        let launch = |stream| unsafe { reducer.launch(args, stream) };
+        let completion =
+            if self.is_waiting { node.enqueue_after(self.gpu, [], launch) } else { node.enqueue(self.gpu, launch) }?;
         // Launches end in order.
         self.lists.completions.clear();
         self.lists.completions.push(completion);

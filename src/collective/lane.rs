@@ -8,12 +8,12 @@
 
 use super::plan::Offer;
 use crate::device::Line;
-use crate::transport::{Completion, Posted, SegmentKey, Shared};
+use crate::transport::{Attached, Completion, Posted, SegmentKey, Shared};
 use crate::{explain, settings, warn};
 use parking_lot::Mutex;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock, Weak};
 
 /// The most lanes that a process can post to. A further one always passes.
 const DESKS: usize = 4096;
@@ -108,16 +108,16 @@ fn thresholds() -> [usize; 2] {
 }
 
 /// A desk as one lane uses it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Seat {
-    office: &'static Office,
+    office: Arc<Attached<Office>>,
     desk: usize,
     /// The desk's count when the lane began.
     first: u64,
 }
 
 impl Seat {
-    fn desk(&self) -> &'static Desk {
+    fn desk(&self) -> &Desk {
         &self.office.desks[self.desk]
     }
 
@@ -130,7 +130,7 @@ impl Seat {
     }
 
     /// Where the rank posts for a number, if it does.
-    pub fn post(&self, number: u64) -> &'static Post {
+    pub fn post(&self, number: u64) -> &Post {
         &self.desk().posts[number as usize % POSTS]
     }
 
@@ -156,11 +156,12 @@ impl Seat {
 
 struct Registry {
     /// `Some(None)` remembers a failure.
-    own: Option<Option<&'static Office>>,
+    own: Option<Option<Arc<Attached<Office>>>>,
     desks_used: usize,
     /// Desks whose lanes have ended, each with the ranks that may still read it.
     abandoned: Vec<(Seat, Vec<Seat>)>,
-    attached: Vec<&'static Office>,
+    /// Other ranks' are detached with the last lane that uses them, since those ranks may have ended.
+    attached: Vec<Weak<Attached<Office>>>,
 }
 
 static REGISTRY: Mutex<Registry> =
@@ -172,11 +173,17 @@ fn explain_staging(error: &std::io::Error) {
 
 impl Registry {
     fn take_desk(&mut self) -> Option<Seat> {
-        let office = (*self.own.get_or_insert_with(|| {
-            Office::create().inspect_err(explain_staging).inspect(|office| self.attached.push(office)).ok()
-        }))?;
-        let is_vacant = |(own, all): &(Seat, Vec<Seat>)| (0..POSTS as u64).all(|number| own.is_vacant(number, all));
-        let desk = match self.abandoned.iter().position(is_vacant) {
+        let office = self
+            .own
+            .get_or_insert_with(|| {
+                Office::create()
+                    .inspect_err(explain_staging)
+                    .inspect(|office| self.attached.push(Arc::downgrade(office)))
+                    .ok()
+            })
+            .clone()?;
+        self.forget_readers();
+        let desk = match self.abandoned.iter().position(|(_, readers)| readers.is_empty()) {
             Some(index) => self.abandoned.swap_remove(index).0.desk,
             None if self.desks_used < DESKS => {
                 self.desks_used += 1;
@@ -184,14 +191,27 @@ impl Registry {
             }
             None => return None,
         };
-        Some(Seat { office, desk, first: office.desks[desk].reached.0.load(Relaxed) })
+        Some(Seat { desk, first: office.desks[desk].reached.0.load(Relaxed), office })
+    }
+
+    fn forget_readers(&mut self) {
+        for (own, readers) in self.abandoned.iter_mut().filter(|(_, readers)| !readers.is_empty()) {
+            if (0..POSTS as u64).all(|number| own.is_vacant(number, readers)) {
+                readers.clear();
+            }
+        }
+        self.attached.retain(|office| office.strong_count() > 0);
     }
 
     fn find(&mut self, card: &Card) -> Option<Seat> {
         let key = Some(SegmentKey(card.office)).filter(|_| card.office != 0)?;
-        let office = self.attached.iter().copied().find(|office| office.key() == key).or_else(|| {
-            Office::open(key).inspect_err(explain_staging).inspect(|office| self.attached.push(office)).ok()
-        })?;
+        let office =
+            self.attached.iter().filter_map(Weak::upgrade).find(|office| office.key() == key).or_else(|| {
+                Office::open(key)
+                    .inspect_err(explain_staging)
+                    .inspect(|office| self.attached.push(Arc::downgrade(office)))
+                    .ok()
+            })?;
         Some(Seat { office, desk: card.desk, first: card.first })
     }
 }
@@ -220,10 +240,10 @@ impl Lane {
     }
 
     pub fn card(&self) -> Card {
-        self.own.map_or_else(Card::default, |Seat { office, desk, first }| Card {
-            office: office.key().0,
-            desk,
-            first,
+        self.own.as_ref().map_or_else(Card::default, |own| Card {
+            office: own.office.key().0,
+            desk: own.desk,
+            first: own.first,
             thresholds: thresholds(),
         })
     }
@@ -260,31 +280,32 @@ impl Lane {
 
     #[inline]
     pub(super) fn is_turn_of(&self, number: u64) -> bool {
-        self.own.is_none_or(|own| own.reached() == number)
+        self.own.as_ref().is_none_or(|own| own.reached() == number)
     }
 
     #[inline]
     pub(super) fn pass(&self, number: u64) {
-        self.own.inspect(|own| own.reach(number));
+        self.own.as_ref().inspect(|own| own.reach(number));
     }
 
     /// Every rank's seat. The outer `None` is until the introduction, the inner one if a desk is out of reach.
     pub(super) fn seats(&self) -> Option<Option<&[Seat]>> {
         let cards = self.cards.get()?;
-        let attach = || self.own.and_then(|_| cards.iter().map(|card| REGISTRY.lock().find(card)).collect());
+        let attach = || self.own.as_ref().and_then(|_| cards.iter().map(|card| REGISTRY.lock().find(card)).collect());
         Some(self.seats.get_or_init(attach).as_deref())
     }
 
     /// Does the slow part of the next post while there is time.
     pub(super) fn clear_place_after(&self, number: u64, seats: &[Seat]) {
-        if self.own.is_some_and(|own| own.is_vacant(number + 1, seats)) {
+        if self.own.as_ref().is_some_and(|own| own.is_vacant(number + 1, seats)) {
             self.cleared.store(number + 1, Release);
         }
     }
 
     /// In the number's turn. `None` while ranks may still read the post that it replaces.
-    pub(super) fn try_post(&self, number: u64, offer: &Offer, used_at: u64, seats: &[Seat]) -> Option<&'static Post> {
-        let own = self.own.filter(|own| self.cleared.load(Acquire) == number || own.is_vacant(number, seats))?;
+    pub(super) fn try_post(&self, number: u64, offer: &Offer, used_at: u64, seats: &[Seat]) -> Option<&Post> {
+        let own =
+            self.own.as_ref().filter(|own| self.cleared.load(Acquire) == number || own.is_vacant(number, seats))?;
         let post = own.post(number);
         if post.offer.get() != *offer {
             post.offer.set(*offer);
@@ -299,7 +320,9 @@ impl Lane {
 impl Drop for Lane {
     fn drop(&mut self) {
         let readers = self.seats.take().flatten().unwrap_or_default();
-        REGISTRY.lock().abandoned.extend(self.own.map(|own| (own, readers)));
+        let mut registry = REGISTRY.lock();
+        registry.abandoned.extend(self.own.take().map(|own| (own, readers)));
+        registry.forget_readers();
     }
 }
 
@@ -313,7 +336,15 @@ mod tests {
 
     fn offer(number: u64) -> Offer {
         let nowhere = SharedAddress::nowhere(SegmentKey(1));
-        Offer { input: nowhere, output: nowhere, bytes: number as usize, gpu: 0, takes_turns: false, folds: false }
+        Offer {
+            input: nowhere,
+            output: nowhere,
+            bytes: number as usize,
+            gpu: 0,
+            takes_turns: false,
+            folds: false,
+            after: None,
+        }
     }
 
     proptest! {

@@ -14,9 +14,13 @@ mod scratch;
 mod shape;
 pub mod staged;
 
+pub use blocks::Blocks;
 pub use lane::{Card, Lane};
-pub use shape::{Elements, Shape};
+pub use shape::Shape;
 
+use crate::ompi::abi::MPI_ERR_OTHER;
+use crate::ompi::coll::Outcome;
+use crate::transport::EarlierWork;
 use std::task::Poll;
 
 pub fn wait_for<Value>(mut look: impl FnMut() -> Option<Value>) -> impl Future<Output = Value> {
@@ -25,4 +29,13 @@ pub fn wait_for<Value>(mut look: impl FnMut() -> Option<Value>) -> impl Future<O
 
 fn until(mut holds: impl FnMut() -> bool) -> impl Future<Output = ()> {
     wait_for(move || holds().then_some(()))
+}
+
+pub async fn follow(earlier: &EarlierWork) -> Outcome {
+    wait_for(|| earlier.outcome()).await.then_some(()).ok_or(MPI_ERR_OTHER)
+}
+
+pub fn report_failure(error: crate::device::Error) -> std::ffi::c_int {
+    crate::warn!("copying a collective's data: {error}. Check that its buffers are allocated and that long.");
+    MPI_ERR_OTHER
 }

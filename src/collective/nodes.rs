@@ -3,7 +3,8 @@
 
 use super::direct::reduction_of;
 use super::scratch::Partial;
-use super::shape::{Elements, Shape};
+use super::shape::Shape;
+use crate::datatype::Elements;
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, Outcome, OwnCounts};
 use crate::ompi::osc::{Comm, has_ended};
 use crate::settings;

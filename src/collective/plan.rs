@@ -2,7 +2,7 @@
 
 use crate::device::reduce::MOST_OPERANDS;
 use crate::ompi::coll::Kind;
-use crate::transport::SharedAddress;
+use crate::transport::{Completion, SharedAddress};
 use arrayvec::ArrayVec;
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -23,6 +23,8 @@ pub struct Offer {
     pub takes_turns: bool,
     /// The rank shares no buffers, and offers the folded route instead.
     pub folds: bool,
+    /// Work on the rank's default stream, which must end before the buffers are used.
+    pub after: Option<Completion>,
     pub input: SharedAddress,
     pub output: SharedAddress,
 }

@@ -1,6 +1,6 @@
 //! Memory for one piece of a reduction.
 
-use super::shape::Elements;
+use crate::datatype::Elements;
 use crate::device::Gpu;
 use crate::ompi::coll::{MPI_ERR_NO_MEM, Outcome};
 use crate::ompi::datatype::Handle;

@@ -1,63 +1,12 @@
 //! What one rank gives to a collective, and what it gets.
 
-use crate::device::{self, KnownHost};
+use crate::datatype::Elements;
+use crate::device::KnownHost;
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, PROC_NULL, ROOT};
-use crate::ompi::datatype::Handle;
+
 use crate::settings;
+use crate::transport::EarlierWork;
 use std::ops::Range;
-
-/// Elements in one of the caller's buffers.
-#[derive(Clone, Copy)]
-pub struct Elements {
-    pub address: usize,
-    pub count: usize,
-    pub datatype: Handle,
-}
-
-impl Elements {
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        // SAFETY: these come only from valid calls, whose datatypes are live.
-        self.count * unsafe { self.datatype.size() }
-    }
-
-    /// A negative one wraps around.
-    #[inline]
-    pub fn extent(&self) -> usize {
-        // SAFETY: as above.
-        unsafe { self.datatype.extent() as usize }
-    }
-
-    #[inline]
-    pub fn address_of(&self, index: usize) -> usize {
-        self.address.wrapping_add(index.wrapping_mul(self.extent()))
-    }
-
-    /// The lowest address of the first element.
-    #[inline]
-    pub fn start(&self) -> usize {
-        // SAFETY: as above.
-        self.address.wrapping_add_signed(unsafe { self.datatype.true_bounds() }.start)
-    }
-
-    /// Whether the packed bytes are those from `start` on.
-    #[inline]
-    pub fn is_contiguous(&self) -> bool {
-        // SAFETY: as above.
-        unsafe { self.datatype.is_plain() }
-    }
-
-    /// `known` must be dropped within the call.
-    #[inline(always)]
-    pub fn is_on_host(&self, known: &mut KnownHost) -> bool {
-        let is_host = device::classify(self.start()).is_none();
-        if is_host && self.is_contiguous() {
-            // SAFETY: the buffer is the call's, and `known` does not outlive that.
-            unsafe { known.add(self.start(), self.bytes()) };
-        }
-        is_host
-    }
-}
 
 /// A buffer that is not significant on this rank is `None`.
 #[derive(Clone, Copy)]
@@ -131,10 +80,18 @@ impl Shape {
         Elements { address: 0, count: self.count, datatype: self.call.datatype }.bytes()
     }
 
-    /// Whether a staged reduction takes a single step.
+    /// What the call must follow. That is settled when it starts.
+    pub fn earlier_work(&self) -> EarlierWork {
+        EarlierWork::on(self.input.iter().chain(&self.output).filter_map(Elements::gpu))
+    }
+
+    /// Whether a staged reduction takes a single step. Between two groups the idle ranks of MPI_Reduce need not know its
+    /// size, so they could not follow any other number.
     #[inline]
     pub fn is_one_piece(&self) -> bool {
-        self.bytes() <= settings::REDUCE_PIECE.bytes() || self.count == 1
+        self.bytes() <= settings::REDUCE_PIECE.bytes()
+            || self.count == 1
+            || (self.group.is_inter && self.call.kind == Kind::Reduce)
     }
 
     /// Whether the stock function can be given this rank's buffers, and no direct route can use them. The stock

@@ -4,8 +4,9 @@
 //! ranks vote, and unless all have host buffers, all go through it in pieces.
 
 use super::scratch::Scratch;
-use super::shape::{Elements, Shape};
+use super::shape::Shape;
 use super::wait_for;
+use crate::datatype::Elements;
 use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
 use crate::transport::DeviceAddress;
 use crate::{settings, stats};
@@ -41,11 +42,7 @@ struct Vote {
     ballots: Box<[Cell<u8>; 2]>,
 }
 
-/// Copies to the first elements from the second, in any two kinds of memory.
-pub type Copier = unsafe fn(Elements, Elements) -> Outcome;
-
 pub struct Staged<'a> {
-    copier: Copier,
     stock: &'a Stock,
     shape: Shape,
     is_host: bool,
@@ -61,7 +58,7 @@ pub struct Staged<'a> {
 
 impl<'a> Staged<'a> {
     /// Unless it is blocking, all ranks must call this at the same point in their order of collectives.
-    pub fn new(stock: &'a Stock, copier: Copier, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
+    pub fn new(stock: &'a Stock, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
         let step = |call: Call| match is_blocking {
             true => Ok(Step::Blocking(call)),
             // SAFETY: the request is dropped before the scratch and the ballots, and the shape's buffers outlive it.
@@ -86,13 +83,11 @@ impl<'a> Staged<'a> {
         }
         // In place saves a copy. But a stock module may choose its algorithm by that, and other ranks may not be staging.
         let may_differ = copy.kind == Kind::Allreduce && is_blocking && !shape.group.is_inter && stock.mixes_places();
-        if may_differ || (is_one_piece && call.send == IN_PLACE) {
+        if may_differ || (is_one_piece && call.send == IN_PLACE && shape.input.is_some()) {
             copy = Call { send: IN_PLACE, receive: scratch.input, ..copy };
         }
-        // The idle ranks of a blocking reduction between two groups need not know its size, so they cannot vote.
-        let has_idle_ranks = is_blocking && shape.group.is_inter && call.kind == Kind::Reduce;
         let mut vote = None;
-        if !is_one_piece && !has_idle_ranks && call.kind != Kind::ReduceLocal {
+        if !is_one_piece && call.kind != Kind::ReduceLocal {
             let ballots = Box::new([Cell::new(0), Cell::new(0)]);
             let [sent, received] = ballots.each_ref().map(|ballot| ballot.as_ptr() as usize);
             let (poll, whole) =
@@ -101,18 +96,7 @@ impl<'a> Staged<'a> {
         }
         let (piece, left_over) = (step(copy)?, shape.count % piece_count);
         let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
-        Ok(Staged {
-            copier,
-            stock,
-            shape: *shape,
-            is_host,
-            vote,
-            piece_count,
-            piece,
-            rest,
-            result: copy.receive,
-            scratch,
-        })
+        Ok(Staged { stock, shape: *shape, is_host, vote, piece_count, piece, rest, result: copy.receive, scratch })
     }
 
     pub async fn run(&self) -> Outcome {
@@ -175,6 +159,6 @@ impl<'a> Staged<'a> {
     fn copy(&self, to: usize, from: usize, count: usize) -> Outcome {
         let [to, from] = [to, from].map(|address| Elements { address, count, datatype: self.shape.call.datatype });
         // SAFETY: the two callers keep within a piece, which fits the scratch, and within the rank's buffers.
-        unsafe { (self.copier)(to, from) }
+        unsafe { to.copy_from(&from) }.map_err(super::report_failure)
     }
 }

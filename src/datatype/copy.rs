@@ -1,6 +1,6 @@
 //! A blocking copy within this process, with an array at either end or both.
 
-use super::{Array, Packer, Side};
+use super::{Array, Layout, Packer, Side};
 use crate::device::{self, Allocation, Error, Gpu, Result};
 use crate::stats;
 
@@ -13,6 +13,8 @@ pub enum End<'a> {
     Device(usize, Allocation),
     /// With an offset into its packed bytes.
     Array(&'a Array, usize),
+    /// The same for a buffer with this address, all of which is in host memory.
+    HostArray(&'a Layout, usize, usize),
 }
 
 impl End<'_> {
@@ -27,7 +29,7 @@ impl End<'_> {
             End::Device(address, allocation) if allocation.contains(address, bytes) => {
                 Some((Gpu::of(&allocation).ok()?, Side::contiguous(address)))
             }
-            End::Array(array, offset) => Some((array.gpu, array.kernel?.1.skip(offset))),
+            End::Array(array, offset) => Some((array.gpu, array.kernel()?.1.skip(offset))),
             _ => None,
         }
     }
@@ -40,6 +42,14 @@ impl End<'_> {
             End::Host(address) => unsafe { data.as_mut_ptr().copy_from((address + start) as *const u8, data.len()) },
             End::Device(address, allocation) => Gpu::of(&allocation)?.read(&allocation, address + start, data)?,
             End::Array(array, offset) => array.read(offset + start, data)?,
+            End::HostArray(layout, base, offset) => {
+                let (blocks, mut rest) = (layout.blocks(offset + start..offset + start + data.len()), data);
+                for (at, bytes) in blocks {
+                    let block = rest.split_off_mut(..bytes).unwrap_or_default();
+                    // SAFETY: the caller's promise.
+                    unsafe { block.as_mut_ptr().copy_from(base.wrapping_add_signed(at) as *const u8, block.len()) };
+                }
+            }
         }
         Ok(())
     }
@@ -52,12 +62,20 @@ impl End<'_> {
             End::Host(address) => unsafe { data.as_ptr().copy_to((address + start) as *mut u8, data.len()) },
             End::Device(address, allocation) => Gpu::of(&allocation)?.write(&allocation, address + start, data)?,
             End::Array(array, offset) => array.write(offset + start, data)?,
+            End::HostArray(layout, base, offset) => {
+                let mut rest = data;
+                for (at, bytes) in layout.blocks(offset + start..offset + start + data.len()) {
+                    let block = rest.split_off(..bytes).unwrap_or_default();
+                    // SAFETY: the caller's promise.
+                    unsafe { block.as_ptr().copy_to(base.wrapping_add_signed(at) as *mut u8, block.len()) };
+                }
+            }
         }
         Ok(())
     }
 }
 
-/// The ends may be overlapping parts of one array.
+/// The ends may be overlapping parts of one array, and must not overlap otherwise.
 ///
 /// # Safety
 /// An end in host memory is valid for `bytes`.
@@ -69,14 +87,20 @@ pub unsafe fn copy(to: End, from: End, bytes: usize) -> Result<()> {
         (End::Array(one, to), End::Array(other, from)) if std::ptr::eq(one, other) => Some(to as isize - from as isize),
         _ => None,
     };
+    if let (End::Device(to, allocation), End::Device(from, _)) = (to, from) {
+        // SAFETY: neither end is in host memory.
+        return unsafe { Gpu::of(&allocation)?.copy(to, from, bytes) };
+    }
     if distance.is_none_or(|distance| distance.unsigned_abs() >= bytes)
         && let Some(((gpu, to), (other_gpu, from))) = to.side(bytes).zip(from.side(bytes))
         && std::ptr::eq(gpu, other_gpu)
+        && let Ok(packer) = Packer::of(gpu)
     {
         // SAFETY: `side` has checked both ends.
-        return unsafe { Packer::of(gpu)?.copy(to, from, bytes) };
+        return unsafe { packer.copy(to, from, bytes) };
     }
-    stats::STAGED_BYTES.add(bytes);
+    let is_on_device = |end| matches!(end, End::Device(..) | End::Array(..));
+    stats::STAGED_BYTES.add(if is_on_device(to) || is_on_device(from) { bytes } else { 0 });
     // SAFETY: the caller's promise covers every part of the range.
     unsafe {
         match (to, from) {

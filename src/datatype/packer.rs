@@ -74,8 +74,11 @@ impl Packer {
         if let Some((_, packer)) = packers.iter().find(|(owner, _)| std::ptr::eq(*owner, gpu)) {
             return packer.clone();
         }
-        let packer = Packer::new(gpu).inspect_err(|error| explain!("datatypes take one copy a block: {error}"));
-        packers.push((gpu, packer.clone()));
+        let packer = Packer::new(gpu);
+        if !matches!(packer, Err(Error::Busy)) {
+            packers
+                .push((gpu, packer.clone().inspect_err(|error| explain!("datatypes take one copy a block: {error}"))));
+        }
         packer
     }
 
@@ -99,11 +102,8 @@ impl Packer {
         })?;
         let placement = Placement { gpu: self.gpu, tables, range };
         stats::TABLES.add(1);
-        let _entered = self.gpu.enter()?;
-        // SAFETY: the caller's promise lasts until the stream is done.
-        unsafe { self.gpu.runtime.copy_async(placement.address(), host, bytes, self.stream) }?;
-        self.gpu.runtime.synchronize(self.stream)?;
-        Ok(placement)
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.copy(placement.address(), host, bytes) }.and(Ok(placement))
     }
 
     /// Puts a copy of `bytes` of the packed stream on a stream.

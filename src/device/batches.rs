@@ -38,6 +38,23 @@ impl Batches {
         Ok(self.mark(self.current))
     }
 
+    fn word_at(&self, board_address: usize) -> usize {
+        board_address + offset_of!(Board, batches_done) + self.index * size_of::<Line>()
+    }
+
+    /// Ends a batch with no work of its own.
+    pub fn signal(&mut self, gpu: &Gpu, board_address: usize) -> Result<Mark> {
+        let _entered = gpu.enter()?;
+        gpu.runtime.write_after(self.stream, self.word_at(board_address), self.current)?;
+        self.current += 1;
+        Ok(self.mark(self.current - 1))
+    }
+
+    /// After a failure, so that no stream waits for a batch for ever.
+    pub fn release_waiters(&self) {
+        self.board.batches_done[self.index].0.store(self.current - 1, Release);
+    }
+
     /// Waits for the work if the GPU cannot write to the board, whose address it knows as `board_address`.
     #[inline]
     pub fn end(&mut self, gpu: &Gpu, board_address: Option<usize>) -> Result<()> {
@@ -47,7 +64,7 @@ impl Batches {
         let batch = self.current;
         self.current += 1;
         let _entered = gpu.enter()?;
-        let word = board_address.map(|board| board + offset_of!(Board, batches_done) + self.index * size_of::<Line>());
+        let word = board_address.map(|board| self.word_at(board));
         if word.is_none_or(|word| gpu.runtime.write_after(self.stream, word, batch).is_err()) {
             gpu.runtime.synchronize(self.stream)?;
             self.board.batches_done[self.index].0.store(batch, Release);

@@ -5,7 +5,8 @@ use super::kernels::Source;
 use super::runtime::*;
 use super::unanswered::require_host_memory;
 use parking_lot::Mutex;
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 functions!(Api {
@@ -21,6 +22,20 @@ functions!(Api {
     copy: ["cuMemcpy"](usize, usize, usize);
     copy_async: ["cuMemcpyAsync"](usize, usize, usize, Stream);
     copy_rows: ["cuMemcpy2DAsync_v2"](&RowCopy, Stream);
+    create_link: ["cuLinkCreate_v2"](c_uint, usize, usize, &mut usize);
+    add_to_link: ["cuLinkAddData_v2"](usize, c_uint, *const u8, usize, *const c_char, c_uint, usize, usize);
+    complete_link: ["cuLinkComplete"](usize, &mut *const u8, &mut usize);
+    destroy_link: ["cuLinkDestroy"](usize);
+    load_module: ["cuModuleLoadData"](&mut usize, *const c_char);
+    unload_module: ["cuModuleUnload"](usize);
+});
+
+// From CUDA 12.5 on.
+functions!(DeviceEvents {
+    record: ["cuCtxRecordEvent"](usize, Event);
+    create_graph: ["cuGraphCreate"](&mut usize, c_uint);
+    print_graph: ["cuGraphDebugDotPrint"](usize, *const c_char, c_uint);
+    destroy_graph: ["cuGraphDestroy"](usize);
 });
 
 #[derive(Default)]
@@ -53,11 +68,18 @@ const POINTER_RANGE_START: c_int = 11;
 const POINTER_RANGE_SIZE: c_int = 12;
 const MEMORY_HOST: u64 = 1;
 const MEMORY_DEVICE: u64 = 2;
+const MEMORY_ANY: c_uint = 4;
+const INPUT_IS_PTX: c_uint = 1;
 const DEVICE_MPS_ENABLED: c_int = 133;
 const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 
+const SENTINEL_PTX: &CStr = c".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry sentinel() { ret; }\n";
+
 pub struct Cuda {
     api: Api,
+    device_events: Option<DeviceEvents>,
+    /// How many graphs ferry has made, until the application is seen to have made one.
+    own_graphs: Mutex<Option<u64>>,
     version: c_int,
     /// Primary contexts that ferry holds a reference to.
     retained: Mutex<Vec<Device>>,
@@ -89,6 +111,17 @@ impl Cuda {
         }
     }
 
+    /// Makes a graph, and returns its number. The driver counts the graphs and captures of a process from one, and shows
+    /// the number only in a drawing.
+    fn next_graph_number(&self, api: &DeviceEvents) -> Option<u64> {
+        let drawing = tempfile::NamedTempFile::new().ok()?;
+        let (path, mut graph) = (CString::new(drawing.path().as_os_str().as_bytes()).ok()?, 0);
+        call!(self, api.create_graph, &mut graph, 0).ok()?;
+        call!(self, api.print_graph, graph, path.as_ptr(), 0).and(call!(self, api.destroy_graph, graph)).ok()?;
+        let text = std::fs::read_to_string(drawing.path()).ok()?;
+        text.split_once("graph_")?.1.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
+    }
+
     fn is_primary_active(&self, ordinal: i32) -> bool {
         let mut active = 0;
         call!(self, self.api.primary_state, ordinal, &mut 0, &mut active).is_ok() && active != 0
@@ -97,12 +130,14 @@ impl Cuda {
 
 impl Vendor for Cuda {
     const BACKEND: Backend = Backend::Cuda;
+    const SENTINELS_NEED_IDLE_DEVICE: bool = true;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = 16;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = 36;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int = 37;
 
     fn load(lookup: Lookup, _library: &Path, version: c_int) -> Result<Self> {
-        Ok(Cuda { api: Api::load(lookup, 0)?, version, retained: Mutex::default() })
+        let (device_events, own_graphs) = (DeviceEvents::load(lookup, 0).ok(), Mutex::new(Some(0)));
+        Ok(Cuda { api: Api::load(lookup, 0)?, device_events, own_graphs, version, retained: Mutex::default() })
     }
 
     fn version(&self) -> (u32, u32) {
@@ -125,8 +160,48 @@ impl Vendor for Cuda {
         info.time_sliced = attribute(DEVICE_MPS_ENABLED).is_none_or(|enabled| enabled == 0);
     }
 
-    fn kernel_image(&self, source: &Source) -> Result<Vec<u8>> {
-        Ok([source.ptx.as_bytes(), b"\0"].concat())
+    /// No call tells whether a capture is under way, so this is only for an application that has never made a graph.
+    fn record_device_event(&self, event: Event) -> Result<()> {
+        let mut own_graphs = self.own_graphs.lock();
+        let (Some(api), Some(device)) = (&self.device_events, self.current_device()) else {
+            return lacks("record an event on a whole device");
+        };
+        *own_graphs = own_graphs.and_then(|made| self.next_graph_number(api).filter(|number| *number == made + 1));
+        own_graphs.map_or_else(
+            || lacks("record an event on a device with graphs"),
+            |_| call!(self, api.record, device.context, event),
+        )
+    }
+
+    /// Of the calls that wait for the device, only the unloading of a module lets other threads launch and copy meanwhile.
+    fn create_sentinel(&self) -> Result<usize> {
+        let mut module = 0;
+        call!(self, self.api.load_module, &mut module, SENTINEL_PTX.as_ptr()).map(|()| module)
+    }
+
+    fn release_sentinel(&self, module: usize) -> Result<()> {
+        call!(self, self.api.unload_module, module)
+    }
+
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        let (text, mut link, mut image, mut bytes) = ([source.ptx.as_bytes(), b"\0"].concat(), 0, std::ptr::null(), 0);
+        call!(self, self.api.create_link, 0, 0, 0, &mut link)?;
+        let linked = call!(
+            self,
+            self.api.add_to_link,
+            link,
+            INPUT_IS_PTX,
+            text.as_ptr(),
+            text.len(),
+            c"ferry".as_ptr(),
+            0,
+            0,
+            0
+        )
+        .and_then(|()| call!(self, self.api.complete_link, link, &mut image, &mut bytes));
+        // SAFETY: the image has that many bytes until the link is destroyed.
+        let image = linked.map(|()| unsafe { std::slice::from_raw_parts(image, bytes) }.to_vec());
+        call!(self, self.api.destroy_link, link).and(image)
     }
 
     fn open_device(&self, ordinal: i32) -> Result<Device> {
@@ -211,6 +286,12 @@ impl Vendor for Cuda {
             Some(stream) => call!(self, self.api.copy_async, to, from, bytes, stream),
             None => call!(self, self.api.copy, to, from, bytes),
         }
+    }
+
+    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
+        let end = |device, pitch| RowCopyEnd { memory_type: MEMORY_ANY, device, pitch, ..Default::default() };
+        let (from, to) = (end(rows.from, rows.from_pitch), end(rows.to, rows.to_pitch));
+        call!(self, self.api.copy_rows, &RowCopy { from, to, row_bytes: rows.row_bytes, rows: rows.count }, stream)
     }
 
     unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {

@@ -65,6 +65,9 @@ functions!(Common {
     can_access_peer: ["hipDeviceCanAccessPeer", "cuDeviceCanAccessPeer"](&mut c_int, c_int, c_int);
     enable_peer_access: ["hipDeviceEnablePeerAccess", "cuCtxEnablePeerAccess"](usize, c_uint);
     synchronize_device: ["hipDeviceSynchronize", "cuCtxSynchronize"]();
+    swap_capture_mode: ["hipThreadExchangeStreamCaptureMode", "cuThreadExchangeStreamCaptureMode"](&mut c_uint);
+    capture_status: ["hipStreamIsCapturing", "cuStreamIsCapturing"](Stream, &mut c_uint);
+    wait_value: ["hipStreamWaitValue64", "cuStreamWaitValue64_v2"](Stream, usize, u64, c_uint, u64);
     allocate: ["hipMalloc", "cuMemAlloc_v2"](&mut usize, usize);
     free: ["hipFree", "cuMemFree_v2"](usize);
     allocate_on: ["hipMallocAsync", "cuMemAllocAsync"](&mut usize, usize, Stream);
@@ -99,6 +102,9 @@ functions!(Common {
 // These values are the same for both vendors.
 pub const ALREADY_MAPPED: c_int = 208;
 pub const NOT_READY: c_int = 600;
+pub const CAPTURE_UNSUPPORTED: c_int = 900;
+pub const CAPTURE_IMPLICIT: c_int = 906;
+pub const WAIT_AT_LEAST: c_uint = 0;
 /// The answers of a runtime that does not know an address, or that has no part in this process: an invalid value, not
 /// started, shut down, a stub or old driver, no device.
 pub const NOT_MINE: [c_int; 7] = [1, 3, 4, 34, 35, 100, 101];
@@ -111,8 +117,7 @@ pub const EVENT_BETWEEN_PROCESSES: c_uint = 4;
 /// What HIP and CUDA do differently. Methods that `Runtime` also has mean the same here.
 pub trait Vendor: Sized + Sync + Send {
     const BACKEND: Backend;
-    /// The device must be synchronised before a mapping is closed.
-    const SYNCHRONIZES_TO_CLOSE: bool = false;
+    const SENTINELS_NEED_IDLE_DEVICE: bool;
     const MULTIPROCESSORS_ATTRIBUTE: c_int;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int;
@@ -124,9 +129,22 @@ pub trait Vendor: Sized + Sync + Send {
     /// Hides from the application that a query found unfinished work.
     fn hide_not_ready(&self) {}
     fn ipc_open_flags(&self) -> c_uint;
+    /// Whether the device must be waited for before a mapping is closed.
+    fn waits_to_close(&self) -> bool {
+        false
+    }
+    /// Fails for memory of which even asking for a handle does harm.
+    fn check_exportable(&self, _base: usize) -> Result<()> {
+        Ok(())
+    }
+    fn record_device_event(&self, _event: Event) -> Result<()> {
+        lacks("record an event on a whole device")
+    }
+    fn create_sentinel(&self) -> Result<usize>;
+    fn release_sentinel(&self, sentinel: usize) -> Result<()>;
     /// Fills in what only this vendor reports.
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
-    fn kernel_image(&self, source: &Source) -> Result<Vec<u8>>;
+    fn compile(&self, source: &Source) -> Result<Vec<u8>>;
     /// A stream that runs on the compute units in a mask.
     fn create_masked_stream(&self, _mask: &[u32]) -> Result<Stream> {
         Err(Error::Unavailable("this runtime has no masks of compute units".into()))
@@ -144,6 +162,9 @@ pub trait Vendor: Sized + Sync + Send {
     /// # Safety
     /// As for `Runtime::copy_async`.
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()>;
+    /// # Safety
+    /// As for `Runtime::copy_rows`.
+    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()>;
     /// # Safety
     /// As for `Runtime::upload_rows`.
     unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
@@ -188,6 +209,16 @@ impl<V: Vendor> Driver<V> {
 
     fn current_ordinal(&self) -> i32 {
         self.vendor.current_device().map_or(0, |device| device.ordinal)
+    }
+
+    /// Up to ROCm 6.0 no stream may be queried or waited for beside a capture, in any mode. An event may.
+    fn poll_to_end(&self, stream: Stream) -> Result<()> {
+        let event = self.create_event()?;
+        let mut has_happened = self.record_event(event, stream).map(|()| false);
+        while let Ok(false) = has_happened {
+            has_happened = self.has_happened(event);
+        }
+        has_happened.and(self.destroy_event(event))
     }
 
     fn is_ready(&self, call: &'static str, status: c_int) -> Result<bool> {
@@ -240,6 +271,7 @@ impl<V: Vendor> Runtime for Driver<V> {
             large_bar: false,
             flush_register: None,
             time_sliced: false,
+            caches_peer_memory: false,
         };
         self.vendor.describe(ordinal, &mut info, &|attribute| self.attribute(attribute, ordinal).ok());
         Ok(info)
@@ -283,6 +315,29 @@ impl<V: Vendor> Runtime for Driver<V> {
 
     fn synchronize_device(&self) -> Result<()> {
         call!(self.vendor, self.api.synchronize_device)
+    }
+
+    #[inline]
+    fn swap_capture_mode(&self, mut mode: u32) -> u32 {
+        // After a failure the mode is as it was, and at worst a capture is invalidated.
+        let _ = call!(self.vendor, self.api.swap_capture_mode, &mut mode);
+        mode
+    }
+
+    fn record_device_event(&self, event: Event) -> Result<()> {
+        self.vendor.record_device_event(event)
+    }
+
+    fn create_sentinel(&self) -> Result<usize> {
+        self.vendor.create_sentinel()
+    }
+
+    fn release_sentinel(&self, sentinel: usize) -> Result<()> {
+        self.vendor.release_sentinel(sentinel)
+    }
+
+    fn sentinels_need_idle_device(&self) -> bool {
+        V::SENTINELS_NEED_IDLE_DEVICE
     }
 
     fn locate(&self, address: usize) -> Option<Allocation> {
@@ -344,6 +399,16 @@ impl<V: Vendor> Runtime for Driver<V> {
         unsafe { self.vendor.upload_rows(to, from, row_bytes, stream) }
     }
 
+    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.copy_rows(rows, stream) }
+    }
+
+    /// The last argument is HIP's mask, which CUDA does not look at.
+    fn wait_for_value(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
+        call!(self.vendor, self.api.wait_value, stream, address, value, WAIT_AT_LEAST, u64::MAX)
+    }
+
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
         call!(self.vendor, self.api.write_value, stream, address, value, 0)
     }
@@ -368,17 +433,35 @@ impl<V: Vendor> Runtime for Driver<V> {
         output!(self.create_stream(STREAM_NON_BLOCKING, choice.priority))
     }
 
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        output!(self.create_stream(0, *self.stream_limits()?.priorities.start()))
+    }
+
+    fn is_default_stream_usable(&self) -> bool {
+        !matches!(
+            call!(self.vendor, self.api.capture_status, Stream::default(), &mut 0),
+            Err(Error::Call { code: CAPTURE_IMPLICIT, .. })
+        )
+    }
+
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         call!(self.vendor, self.api.destroy_stream, stream)
     }
 
     fn is_stream_idle(&self, stream: Stream) -> Result<bool> {
         // SAFETY: it takes only a handle.
-        self.is_ready(self.api.query_stream.name, unsafe { (self.api.query_stream.function)(stream) })
+        match self.is_ready(self.api.query_stream.name, unsafe { (self.api.query_stream.function)(stream) }) {
+            // See `poll_to_end`.
+            Err(Error::Call { code: CAPTURE_UNSUPPORTED, .. }) => Ok(false),
+            answer => answer,
+        }
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
-        call!(self.vendor, self.api.synchronize, stream)
+        match call!(self.vendor, self.api.synchronize, stream) {
+            Err(Error::Call { code: CAPTURE_UNSUPPORTED, .. }) => self.poll_to_end(stream),
+            waited => waited,
+        }
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -416,6 +499,7 @@ impl<V: Vendor> Runtime for Driver<V> {
     }
 
     fn export(&self, base: usize) -> Result<IpcHandle> {
+        self.vendor.check_exportable(base)?;
         // HIP leaves the end of the handle unwritten.
         let mut handle = IpcHandle([0; 64]);
         call!(self.vendor, self.api.export, &mut handle, base).map(|()| handle)
@@ -426,14 +510,18 @@ impl<V: Vendor> Runtime for Driver<V> {
     }
 
     fn close_mapping(&self, base: usize) -> Result<()> {
-        let synchronized = if V::SYNCHRONIZES_TO_CLOSE { self.synchronize_device() } else { Ok(()) };
+        let wait = || self.create_sentinel().map_or_else(|_| self.synchronize_device(), |it| self.release_sentinel(it));
+        let synchronized = if self.vendor.waits_to_close() { wait() } else { Ok(()) };
         call!(self.vendor, self.api.close_mapping, base).and(synchronized)
     }
 
-    fn load_module(&self, source: &Source) -> Result<Module> {
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        self.vendor.compile(source)
+    }
+
+    fn load_module(&self, image: Vec<u8>) -> Result<Module> {
         // HIP reads the image again when it loads the kernels lazily.
-        let image = self.vendor.kernel_image(source)?.leak();
-        output!(self.load_module(image.as_ptr()))
+        output!(self.load_module(image.leak().as_ptr()))
     }
 
     fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function> {

@@ -1,8 +1,12 @@
 //! What ferry holds on each GPU that the application uses, made at its first buffer.
 
+use super::idle::{Idleness, Urgency};
 use super::kernels::Source;
+use super::peer::relay;
+use super::release::Release;
 use super::runtime::*;
 use super::shuttle::Shuttle;
+use super::unanswered::cpu_can_read;
 use super::{bar, discover};
 use crate::{explain, settings, stats, warn};
 use parking_lot::{Mutex, RwLock};
@@ -24,6 +28,10 @@ pub struct Gpu {
     newest_id: AtomicU64,
     modules: Mutex<Vec<(&'static str, Result<Module>)>>,
     shuttle: Option<Shuttle>,
+    idleness: Mutex<Idleness>,
+    pub(super) unreleased: Mutex<Vec<Release>>,
+    /// The application has been seen to capture a blocking stream.
+    captures_blocking_streams: AtomicBool,
 }
 
 /// Entries are leaked: one for each device, and one more for each reset.
@@ -47,8 +55,8 @@ impl Gpu {
             }
         };
         gpu.welcome(allocation);
-        if settings::AWAIT_DEFAULT_STREAM.is_on() {
-            gpu.enter().and_then(|_entered| gpu.runtime.synchronize(Stream::default()))?;
+        if settings::AWAIT_DEFAULT_STREAM.or_auto(false) {
+            gpu.await_default_stream()?;
         }
         Ok(gpu)
     }
@@ -79,6 +87,10 @@ impl Gpu {
         let gpu = Box::leak(Box::new(Gpu::open(runtime, device).inspect_err(complain)?));
         gpus.push(gpu);
         Ok(gpu)
+    }
+
+    pub(super) fn for_each(visit: impl FnMut(&'static Gpu)) {
+        (0..).map_while(|index| GPUS.read().get(index).copied()).for_each(visit);
     }
 
     fn find(device: Device) -> Option<&'static Gpu> {
@@ -117,6 +129,9 @@ impl Gpu {
             was_reset,
             newest_id,
             modules: Mutex::default(),
+            idleness: Mutex::default(),
+            unreleased: Mutex::default(),
+            captures_blocking_streams: AtomicBool::new(false),
             shuttle,
         })
     }
@@ -159,6 +174,42 @@ impl Gpu {
         self.runtime.enter(self.device)
     }
 
+    pub(super) fn is_idle(&self, urgency: Urgency) -> bool {
+        self.enter().map_or(true, |_entered| self.idleness.lock().check(self.runtime, self.device, urgency))
+    }
+
+    /// Never true again once it has been false, since another thread could begin its next capture just after the question.
+    fn may_use_default_stream(&self) -> bool {
+        if !self.runtime.is_default_stream_usable() {
+            self.captures_blocking_streams.store(true, Relaxed);
+        }
+        !self.captures_blocking_streams.load(Relaxed)
+    }
+
+    /// Whether the default stream or a blocking one has unfinished work. `None` if that cannot be asked.
+    pub fn is_default_stream_busy(&self) -> Option<bool> {
+        let _entered = self.enter().ok()?;
+        self.may_use_default_stream()
+            .then(|| self.runtime.is_stream_idle(Stream::default()).ok())?
+            .map(|is_idle| !is_idle)
+    }
+
+    /// Blocks until the default stream's work so far has ended.
+    pub fn await_default_stream(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        if self.may_use_default_stream() {
+            return self.runtime.synchronize(Stream::default());
+        }
+        let (stream, event) = (self.runtime.create_blocking_stream()?, self.runtime.create_event()?);
+        let waited = self.runtime.record_event(event, stream).and_then(|()| self.runtime.synchronize(stream));
+        waited.and(self.runtime.destroy_event(event)).and(self.runtime.destroy_stream(stream))
+    }
+
+    /// Whether kernels here may use the memory of the GPU with this identity, if it is within reach.
+    pub fn runs_kernels_on(&self, identity: u64) -> bool {
+        identity == self.info.identity || !self.info.caches_peer_memory
+    }
+
     pub fn reaches(&self, identity: u64) -> bool {
         identity == self.info.identity || self.reachable.contains(&identity)
     }
@@ -184,18 +235,23 @@ impl Gpu {
         Ok(address)
     }
 
-    /// A module is loaded once, and a failure is remembered. Callers keep the function.
+    /// A module is loaded once, and a failure other than `Error::Busy` is remembered. Callers keep the function.
     pub fn kernel(&self, source: &'static Source, name: &CStr) -> Result<Function> {
         if !settings::KERNELS.is_on() || !self.can_keep_handles() {
             return Err(Error::Unavailable("kernels are off".into()));
         }
         let _entered = self.enter()?;
         let mut modules = self.modules.lock();
-        let index = modules.iter().position(|(loaded, _)| *loaded == source.name).unwrap_or_else(|| {
-            modules.push((source.name, self.runtime.load_module(source)));
-            modules.len() - 1
-        });
-        self.runtime.find_kernel(modules[index].1.clone()?, name)
+        if let Some((_, module)) = modules.iter().find(|(loaded, _)| *loaded == source.name) {
+            return self.runtime.find_kernel(module.clone()?, name);
+        }
+        // Twice, since the compiler takes long enough for another thread to launch something.
+        let require_idle = || self.is_idle(Urgency::Low).then_some(()).ok_or(Error::Busy);
+        let image = require_idle().map(|()| self.runtime.compile(source))?;
+        require_idle()?;
+        let module = image.and_then(|image| self.runtime.load_module(image));
+        modules.push((source.name, module.clone()));
+        self.runtime.find_kernel(module?, name)
     }
 
     /// # Safety
@@ -213,15 +269,54 @@ impl Gpu {
     /// An end in host memory is valid for `bytes`.
     pub unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
         let _entered = self.enter()?;
-        if settings::MEMCPY_ASYNC.is_on() {
-            // SAFETY: the caller's promise lasts until the stream is done.
-            let queued = unsafe { self.runtime.copy_async(to, from, bytes, self.stream) };
-            if queued.is_ok() {
-                return self.runtime.synchronize(self.stream);
-            }
-        }
+        // SAFETY: the caller's promise lasts until the stream is done.
+        let queue = |to, from, bytes| unsafe { self.runtime.copy_async(to, from, bytes, self.stream) };
         // SAFETY: the caller's promise.
-        unsafe { self.runtime.copy(to, from, bytes) }
+        let block = || unsafe { self.runtime.copy(to, from, bytes) };
+        if !settings::MEMCPY_ASYNC.is_on() && block().is_ok() {
+            return Ok(());
+        }
+        if queue(to, from, bytes).is_ok() {
+            return self.runtime.synchronize(self.stream);
+        }
+        // The blocking copy comes last, since it waits for the default stream and invalidates captures.
+        // SAFETY: the caller's promise.
+        if unsafe { self.copy_through_own_memory(to, from, bytes) }.is_some() { Ok(()) } else { block() }
+    }
+
+    /// The runtimes refuse host memory of which only a part is registered. `None` if this does not help.
+    ///
+    /// # Safety
+    /// As for `copy`, and the GPU is entered.
+    unsafe fn copy_through_own_memory(&self, to: usize, from: usize, bytes: usize) -> Option<()> {
+        let is_host = |address| {
+            self.runtime.locate(address).is_none() && cpu_can_read(address) && cpu_can_read(address + bytes - 1)
+        };
+        let [is_to_host, is_from_host] = Some([to, from].map(is_host)).filter(|ends| ends.contains(&true))?;
+        // SAFETY: each chunk is within the caller's bytes, and the stream is waited for.
+        let copy = |to: usize, from: usize, bytes, is_host| unsafe {
+            if is_host {
+                (to as *mut u8).copy_from(from as _, bytes);
+                return Ok(());
+            }
+            self.runtime.copy_async(to, from, bytes, self.stream).and_then(|()| self.runtime.synchronize(self.stream))
+        };
+        let through = |done, chunk: &mut [u8]| {
+            let own = chunk.as_mut_ptr() as usize;
+            copy(own, from + done, chunk.len(), is_from_host)
+                .and_then(|()| copy(to + done, own, chunk.len(), is_to_host))
+        };
+        relay(bytes, through).ok()
+    }
+
+    /// Returns when the rows have arrived.
+    ///
+    /// # Safety
+    /// An end in host memory is valid for its rows.
+    pub unsafe fn copy_rows(&self, rows: &Rows) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the caller's promise lasts until the stream is done.
+        unsafe { self.runtime.copy_rows(rows, self.stream) }.and_then(|()| self.runtime.synchronize(self.stream))
     }
 
     /// Writes host data to an allocation of this process.

@@ -18,6 +18,10 @@ functions!(Api {
     create_masked_stream: ["hipExtStreamCreateWithCUMask"](&mut Stream, c_uint, *const u32);
     copy: ["hipMemcpy"](usize, usize, usize, c_int);
     copy_async: ["hipMemcpyAsync"](usize, usize, usize, c_int, Stream);
+    copy_rows: ["hipMemcpy2DAsync"](usize, usize, usize, usize, usize, usize, c_int, Stream);
+    mapped_access: ["hipMemGetAccess"](&mut u64, &[c_int; 2], usize);
+    allocate: ["hipMalloc"](&mut usize, usize);
+    free: ["hipFree"](usize);
 });
 
 #[derive(Default)]
@@ -46,6 +50,7 @@ pub const DEVICE_MULTIPROCESSORS: c_int = 63;
 pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
 pub const COPY_ANY_DIRECTION: c_int = 4;
+pub const LOCATION_IS_DEVICE: c_int = 1;
 
 /// The call that fills `hipDeviceProp_t`, the size of that, and the offset of its `gcnArchName`.
 pub struct PropertiesLayout {
@@ -102,9 +107,7 @@ impl Hip {
 
 impl Vendor for Hip {
     const BACKEND: Backend = Backend::Hip;
-    /// HIP counts a queued copy as a user of a mapping until the host has waited for it, and ferry only polls flags. A
-    /// close before that leaves a dangling entry in HIP's table of addresses. From ROCm 6 on it drains the device anyway.
-    const SYNCHRONIZES_TO_CLOSE: bool = true;
+    const SENTINELS_NEED_IDLE_DEVICE: bool = false;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = DEVICE_MULTIPROCESSORS;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = DEVICE_MEMORY_KILOHERTZ;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int = DEVICE_MEMORY_BUS_BITS;
@@ -147,15 +150,54 @@ impl Vendor for Hip {
         self.conventions.ipc_lazy_peer_access
     }
 
+    /// HIP counts a queued copy as a user of a mapping until the host has waited for it, and ferry only polls flags. A
+    /// close before that leaves a dangling entry in HIP's table of addresses. From ROCm 6 on the close itself waits.
+    fn waits_to_close(&self) -> bool {
+        self.version.0 < 6
+    }
+
+    /// HIP gives a handle for VMM memory too, which on ROCm 7.0 leaks or upsets the kernel driver. Only such memory has an
+    /// access setting. Up to ROCm 6.0 the query succeeds for any address, and writes nothing.
+    fn check_exportable(&self, base: usize) -> Result<()> {
+        const UNWRITTEN: u64 = u64::MAX;
+        let location = [LOCATION_IS_DEVICE, self.current_device().map_or(0, |device| device.ordinal)];
+        let is_plain = || {
+            let mut access = UNWRITTEN;
+            // SAFETY: it writes one word, and does not touch the address.
+            self.probe(&self.api.mapped_access, |query| unsafe { query(&mut access, &location, base) });
+            access == UNWRITTEN
+        };
+        // The query fails for other memory, which would replace an error that this thread has yet to read.
+        // SAFETY: it takes nothing.
+        let is_plain = match unsafe { (self.api.last_error.function)() } {
+            0 => is_plain(),
+            _ => std::thread::scope(|scope| scope.spawn(is_plain).join().unwrap_or(false)),
+        };
+        is_plain.then_some(()).ok_or_else(|| Error::Unavailable("it is VMM memory".into()))
+    }
+
+    fn create_sentinel(&self) -> Result<usize> {
+        let mut address = 0;
+        call!(self, self.api.allocate, &mut address, 1).map(|()| address)
+    }
+
+    fn release_sentinel(&self, address: usize) -> Result<()> {
+        call!(self, self.api.free, address)
+    }
+
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
-        info.name.extend(self.architecture(ordinal).map(|architecture| format!(" ({architecture})")));
+        if let Some(architecture) = self.architecture(ordinal) {
+            info.name += &format!(" ({architecture})");
+            // The Radeons, from gfx10 on.
+            info.caches_peer_memory = architecture.starts_with("gfx1");
+        }
         info.large_bar = attribute(DEVICE_IS_LARGE_BAR).is_some_and(|is_large| is_large != 0);
         if info.large_bar {
             info.flush_register = attribute(DEVICE_HDP_FLUSH_REGISTER).filter(|register| *register != 0);
         }
     }
 
-    fn kernel_image(&self, source: &Source) -> Result<Vec<u8>> {
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         // Left to itself, the hiprtc of ROCm 5 and 6 asks whichever `libamdhip64.so` the loader finds. That link comes
         // only with the development package, and may lead to another ROCm than the application's.
         let architecture = self.current_device().and_then(|device| self.architecture(device.ordinal));
@@ -225,6 +267,11 @@ impl Vendor for Hip {
             (base, size, id) = (address, 0, 0);
         }
         Some(Allocation { base, size, id, device, is_managed })
+    }
+
+    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
+        let Rows { to, to_pitch, from, from_pitch, row_bytes, count } = *rows;
+        call!(self, self.api.copy_rows, to, to_pitch, from, from_pitch, row_bytes, count, COPY_ANY_DIRECTION, stream)
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()> {

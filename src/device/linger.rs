@@ -44,10 +44,14 @@ impl Linger {
     }
 }
 
+/// Launches that wait this long show a GPU so full that a device synchronise waits for the application's own kernels.
+const FULL_GPU_DELAY: Duration = Duration::from_micros(200);
+
 /// How long launches have lately waited for room on the GPU. A kernel that was slow to get in is worth keeping longer.
 #[derive(Default)]
 pub struct LaunchDelay {
-    launched_at: Option<Instant>,
+    /// Since when the latest launch has had a job, and no earlier kernel before it.
+    due_at: Option<Instant>,
     recent: Duration,
 }
 
@@ -57,13 +61,17 @@ impl LaunchDelay {
         earned.max(settings::LINGER_US.get()) * 1000
     }
 
+    pub fn is_gpu_full(&self) -> bool {
+        self.recent >= FULL_GPU_DELAY
+    }
+
     pub fn note_launch(&mut self) {
-        (self.launched_at, self.recent) = (Some(Instant::now()), self.recent * 3 / 4);
+        (self.due_at, self.recent) = (None, self.recent * 3 / 4);
     }
 
     /// Only a launch that is seen waiting counts, so time that the rank spends outside MPI does not.
     pub fn note_still_waiting(&mut self) {
-        self.recent = self.recent.max(self.launched_at.map_or(Duration::ZERO, |time| time.elapsed()));
+        self.recent = self.recent.max(self.due_at.get_or_insert_with(Instant::now).elapsed());
     }
 }
 
@@ -83,6 +91,7 @@ mod tests {
     fn a_slow_launch_lengthens_the_wait_up_to_the_limit_and_is_forgotten() {
         let (mut delay, usual) = (LaunchDelay::default(), settings::LINGER_US.get() * 1000);
         delay.note_launch();
+        delay.note_still_waiting();
         std::thread::sleep(Duration::from_micros(settings::BUSY_LINGER_US.get()));
         assert_eq!(delay.linger_ns(), usual);
         delay.note_still_waiting();

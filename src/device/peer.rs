@@ -1,7 +1,7 @@
 //! Blocking copies between two devices of one process.
 
 use super::gpu::Gpu;
-use super::runtime::Result;
+use super::runtime::{Error, Result};
 
 /// The runtimes pipeline a copy of this size through pinned memory of their own.
 const RELAY_BYTES: usize = 4 << 20;
@@ -16,7 +16,10 @@ pub enum Route {
 
 /// Gives `pass` each offset in turn, with host memory for the part that starts there.
 pub fn relay(bytes: usize, mut pass: impl FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
-    let mut chunk = vec![0; bytes.min(RELAY_BYTES)];
+    // Pages of its own, since the application may have registered those around a part of the heap.
+    let chunk = memmap2::MmapMut::map_anon(bytes.min(RELAY_BYTES));
+    let mut chunk =
+        chunk.map_err(|error| Error::Unavailable(format!("there is no host memory to copy through: {error}")))?;
     (0..bytes).step_by(RELAY_BYTES).try_for_each(|done| pass(done, &mut chunk[..RELAY_BYTES.min(bytes - done)]))
 }
 

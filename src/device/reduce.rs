@@ -123,6 +123,7 @@ pub enum Fold {
 }
 
 /// The arguments of one launch.
+#[derive(Clone)]
 #[repr(C)]
 pub struct ReduceArgs {
     bytes: usize,
@@ -165,6 +166,46 @@ impl ReduceArgs {
     }
 }
 
+unsafe extern "C" {
+    fn ferry_host_reduce(args: &ReduceArgs);
+}
+
+impl ReduceArgs {
+    /// Does what a launch would, on copies in host memory, and returns when it is done.
+    ///
+    /// # Safety
+    /// Every operand is device memory that `gpu` can copy, for its whole span.
+    pub unsafe fn run_on_host(&self, gpu: &Gpu) -> Result<()> {
+        const PIECE_BYTES: usize = 256 << 10;
+        let (inputs, outputs) = (self.input_count as usize, self.output_count as usize);
+        let piece_words = self.bytes.min(PIECE_BYTES).div_ceil(BYTES_PER_THREAD);
+        let mut memory = vec![0_u128; (inputs + outputs) * piece_words];
+        let mut copies = memory.chunks_mut(piece_words.max(1)).map(|copy| copy.as_mut_ptr() as usize);
+        let mut piece = ReduceArgs { alignment: BYTES_PER_THREAD as u32, ..self.clone() };
+        for operand in piece.inputs[..inputs].iter_mut().chain(&mut piece.outputs[..outputs]) {
+            *operand = copies.next().filter(|_| *operand != 0).unwrap_or(0);
+        }
+        let pairs = |copies: [usize; MOST_OPERANDS], own: [usize; MOST_OPERANDS]| {
+            copies.into_iter().zip(own).filter(|(copy, _)| *copy != 0)
+        };
+        for start in (0..self.bytes).step_by(PIECE_BYTES) {
+            piece.bytes = PIECE_BYTES.min(self.bytes - start);
+            // The padding in an output must stay as it is.
+            let padded = pairs(piece.outputs, self.outputs).filter(|_| self.data_mask != 0xffff);
+            // SAFETY: each copy in host memory has room for a piece, and the caller's promise covers the other end.
+            unsafe {
+                pairs(piece.inputs, self.inputs)
+                    .chain(padded)
+                    .try_for_each(|(copy, own)| gpu.copy(copy, own + start, piece.bytes))?;
+                ferry_host_reduce(&piece);
+                pairs(piece.outputs, self.outputs)
+                    .try_for_each(|(copy, own)| gpu.copy(own + start, copy, piece.bytes))?;
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The kernel, loaded on one GPU.
 #[derive(Clone, Copy)]
 pub struct Reducer {
@@ -172,17 +213,23 @@ pub struct Reducer {
     function: Function,
 }
 
+static LOADED: Mutex<Vec<Reducer>> = Mutex::new(Vec::new());
+
 impl Reducer {
-    /// Cheap after the first call. An error means that the reduction must be done on the host.
+    /// Cheap after the first call. After `Error::Busy` it is worth asking again.
     pub fn on(gpu: &'static Gpu) -> Result<Reducer> {
-        static LOADED: Mutex<Vec<Reducer>> = Mutex::new(Vec::new());
-        let mut loaded = LOADED.lock();
-        if let Some(reducer) = loaded.iter().find(|reducer| std::ptr::eq(reducer.gpu, gpu)) {
-            return Ok(*reducer);
-        }
-        let reducer = Reducer { gpu, function: gpu.kernel(&kernels::REDUCE, c"reduce")? };
-        loaded.push(reducer);
-        Ok(reducer)
+        Reducer::loaded_on(gpu).map_or_else(
+            || {
+                gpu.kernel(&kernels::REDUCE, c"reduce")
+                    .map(|function| Reducer { gpu, function })
+                    .inspect(|reducer| LOADED.lock().push(*reducer))
+            },
+            Ok,
+        )
+    }
+
+    pub fn loaded_on(gpu: &Gpu) -> Option<Reducer> {
+        LOADED.lock().iter().copied().find(|reducer| std::ptr::eq(reducer.gpu, gpu))
     }
 
     /// # Safety

@@ -9,11 +9,12 @@ use crate::{settings, stats};
 use memoffset::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
 
 /// Small blocks find room beside an application's kernels, and are no slower.
 const THREADS: u32 = 256;
 const MOST_COPYING_BLOCKS: u32 = 128;
-/// A kernel that is fed without a pause still ends now and then, so that a synchronise in another thread returns.
+/// Even on a full GPU a kernel that is fed without a pause ends now and then.
 const JOBS_PER_LAUNCH: u64 = 1024;
 const ADDRESS_BITS: u64 = (1 << 56) - 1;
 
@@ -59,6 +60,7 @@ pub struct Ring {
     retired: u64,
     served: u64,
     launched_at: u64,
+    launch_time: Instant,
     kernel: Kernel,
     linger: Linger,
     delay: LaunchDelay,
@@ -108,6 +110,7 @@ impl Ring {
             kernel,
             linger,
             delay: LaunchDelay::default(),
+            launch_time: Instant::now(),
         })
     }
 
@@ -175,28 +178,45 @@ impl Ring {
             self.linger.record(is_running);
         }
         if !is_running {
-            self.args.launch += 1;
-            (self.launched_at, self.args.linger_ns) = (self.served, self.delay.linger_ns());
-            let grid = Grid { blocks: 1 + self.copying_blocks, threads: THREADS };
-            // SAFETY: those are the kernel's arguments. The board and the state outlive it.
-            unsafe { self.gpu.launch(self.function, grid, &self.args, self.stream) }?;
-            stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
-            // On a time-sliced GPU the wait is for the other process, which a longer stay would only hold up.
-            if self.is_resident && !self.gpu.info.time_sliced {
-                self.delay.note_launch();
-            }
+            self.launch()?;
         }
         (self.served, self.kernel) = (self.next, Kernel::Busy);
-        if !self.is_resident || self.next - self.launched_at >= JOBS_PER_LAUNCH {
+        if !self.is_resident {
             self.stop();
+        } else if is_running && self.has_stayed_too_long() {
+            self.stop();
+            // The next one starts while this job is under way. A time-sliced GPU needs a gap, to switch if another process waits.
+            if !self.gpu.info.time_sliced && self.launch().is_ok() {
+                self.kernel = Kernel::Busy;
+            }
         }
+        Ok(())
+    }
+
+    /// A device synchronise in another thread waits for the kernel, however many messages keep coming.
+    fn has_stayed_too_long(&self) -> bool {
+        self.next - self.launched_at >= JOBS_PER_LAUNCH
+            || (self.launch_time.elapsed() >= Duration::from_micros(settings::RESIDENT_US.get())
+                && !self.delay.is_gpu_full())
+    }
+
+    fn launch(&mut self) -> Result<()> {
+        self.args.launch += 1;
+        (self.launched_at, self.args.linger_ns) = (self.served, self.delay.linger_ns());
+        let grid = Grid { blocks: 1 + self.copying_blocks, threads: THREADS };
+        // SAFETY: those are the kernel's arguments. The board and the state outlive it.
+        unsafe { self.gpu.launch(self.function, grid, &self.args, self.stream) }?;
+        stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
+        self.launch_time = Instant::now();
+        self.delay.note_launch();
         Ok(())
     }
 
     /// Once every job is done, tells the kernel to leave unless waiting has paid lately. Returns whether they are.
     pub fn settle(&mut self) -> bool {
         let is_idle = self.unfinished() == 0;
-        if !is_idle && self.retired == self.launched_at {
+        // On a time-sliced GPU the wait is for the other process, which a longer stay would only hold up.
+        if !is_idle && self.retired == self.launched_at && self.is_resident && !self.gpu.info.time_sliced {
             self.delay.note_still_waiting();
         }
         if is_idle && self.kernel == Kernel::Busy {

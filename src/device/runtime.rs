@@ -12,6 +12,9 @@ pub enum Error {
     Call { call: &'static str, code: i32, text: String },
     #[error("{0}")]
     Unavailable(String),
+    /// The same request may succeed later.
+    #[error("it would wait for the application's work on the GPU")]
+    Busy,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -100,6 +103,8 @@ pub struct DeviceInfo {
     pub flush_register: Option<usize>,
     /// Processes take turns on the GPU, and a turn is slow to start.
     pub time_sliced: bool,
+    /// A kernel may see stale data in the memory of another such GPU.
+    pub caches_peer_memory: bool,
 }
 
 macro_rules! handles {
@@ -119,6 +124,24 @@ pub struct IpcHandle(pub [u8; 64]);
 pub struct Grid {
     pub blocks: u32,
     pub threads: u32,
+}
+
+/// Rows of one length, with the address of the first and the distance between them at each end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    pub to: usize,
+    pub to_pitch: usize,
+    pub from: usize,
+    pub from_pitch: usize,
+    pub row_bytes: usize,
+    pub count: usize,
+}
+
+/// In this mode a thread's calls do not invalidate a graph capture.
+const RELAXED_CAPTURE: u32 = 2;
+
+pub fn lacks<Value>(what: &str) -> Result<Value> {
+    Err(Error::Unavailable(format!("this runtime cannot {what}")))
 }
 
 /// A kernel's arguments, as `Runtime::launch` takes them.
@@ -154,6 +177,26 @@ pub trait Runtime: Sync + Send {
     fn select(&self, device: Device) -> Result<Option<Device>>;
     fn restore(&self, previous: Device);
     fn synchronize_device(&self) -> Result<()>;
+    /// Sets this thread's mode towards graph captures, and returns the one before.
+    fn swap_capture_mode(&self, mode: u32) -> u32 {
+        mode
+    }
+
+    /// Records an event after all work of the device, unless that could invalidate a capture.
+    fn record_device_event(&self, _event: Event) -> Result<()> {
+        lacks("record an event on a whole device")
+    }
+    /// A resource whose release waits for the whole device, yet holds up no other thread and invalidates no capture.
+    fn create_sentinel(&self) -> Result<usize> {
+        lacks("wait for a device in the background")
+    }
+    fn release_sentinel(&self, _sentinel: usize) -> Result<()> {
+        lacks("wait for a device in the background")
+    }
+    /// Whether creating a sentinel waits for the device too.
+    fn sentinels_need_idle_device(&self) -> bool {
+        false
+    }
 
     /// The device or managed allocation around an address. Plain and pinned host memory have none.
     fn locate(&self, address: usize) -> Option<Allocation>;
@@ -192,12 +235,29 @@ pub trait Runtime: Sync + Send {
     /// # Safety
     /// As for `copy_async`, of twice `row_bytes`.
     unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()>;
+    /// # Safety
+    /// As for `copy_async`, of each row.
+    unsafe fn copy_rows(&self, _rows: &Rows, _stream: Stream) -> Result<()> {
+        lacks("copy rows")
+    }
     /// Writes a word of pinned or device memory once the stream's earlier work is done and visible.
     fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
+    /// Holds the stream's later work until a word of pinned memory has reached a value.
+    fn wait_for_value(&self, _stream: Stream, _address: usize, _value: u64) -> Result<()> {
+        lacks("wait for a word")
+    }
 
     fn stream_limits(&self) -> Result<StreamLimits>;
     /// A stream with the priority and compute units of the parameters. Only HIP's with units waits for the null stream.
     fn create_stream(&self) -> Result<Stream>;
+    /// A stream whose work follows the default stream's earlier work.
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        lacks("follow the default stream")
+    }
+    /// While a blocking stream is being captured, any use of the default stream invalidates that capture.
+    fn is_default_stream_usable(&self) -> bool {
+        true
+    }
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
     fn is_stream_idle(&self, stream: Stream) -> Result<bool>;
     fn synchronize(&self, stream: Stream) -> Result<()>;
@@ -217,28 +277,39 @@ pub trait Runtime: Sync + Send {
     fn open_mapping(&self, handle: &IpcHandle) -> Result<usize>;
     fn close_mapping(&self, base: usize) -> Result<()>;
 
-    fn load_module(&self, source: &Source) -> Result<Module>;
+    /// Does the part of loading a module that never waits for the device.
+    fn compile(&self, source: &Source) -> Result<Vec<u8>>;
+    fn load_module(&self, image: Vec<u8>) -> Result<Module>;
     fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function>;
     /// # Safety
     /// `args` points to the struct that the kernel takes, and the memory that it names stays valid while it runs.
     unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const [u8], stream: Stream) -> Result<()>;
 }
 
-/// Puts the application's current device back when dropped.
+/// Puts the application's current device and capture mode back when dropped.
 #[must_use]
 pub struct Entered<'a> {
     runtime: &'a dyn Runtime,
     previous: Option<Device>,
+    capture_mode: u32,
 }
 
 impl dyn Runtime {
+    /// Comes before every call that may be illegal beside a graph capture.
     pub fn enter(&self, device: Device) -> Result<Entered<'_>> {
-        Ok(Entered { runtime: self, previous: self.select(device)? })
+        Ok(Entered {
+            runtime: self,
+            previous: self.select(device)?,
+            capture_mode: self.swap_capture_mode(RELAXED_CAPTURE),
+        })
     }
 }
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
+        if self.capture_mode != RELAXED_CAPTURE {
+            self.runtime.swap_capture_mode(self.capture_mode);
+        }
         if let Some(previous) = self.previous {
             self.runtime.restore(previous);
         }

@@ -5,7 +5,7 @@ use super::runtime::Error;
 use crate::warn;
 
 /// Asks the kernel, which reads the word around the address and reports a fault instead of raising one.
-fn cpu_can_read(address: usize) -> bool {
+pub fn cpu_can_read(address: usize) -> bool {
     let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: a futex wait only reads, and this one returns at once.
     let status = unsafe {

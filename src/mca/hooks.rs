@@ -14,13 +14,13 @@ use crate::transport::Offer;
 use crate::{device, explain};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
 const BTLS: [&CStr; 2] = [c"sm", c"self"];
 const SELF: usize = 1;
-/// Their own entries, which are the same each time MPI is started in a process.
-static STOCK: [OnceLock<DataPath>; 2] = [const { OnceLock::new() }; 2];
+/// Their own entries. Each start of MPI leaks a new copy, since their libraries may have been loaded elsewhere by then.
+static STOCK: [AtomicPtr<DataPath>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; 2];
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
 const RENDEZVOUS_BYTES: usize = size_of::<RendezvousHeader>();
@@ -51,8 +51,8 @@ impl Installed {
 }
 
 fn install<const BTL: usize>(path: &mut DataPath) {
-    STOCK[BTL].get_or_init(|| *path);
-    let get = path.get.and(stock::<BTL>().get).map(|_| get::<BTL> as GetFn);
+    STOCK[BTL].store(Box::leak(Box::new(*path)), Relaxed);
+    let get = path.get.map(|_| get::<BTL> as GetFn);
     *path = DataPath {
         prepare_source: prepare_source::<BTL>,
         send: send::<BTL>,
@@ -64,18 +64,21 @@ fn install<const BTL: usize>(path: &mut DataPath) {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        for (module, stock) in self.0.iter().zip(&STOCK).filter_map(|(module, stock)| module.zip(stock.get())) {
-            // SAFETY: the BTLs are still open, and no message is under way.
-            unsafe { (*module).data_path = DataPath { get: (*module).data_path.get.and(stock.get), ..*stock } };
+        for (module, stock) in
+            self.0.iter().zip(&STOCK).filter_map(|(module, stock)| Some(((*module)?, stock.load(Relaxed))))
+        {
+            // SAFETY: the BTLs are still open, their entries were saved, and no message is under way.
+            unsafe { (*module).data_path = DataPath { get: (*module).data_path.get.and((*stock).get), ..*stock } };
         }
         IS_INSTALLED.store(false, Relaxed);
+        super::pml::forget_ob1();
     }
 }
 
 #[inline(always)]
 fn stock<const BTL: usize>() -> &'static DataPath {
     // SAFETY: it is set before the hooks that call this are installed.
-    unsafe { STOCK[BTL].get().unwrap_unchecked() }
+    unsafe { &*STOCK[BTL].load(Relaxed) }
 }
 
 /// `self` passes small host data as a second segment, which ob1 counts as one byte. A posted device receive that is too

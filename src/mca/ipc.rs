@@ -3,7 +3,7 @@
 
 use super::accelerator::{BAD_PARAM, Failure, Outcome, allocation_at, check_device, entry, required_gpu};
 use super::events::{EVENTS, EventState};
-use crate::device::{self, Backend, Gpu, IpcHandle};
+use crate::device::{self, Backend, Gpu, IpcHandle, Release, Urgency};
 use crate::ompi::abi::*;
 use crate::ompi::object::Subclass;
 use crate::ompi::{self, Ompi};
@@ -18,7 +18,7 @@ struct Mapping(AtomicUsize);
 static MEMORY_HANDLES: Subclass<Mapping> = Subclass::in_last_field(c"ferry_ipc_handle_t");
 static EVENT_HANDLES: Subclass<()> = Subclass::new(c"ferry_ipc_event_handle_t");
 /// The GPU on which each mapping was opened, for which its handle has no room.
-static OPENED_ON: Mutex<Vec<(usize, &'static Gpu)>> = Mutex::new(Vec::new());
+static OPENED_ON: Mutex<Vec<(usize, &'static Gpu, IpcHandle)>> = Mutex::new(Vec::new());
 
 /// HIP can give a new allocation the handle of a freed one, and leaves these bytes unused. They carry the buffer's id, so
 /// that such handles compare unequal.
@@ -27,10 +27,10 @@ const HIP_SPARE_BYTES: std::ops::RangeFrom<usize> = 56..;
 impl Drop for Mapping {
     fn drop(&mut self) {
         let address = std::mem::take(self.0.get_mut());
-        let opened = OPENED_ON.lock().extract_if(.., |(opened, _)| *opened == address).next();
-        if let Some((_, gpu)) = opened.filter(|(_, gpu)| gpu.is_alive()) {
-            // At worst the mapping stays.
-            let _ = gpu.enter().and_then(|_entered| gpu.runtime.close_mapping(address));
+        let opened = OPENED_ON.lock().extract_if(.., |(opened, ..)| *opened == address).next();
+        if let Some((base, gpu, handle)) = opened {
+            gpu.release_later(Release::Mapping { base, handle });
+            gpu.release_if_idle(Urgency::High);
         }
     }
 }
@@ -108,11 +108,15 @@ pub unsafe extern "C" fn open_ipc_handle(ordinal: c_int, handle: *mut IpcObject,
         if gpu.runtime.backend() == Backend::Hip {
             bytes.0[HIP_SPARE_BYTES].fill(0);
         }
+        gpu.release_if_idle(Urgency::High);
+        if gpu.is_closing(|closing| *closing == bytes) {
+            return Err(Failure(ERR_WOULD_BLOCK));
+        }
         *base = match gpu.enter().and_then(|_entered| gpu.runtime.open_mapping(&bytes)) {
             Err(device::Error::Call { code: device::driver::ALREADY_MAPPED, .. }) => Err(Failure(ERR_WOULD_BLOCK)),
             opened => opened.map_err(Failure::from),
         }?;
-        OPENED_ON.lock().push((*base, gpu));
+        OPENED_ON.lock().push((*base, gpu, bytes));
         mapping.0.store(*base, Relaxed);
         Ok(())
     })

@@ -1,11 +1,11 @@
 //! This process's transport, and the passage of ob1's requests through it.
 
 use super::{guard_or_abort, stand_in};
-use crate::device::Error;
+use crate::device::{Error, Gpu};
 use crate::ompi::btl::Module;
 use crate::ompi::ob1::*;
 use crate::transport::{self, Buffer, DeviceAddress, Node, Offer, Outcomes, Packer, Place, Token};
-use crate::{ompi, stats, warn};
+use crate::{ompi, settings, stats, warn};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -53,6 +53,13 @@ fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<V
 
 pub fn lend_node(work: &mut dyn FnMut(&mut Node)) {
     with_transport(|transport| work(&mut transport.node));
+}
+
+/// Starts no transport, since without one nothing is shared.
+pub fn release_freed(is_barrier: bool) {
+    if let Some(transport) = TRANSPORT.lock().as_mut() {
+        transport.release_freed(is_barrier);
+    }
 }
 
 pub fn shut_down() {
@@ -158,6 +165,17 @@ unsafe fn device_buffer(start: usize, bytes: usize) -> Option<Buffer> {
     }
 }
 
+/// smcuda often hides a missing synchronise before a send.
+#[cold]
+fn check_default_stream(gpu: &Gpu) {
+    if gpu.runtime.shares_memory() && gpu.is_default_stream_busy() == Some(true) {
+        warn!(
+            "a send starts while the default stream is busy. If that work writes the buffer, synchronise first, \
+             or set accelerator_ferry_await_default_stream to 1."
+        );
+    }
+}
+
 /// `None` leaves the send to ob1.
 ///
 /// # Safety
@@ -169,6 +187,9 @@ pub unsafe fn offer(send: HeldSend) -> Option<Offer> {
     }
     // SAFETY: the caller's promise.
     let buffer = unsafe { buffer_of(send.request, pack_next) };
+    if settings::VERBOSE.is_on() {
+        buffer.device().inspect(|device| check_default_stream(device.gpu));
+    }
     with_transport(|transport| transport.offer(send, buffer, send.endpoint.0, send.is_eager))?
 }
 

@@ -37,7 +37,6 @@ extern "C" fn register() -> c_int {
 
 /// Orders rely on device messages, so ferry's windows need its accelerator.
 extern "C" fn init(_: bool, _: bool) -> c_int {
-    super::guard((), super::pml::note_selection);
     if super::component::is_selected() { SUCCESS } else { ERR_NOT_AVAILABLE }
 }
 
@@ -178,17 +177,30 @@ entries! {
         window.access(&Access { origin, compare, result, ..Access::new(Kind::CompareAndSwap, rank, target) })
     }
 
-    fn fence(assertions: c_int; win) { window.synchronize(None, |stock| checked((stock.fence)(assertions, win))) }
+    fn fence(assertions: c_int; win) {
+        let followed = window.follow_default_stream();
+        window.synchronize(None, |stock| checked((stock.fence)(assertions, win))).and(followed)
+    }
+    fn post(group: usize, assertions: c_int; win) {
+        let followed = window.follow_default_stream();
+        checked((window.stock.table.post)(group, assertions, win)).and(followed)
+    }
     fn complete(; win) { window.synchronize(None, |stock| checked((stock.complete)(win))) }
-    fn unlock(rank: c_int; win) { window.synchronize(Some(rank), |stock| checked((stock.unlock)(rank, win))) }
-    fn unlock_all(; win) { window.synchronize(None, |stock| checked((stock.unlock_all)(win))) }
+    fn unlock(rank: c_int; win) {
+        let followed = if window.is_own_rank(rank) { window.follow_default_stream() } else { Ok(()) };
+        window.synchronize(Some(rank), |stock| checked((stock.unlock)(rank, win))).and(followed)
+    }
+    fn unlock_all(; win) {
+        let followed = window.follow_default_stream();
+        window.synchronize(None, |stock| checked((stock.unlock_all)(win))).and(followed)
+    }
     fn flush(rank: c_int; win) { window.synchronize(Some(rank), |stock| checked((stock.flush)(rank, win))) }
     fn flush_all(; win) { window.synchronize(None, |stock| checked((stock.flush_all)(win))) }
     fn flush_local(rank: c_int; win) { window.synchronize(Some(rank), |stock| checked((stock.flush_local)(rank, win))) }
     fn flush_local_all(; win) { window.synchronize(None, |stock| checked((stock.flush_local_all)(win))) }
     fn sync(; win) {
         window.serve();
-        checked((window.stock.table.sync)(win))
+        window.follow_default_stream().and(checked((window.stock.table.sync)(win)))
     }
     fn wait(; win) {
         // osc/ucx's wait makes only its own progress, so it would serve no order.

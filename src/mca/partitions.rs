@@ -5,25 +5,26 @@
 //! no such fault, so each start is made to look like the first.
 
 use super::guard;
-use crate::device;
+use super::replaced::replaced;
+use crate::datatype::Elements;
 use crate::ompi::Ompi;
 use crate::ompi::abi::{ERROR, SUCCESS};
 use crate::ompi::coll::request::Request;
 use crate::ompi::datatype::Handle;
 use crate::ompi::part::{SendInit, first_send_flag};
 use std::ffi::c_int;
-use std::sync::OnceLock;
 
-static STOCK_INIT: OnceLock<SendInit> = OnceLock::new();
-static STOCK_START: OnceLock<unsafe extern "C" fn(usize, *mut *mut Request) -> c_int> = OnceLock::new();
+replaced! {
+    STOCK_INIT: SendInit;
+    STOCK_START: unsafe extern "C" fn(usize, *mut *mut Request) -> c_int;
+}
 
 /// # Safety
 /// Called inside MPI_Init, after the part component has been selected.
 pub unsafe fn wrap(ompi: &Ompi) {
     // SAFETY: nothing else uses the table yet.
     if let Some(entry) = ompi.partitioned_send_entry().and_then(|entry| unsafe { (*entry).as_mut() }) {
-        STOCK_INIT.get_or_init(|| *entry);
-        *entry = send_init;
+        STOCK_INIT.replace(entry, send_init);
     }
 }
 
@@ -42,13 +43,12 @@ unsafe extern "C" fn send_init(
     // SAFETY: the arguments are the entry's own, and the new request is this call's alone.
     unsafe {
         let status = stock(buffer, partitions, count, datatype, target, tag, comm, info, request);
-        let is_on_device = || device::classify(buffer.wrapping_add_signed(datatype.true_bounds().start)).is_some();
+        let is_on_device = || Elements { address: buffer, count: partitions * count, datatype }.allocation().is_some();
         if status == SUCCESS
             && guard(false, || is_on_device() && first_send_flag(*request).is_some())
             && let Some(entry) = &mut (**request).start
         {
-            STOCK_START.get_or_init(|| *entry);
-            *entry = start;
+            STOCK_START.replace(entry, start);
         }
         status
     }

@@ -1,18 +1,26 @@
 //! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
 
+use super::replaced::replaced;
 use super::stand_in::StandIn;
-use super::{component, external32, files, guard, partitions, support};
+use super::{guard, partitions, support};
 use crate::ompi::btl::Module;
 use crate::ompi::datatype::Handle;
 use crate::ompi::pml::*;
 use crate::ompi::{self, Ompi};
 use crate::warn;
 use std::ffi::c_int;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 static STOCK: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; _];
-static STOCK_ADD_PROCS: OnceLock<AddProcsFn> = OnceLock::new();
+replaced! {
+    STOCK_ADD_PROCS: AddProcsFn;
+    STOCK_ADD_COMM: AddCommFn;
+
+}
+/// ob1 has asked for a stream, which in some releases it does before it is selected.
+static EXPECTS_OB1: AtomicBool = AtomicBool::new(false);
+static IS_OB1: AtomicBool = AtomicBool::new(false);
+static HAS_MET_COMM: AtomicBool = AtomicBool::new(false);
 
 macro_rules! wrappers {
     ($($name:ident $index:ident($($argument:ident: $type:ty),*);)*) => {
@@ -60,10 +68,42 @@ wrappers! {
     mrecv MRECV(message: usize, status: usize);
 }
 
-/// Tells the user if messages are not ferry's to move. Called by whichever of ferry's components starts after the PML.
-pub fn note_selection() {
+/// Whether ob1 carries the messages. The selected PML's name does not say, since pml/monitoring and vprotocol change it.
+pub fn is_ob1() -> bool {
+    IS_OB1.load(Relaxed)
+}
+
+pub fn forget_ob1() {
+    [&EXPECTS_OB1, &IS_OB1].into_iter().for_each(|flag| flag.store(false, Relaxed));
+}
+
+/// Has ferry hear of each communicator before its collectives are selected.
+///
+/// # Safety
+/// Called inside MPI_Init, after the PML has been selected and before it meets a communicator.
+pub unsafe fn watch_communicators() {
+    HAS_MET_COMM.store(false, Relaxed);
+
+    // SAFETY: the caller's promise means that nothing else uses the table.
+    STOCK_ADD_COMM.replace(unsafe { &mut *ompi::coll::mpi().add_comm_entry() }, add_comm);
+}
+
+unsafe extern "C" fn add_comm(comm: usize) -> c_int {
+    guard((), || {
+        if !HAS_MET_COMM.swap(true, Relaxed) {
+            note_selection();
+        }
+        // SAFETY: the communicator is being set up.
+        unsafe { super::coll::before_selection(comm) };
+    });
+    // SAFETY: the entry's own argument.
+    STOCK_ADD_COMM.get().map_or(ompi::abi::ERROR, |stock| unsafe { stock(comm) })
+}
+
+/// Tells the user if messages are not ferry's to move.
+fn note_selection() {
     let Some((ompi, name)) = ompi::get().and_then(|ompi| Some((ompi, ompi.selected_pml()?))) else { return };
-    if name == c"ob1" || !component::is_selected() {
+    if is_ob1() || name == c"ob1" {
         return;
     }
     support::declare_as_stock_would(ompi);
@@ -82,22 +122,21 @@ pub fn note_selection() {
 pub unsafe fn wrap_once_selected(ompi: &Ompi) {
     // SAFETY: the caller's promise means that nothing else uses the module.
     if let Some(entry) = ompi.btl_module(c"self").map(|module| unsafe { (*module).add_procs() }) {
-        STOCK_ADD_PROCS.get_or_init(|| *entry);
-        *entry = add_procs;
+        STOCK_ADD_PROCS.replace(entry, add_procs);
+        EXPECTS_OB1.store(true, Relaxed);
     }
 }
 
 unsafe extern "C" fn add_procs(module: *mut Module, count: usize, procs: usize, ends: usize, reached: usize) -> c_int {
-    let Some(&stock) = STOCK_ADD_PROCS.get() else { return ompi::abi::ERROR };
+    let Some(stock) = STOCK_ADD_PROCS.get() else { return ompi::abi::ERROR };
     // SAFETY: with ob1 this is inside MPI_Init, so no message is under way. The arguments are the entry's own.
     unsafe {
         *(*module).add_procs() = stock;
         guard(None, || {
-            let ompi = ompi::get()?;
-            wrap(&mut *ompi.ob1_entries()?);
-            files::wrap(ompi);
+            let ompi = ompi::get().filter(|_| EXPECTS_OB1.load(Relaxed))?;
+            IS_OB1.store(true, Relaxed);
+            wrap(&mut *ompi.pml_entries());
             partitions::wrap(ompi);
-            external32::wrap(ompi);
             Some(())
         });
         stock(module, count, procs, ends, reached)

@@ -1,9 +1,9 @@
 //! Gets ferry into an Open MPI that was built without dlopen, and so loads no component files.
 //!
-//! Such a job has this library in LD_PRELOAD. MPI_Init, MPI_Session_init, MPI_T_init_thread and ompi_info all start with
+//! A job has this library in LD_PRELOAD. MPI_Init, MPI_Session_init, MPI_T_init_thread and ompi_info all start with
 //! `opal_init_util`, so the one below runs first however late libmpi is loaded, as it is in Python.
 
-use super::{coll, component, guard, osc};
+use super::{component, guard};
 use crate::ompi::abi::ERROR;
 use crate::{loaded, ompi};
 use std::ffi::{c_int, c_void};
@@ -12,12 +12,8 @@ use std::sync::Once;
 fn add_components() {
     // Open MPI's compiler wrappers come here too.
     let Some(ompi) = ompi::is_loaded().then(ompi::get).flatten() else { return };
-    // SAFETY: no framework is registered before OPAL starts, and the components are statics.
-    unsafe {
-        ompi.build_in("opal_accelerator_base_framework", (&raw const component::COMPONENT).cast());
-        ompi.build_in("ompi_coll_base_framework", (&raw const coll::COMPONENT).cast());
-        ompi.build_in("ompi_osc_base_framework", (&raw const osc::COMPONENT).cast());
-    }
+    // SAFETY: no framework is registered before OPAL starts, and the component is a static. It adds the other two.
+    unsafe { ompi.build_in("opal_accelerator_base_framework", (&raw const component::COMPONENT).cast()) };
 }
 
 #[unsafe(no_mangle)]

@@ -4,11 +4,11 @@
 //! device memory, so Open MPI leaves every access to ferry, which reads the address as an array and a packed offset.
 //! No memory stands behind it.
 
-use crate::datatype::{self, Array, End};
-use crate::device::{self, Allocation};
+use crate::datatype::{self, Array, Elements, End};
+use crate::device;
+use crate::ompi;
 use crate::ompi::datatype::Handle;
 use crate::ompi::object::Subclass;
-use crate::ompi::{self, Ompi};
 use parking_lot::Mutex;
 use slab::Slab;
 use std::sync::Arc;
@@ -17,11 +17,6 @@ use std::sync::Arc;
 const MARK: usize = 1 << 62;
 const OFFSET_BITS: u32 = 42;
 const SLOTS: usize = MARK >> OFFSET_BITS;
-
-/// The blocks of a type that spreads further may be unrelated variables, some on the host and some on a device.
-const FAR_FLUNG_BYTES: usize = 1 << 30;
-/// A pointer query each, which a host message with such a type pays.
-const MOST_LANDMARKS: usize = 64;
 
 static ARRAYS: Mutex<Slab<Arc<Array>>> = Mutex::new(Slab::new());
 static TYPES: Subclass<Slot> = Subclass::new(c"ferry_stand_in_t");
@@ -40,18 +35,6 @@ pub struct StandIn {
     datatype: Handle,
 }
 
-/// An allocation that holds some of the data. The buffer's own address may be far from any, as MPI_BOTTOM is.
-///
-/// # Safety
-/// The datatype is committed.
-unsafe fn find_allocation(ompi: &Ompi, buffer: usize, datatype: Handle) -> Option<Allocation> {
-    let locate = |displacement| device::locate(buffer.wrapping_add_signed(displacement));
-    // SAFETY: the caller's promise.
-    let (bounds, landmarks) = unsafe { (datatype.true_bounds(), datatype.landmarks(ompi)) };
-    let tries = if buffer == 0 || bounds.len() > FAR_FLUNG_BYTES { MOST_LANDMARKS } else { 0 };
-    locate(bounds.start).or_else(|| landmarks.take(tries).find_map(locate))
-}
-
 impl StandIn {
     /// `None` leaves the buffer to Open MPI: it is on the host, empty, or past a limit.
     ///
@@ -64,7 +47,7 @@ impl StandIn {
         count.checked_mul(size).filter(|bytes| (1..1 << OFFSET_BITS).contains(bytes))?;
         // SAFETY: the caller's promise.
         let array = unsafe {
-            let allocation = find_allocation(ompi, buffer, datatype)?;
+            let allocation = Elements { address: buffer, count, datatype }.allocation()?;
             Array::new(datatype::layout_of(datatype)?, buffer, count, allocation).ok()?
         };
         let slot = Some(Slot(ARRAYS.lock().insert(Arc::new(array)))).filter(|slot| slot.0 < SLOTS)?;

@@ -174,7 +174,9 @@ pub unsafe extern "C" fn mem_copy_async(
         let _entered = gpu.enter()?;
         transfer.count(bytes);
         // SAFETY: the caller keeps the buffers valid until a later event has happened.
-        Ok(unsafe { gpu.runtime.copy_async(to, from, bytes, stream) }?)
+        let queued = unsafe { gpu.runtime.copy_async(to, from, bytes, stream) };
+        // SAFETY: as above.
+        Ok(queued.or_else(|_| gpu.runtime.synchronize(stream).and_then(|()| unsafe { gpu.copy(to, from, bytes) }))?)
     })
 }
 

@@ -1,15 +1,15 @@
 //! The host memory through which long messages pass. A lane serves one message, with a slot for each piece in flight.
 
-use crate::device::Gpu;
+use crate::device::{Gpu, PAGE_BYTES, Release};
 use crate::{explain, settings};
-use std::alloc::{self, Layout};
+use memmap2::{MmapMut, MmapRaw};
 
-const PAGE_BYTES: usize = 4096;
 /// One slot is being copied and one is on the wire, while the handshakes of the others overlap those.
 pub const DEPTH: usize = 4;
 
 pub struct Lane {
-    start: usize,
+    /// Present until the lane is dropped.
+    memory: Option<MmapRaw>,
     slot_bytes: usize,
     pub slots: usize,
     is_pooled: bool,
@@ -17,31 +17,20 @@ pub struct Lane {
 }
 
 impl Lane {
-    fn layout(&self) -> Layout {
-        Layout::from_size_align(self.slots * self.slot_bytes, PAGE_BYTES).expect("the parameter bounds a slot")
-    }
-
     fn new(slots: usize, slot_bytes: usize, is_pooled: bool) -> Option<Lane> {
-        let mut lane = Lane { start: 0, slot_bytes, slots, is_pooled, pinned_by: None };
-        // SAFETY: a piece is never empty.
-        lane.start = unsafe { alloc::alloc(lane.layout()) } as usize;
-        (lane.start != 0).then_some(lane)
+        let memory = Some(MmapMut::map_anon(slots * slot_bytes).ok()?.into());
+        Some(Lane { memory, slot_bytes, slots, is_pooled, pinned_by: None })
     }
 
     pub fn slot(&self, index: usize) -> usize {
-        self.start + index * self.slot_bytes
+        self.memory.as_ref().map_or(0, |memory| memory.as_mut_ptr() as usize) + index * self.slot_bytes
     }
 }
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        if let Some(gpu) = self.pinned_by.filter(|gpu| gpu.is_alive()) {
-            // Nothing is left to do about a failure here.
-            let _ = gpu.enter().and_then(|_entered| gpu.runtime.unpin(self.start));
-        }
-        if self.start != 0 {
-            // SAFETY: it was allocated with this layout, and no piece uses it any more.
-            unsafe { alloc::dealloc(self.start as *mut u8, self.layout()) };
+        if let Some(gpu) = self.pinned_by {
+            gpu.release_later(Release::Pinned(self.slot(0), Box::new(self.memory.take())));
         }
     }
 }
@@ -66,7 +55,7 @@ impl Lanes {
         let lane = self.idle.pop().filter(suits).or_else(|| {
             let slot_bytes = piece_bytes.max(settings::NETWORK_PIECE_BYTES.bytes()).next_multiple_of(PAGE_BYTES);
             let mut lane = Lane::new(DEPTH, slot_bytes, true)?;
-            let pinned = gpu.pin(lane.start, DEPTH * slot_bytes);
+            let pinned = gpu.pin(lane.slot(0), DEPTH * slot_bytes);
             let pinned = pinned.inspect_err(|error| explain!("network messages pass unpinned memory: {error}"));
             lane.pinned_by = pinned.ok().map(|_| gpu);
             Some(lane)

@@ -11,6 +11,7 @@ pub const ERR_RESOURCE_BUSY: c_int = -4;
 pub const ERR_BAD_PARAM: c_int = -5;
 pub const ERR_WOULD_BLOCK: c_int = -10;
 pub const ERR_NOT_AVAILABLE: c_int = -16;
+pub const MPI_ERR_COUNT: c_int = 2;
 pub const MPI_ERR_OTHER: c_int = 16;
 
 pub const NO_DEVICE_ID: c_int = -1;
@@ -50,6 +51,19 @@ pub struct List {
     pub object: Object,
     pub sentinel: ListItem,
     pub length: usize,
+}
+
+impl List {
+    /// # Safety
+    /// Every item is an `Item`, and the list does not change meanwhile. It may be all zero.
+    pub unsafe fn items<'a, Item: 'a>(&'a self) -> impl Iterator<Item = &'a Item> {
+        // SAFETY: the caller's promise. The last item leads back to the sentinel.
+        let next = |item: &&'a ListItem| unsafe { item.next.as_ref() };
+        // SAFETY: the caller's promise.
+        std::iter::successors(next(&&self.sentinel), next)
+            .take(self.length)
+            .map(|item| unsafe { &*std::ptr::from_ref(item).cast() })
+    }
 }
 
 #[repr(C)]

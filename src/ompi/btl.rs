@@ -1,7 +1,7 @@
 //! The byte transfer layer's modules and descriptors.
 
 use super::Ompi;
-use super::abi::{Component, List, ListItem};
+use super::abi::{Component, ListItem};
 use super::ob1::Convertor;
 use memoffset::offset_of;
 use std::ffi::{CStr, c_int, c_void};
@@ -160,9 +160,7 @@ impl Ompi {
     pub fn btls(&self) -> impl Iterator<Item = (&CStr, *mut Module)> {
         // SAFETY: the list is zero before the framework opens, and does not change between selection and finalize.
         unsafe {
-            let List { sentinel, length, .. } = &*self.btl_modules;
-            let items = std::iter::successors(sentinel.next.as_ref(), |item| item.next.as_ref()).take(*length);
-            let selected = items.map(|item| &*std::ptr::from_ref(item).cast::<Selected>());
+            let selected = (*self.btl_modules).items::<Selected>();
             selected.map(|btl| (CStr::from_bytes_until_nul(&(*btl.component).name).unwrap_or_default(), btl.module))
         }
     }

@@ -1,18 +1,22 @@
 //! Open MPI's datatypes: their bounds, their description, and their death.
 
-use super::Ompi;
 use super::abi::{Class, Object, SUCCESS};
-use super::ob1::{DATATYPE_NO_GAPS, Datatype};
+use super::ob1::{DATATYPE_COMMITTED, DATATYPE_NO_GAPS, Datatype};
+use super::{Ompi, Release};
 use memoffset::offset_of;
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, Ordering::AcqRel};
 
 /// Of loops in a description.
 pub const MOST_DEPTH: usize = 32;
 
 const LOOP: u16 = 0;
 const END_LOOP: u16 = 1;
+
+/// That of MPI's layer, in the 32 bits that start at a datatype's flags.
+pub const fn predefined_flag(release: Release) -> u32 {
+    release.pick(0x200, 0x4_0000)
+}
 
 /// An `MPI_Datatype`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -100,6 +104,18 @@ impl Handle {
         front.flags & DATATYPE_NO_GAPS != 0 && front.true_lower_bound == 0
     }
 
+    /// This one may be asked of any live datatype.
+    pub unsafe fn is_committed(self) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.head() }.front.flags & DATATYPE_COMMITTED != 0
+    }
+
+    pub unsafe fn is_predefined(self) -> bool {
+        // SAFETY: the caller's promise.
+        let flags = unsafe { *((self.0 + offset_of!(Datatype, flags)) as *const u32) };
+        flags & predefined_flag(Release::current()) != 0
+    }
+
     pub unsafe fn size(self) -> usize {
         // SAFETY: the caller's promise.
         unsafe { self.head() }.front.size
@@ -144,15 +160,8 @@ impl Handle {
 
     /// Gives up a reference that the caller holds.
     pub unsafe fn release(self) {
-        let object = self.0 as *mut Object;
-        // SAFETY: the caller's promise. The list of destructors ends in null, and Open MPI's objects come from malloc.
-        unsafe {
-            if AtomicI32::from_ptr(&raw mut (*object).references).fetch_sub(1, AcqRel) == 1 {
-                let destructors = (*(*object).class).destructors;
-                (0..).map_while(|index| *destructors.add(index)).for_each(|destruct| destruct(object));
-                libc::free(object.cast());
-            }
-        }
+        // SAFETY: the caller's promise.
+        unsafe { super::object::release(self.0 as *mut Object) }
     }
 
     /// What an element consists of. `None` if it is deeper than `MOST_DEPTH`.

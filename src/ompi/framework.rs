@@ -3,14 +3,68 @@
 use super::abi::{Component, padded};
 use super::{Ompi, Release};
 use crate::device::Backend;
-use std::ffi::c_void;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 /// The front of `mca_base_framework_t`.
 #[repr(C)]
 pub struct Framework {
-    names_functions_and_counts: [usize; 7],
+    names: [usize; 3],
+    /// Runs when the user's list of components has been read, and before any is loaded.
+    pub register: Option<Register>,
+    functions_and_counts: [usize; 3],
     /// Ends in null. In 5.0 an entry points to a component, and in 6.0 to a pointer to one.
     pub built_in: *const *const c_void,
+    /// That list. It is null or comes from malloc.
+    pub selection: *mut c_char,
+}
+
+pub type Register = unsafe extern "C" fn(c_int) -> c_int;
+
+/// Names of components with commas between. From one that starts with `^` on, they are excluded.
+#[derive(Debug, Default, PartialEq)]
+pub struct ComponentList<'a> {
+    pub included: Vec<&'a str>,
+    pub excluded: Vec<&'a str>,
+}
+
+impl<'a> ComponentList<'a> {
+    pub fn without_ferry(text: &'a str) -> Self {
+        let (included, excluded) = text.split_once('^').unwrap_or((text, ""));
+        let names = |part: &'a str| {
+            part.split(',')
+                .map(|name| name.trim_matches([' ', '^']))
+                .filter(|name| !matches!(*name, "" | "ferry"))
+                .collect()
+        };
+        ComponentList { included: names(included), excluded: names(excluded) }
+    }
+
+    pub fn text(&self) -> CString {
+        let excluded = (!self.excluded.is_empty()).then(|| format!("^{}", self.excluded.join(",")));
+        CString::new(self.included.iter().copied().chain(excluded.as_deref()).collect::<Vec<_>>().join(","))
+            .unwrap_or_default()
+    }
+}
+
+impl Framework {
+    /// Changes the user's list so that it selects ferry too. One that only excludes is left alone if it `may_exclude` ferry.
+    ///
+    /// # Safety
+    /// Called from the framework's `register`.
+    pub unsafe fn select_ferry(&mut self, may_exclude: bool) {
+        if self.selection.is_null() {
+            return;
+        }
+        // SAFETY: the caller's promise means that the list has been set.
+        let text = unsafe { CStr::from_ptr(self.selection) }.to_string_lossy().into_owned();
+        let mut list = ComponentList::without_ferry(&text);
+        if may_exclude && text.contains('^') {
+            return;
+        }
+        list.included.extend((!text.trim().is_empty() && !text.contains('^')).then_some("ferry"));
+        // SAFETY: Open MPI frees the string when it closes the framework.
+        unsafe { libc::free(std::mem::replace(&mut self.selection, libc::strdup(list.text().as_ptr())).cast()) };
+    }
 }
 
 fn stock_name(backend: Backend) -> Option<&'static str> {
@@ -22,12 +76,17 @@ fn stock_name(backend: Backend) -> Option<&'static str> {
 }
 
 impl Ompi {
-    /// Adds a component to those that were linked into a framework, which Open MPI opens without dlopen.
+    pub fn framework(&self, name: &str) -> Option<*mut Framework> {
+        self.symbol(name).map(<*mut c_void>::cast)
+    }
+
+    /// Adds a component to those that were linked into a framework, which Open MPI opens without dlopen. A file of the
+    /// same component is then passed over.
     ///
     /// # Safety
     /// `framework` names a framework that is not yet registered, and `component` is one of its kind that never goes away.
     pub unsafe fn build_in(&self, framework: &str, component: *const Component) {
-        let Some(framework) = self.symbol(framework).map(<*mut c_void>::cast::<Framework>) else { return };
+        let Some(framework) = self.framework(framework) else { return };
         let entry = match Release::current() {
             Release::V5 => component.cast(),
             Release::V6 => Box::into_raw(Box::new(component)).cast_const().cast(),
@@ -69,5 +128,28 @@ impl Ompi {
         let flag = stock_name(backend).and_then(|name| self.symbol(&format!("opal_built_with_{name}_support")));
         // SAFETY: it is a C bool.
         flag.is_some_and(|flag| unsafe { flag.cast::<bool>().read() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ComponentList;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn only_ferry_leaves_a_list(
+            included in prop::collection::vec("han|ferry|ucc", 0..4), excluded in prop::collection::vec("sm|ferry", 0..4),
+        ) {
+            let included: Vec<_> = included.iter().map(String::as_str).collect();
+            let excluded: Vec<_> = excluded.iter().map(String::as_str).collect();
+            let mut list = ComponentList { included, excluded };
+            let text = list.text().into_string().unwrap();
+            list.included.retain(|name| *name != "ferry");
+            list.excluded.retain(|name| *name != "ferry");
+            prop_assert_eq!(ComponentList::without_ferry(&text), list);
+        }
     }
 }

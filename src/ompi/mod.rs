@@ -4,9 +4,8 @@ pub mod abi;
 pub mod btl;
 pub mod coll;
 pub mod datatype;
-pub mod external32;
+mod file;
 pub mod framework;
-pub mod io;
 mod library;
 pub mod ob1;
 pub mod object;
@@ -16,6 +15,7 @@ pub mod parameters;
 pub mod part;
 pub mod pieces;
 pub mod pml;
+
 mod release;
 
 pub use library::{Ompi, get, is_loaded};

@@ -62,6 +62,7 @@ pub struct Datatype {
     pub true_lower_bound: isize,
 }
 
+pub const DATATYPE_COMMITTED: u16 = 0x4;
 pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
 pub const DATATYPE_NO_GAPS: u16 = 0x20;
 
@@ -94,9 +95,6 @@ impl Convertor {
         release.pick(0x0040_0000, 0x1000_0000)
     }
 
-    /// Of 5.0 only.
-    pub const PACKING_FLAG: u32 = 0x0004_0000;
-
     #[inline]
     fn flags(&self) -> u32 {
         self.fields[(Self::flags_offset(Release::current()) - offset_of!(Convertor, fields)) / size_of::<u32>()]
@@ -105,10 +103,6 @@ impl Convertor {
     #[inline]
     pub fn is_on_device(&self) -> bool {
         self.flags() & Self::on_device_flag(Release::current()) != 0
-    }
-
-    pub fn is_packing(&self) -> bool {
-        self.flags() & Self::PACKING_FLAG != 0
     }
 
     /// Whether each element is one run of bytes. Packing can then stop at any byte.

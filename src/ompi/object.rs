@@ -68,13 +68,10 @@ impl<Value> Subclass<Value> {
     /// # Safety
     /// `parent` is one of Open MPI's classes, the same in every call, and `object` has room for this class.
     pub unsafe fn construct(&self, ompi: &Ompi, parent: *const Class, object: *mut Object, value: Value) {
-        // SAFETY: the caller's promise. Initialising a class again does nothing, except after a finalize, and leaves a list
-        // of constructors that ends in null.
+        // SAFETY: the caller's promise.
         unsafe {
             let class = self.class(parent);
-            (ompi.initialize_class)(class);
-            object.write(Object { class, references: 1 });
-            (0..).map_while(|index| *(*class).constructors.add(index)).for_each(|construct| construct(object));
+            construct(ompi, class, object);
             Self::place_of_value(object).write(value);
         }
     }
@@ -99,6 +96,31 @@ impl<Value> Subclass<Value> {
     pub unsafe fn value<'a>(&self, object: *const Object) -> Option<&'a Value> {
         // SAFETY: the caller's promise, and the class shows what it is.
         unsafe { (object.as_ref()?.class as usize == *self.class.get()?).then(|| &*Self::place_of_value(object)) }
+    }
+}
+
+/// # Safety
+/// `object` has room for the class.
+unsafe fn construct(ompi: &Ompi, class: *const Class, object: *mut Object) {
+    // SAFETY: the caller's promise. Initialising a class again does nothing, except after a finalize, and leaves a list of
+    // constructors that ends in null.
+    unsafe {
+        (ompi.initialize_class)(class.cast_mut());
+        object.write(Object { class, references: 1 });
+        (0..).map_while(|index| *(*class).constructors.add(index)).for_each(|construct| construct(object));
+    }
+}
+
+/// A new object with one reference, or `None` when memory has run out.
+///
+/// # Safety
+/// It is one of Open MPI's classes.
+pub unsafe fn create(ompi: &Ompi, class: *const Class) -> Option<*mut Object> {
+    // SAFETY: the caller's promise. Open MPI frees objects with `free`.
+    unsafe {
+        ptr::NonNull::new(libc::calloc(1, (*class).size).cast())
+            .map(ptr::NonNull::as_ptr)
+            .inspect(|object| construct(ompi, class, *object))
     }
 }
 

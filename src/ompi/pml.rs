@@ -5,6 +5,7 @@ use super::abi::Component;
 use super::btl::Module;
 use std::ffi::{CStr, c_int};
 
+pub const ADD_COMM: usize = 4;
 /// Indices of the entries that take a buffer, a count and a datatype, which are their first three arguments.
 pub const IRECV_INIT: usize = 7;
 pub const IRECV: usize = 8;
@@ -16,6 +17,7 @@ pub const IMRECV: usize = 18;
 pub const MRECV: usize = 19;
 pub const ENTRIES: usize = 20;
 
+pub type AddCommFn = unsafe extern "C" fn(usize) -> c_int;
 pub type AddProcsFn = unsafe extern "C" fn(*mut Module, usize, usize, usize, usize) -> c_int;
 
 impl Module {
@@ -34,8 +36,12 @@ impl Ompi {
         CStr::from_bytes_until_nul(&selected.name).ok().filter(|name| !name.is_empty())
     }
 
-    /// The entries of `mca_pml`, if ob1 has been selected.
-    pub fn ob1_entries(&self) -> Option<*mut [usize; ENTRIES]> {
-        (self.selected_pml()? == c"ob1").then_some(self.pml.cast_mut().cast())
+    pub fn add_comm_entry(&self) -> *mut AddCommFn {
+        self.pml.wrapping_add(ADD_COMM).cast_mut().cast()
+    }
+
+    /// The entries of `mca_pml`.
+    pub fn pml_entries(&self) -> *mut [usize; ENTRIES] {
+        self.pml.cast_mut().cast()
     }
 }

@@ -80,7 +80,7 @@ impl Buffer {
             let own = self.device().filter(|own| own.allocation.contains(own.address, self.bytes))?;
             return Some(Side::contiguous(own.address));
         };
-        array.kernel.map(|(_, side)| side.skip(offset))
+        array.kernel().map(|(_, side)| side.skip(offset))
     }
 
     pub fn place(&self) -> &Place {

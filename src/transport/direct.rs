@@ -2,9 +2,9 @@
 
 use super::buffer::Buffer;
 use super::exports::SharedAddress;
-use super::node::{Completion, Lease, Node};
+use super::node::{Completion, Lease, Node, Watch};
 use super::ticket::{Phase, Use};
-use crate::device::{Board, Mark, Reach, Status};
+use crate::device::{Reach, Status};
 use crate::explain;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum End {
 pub struct DirectCopy {
     lease: Option<Lease>,
     table_lease: Option<Lease>,
-    watched: Option<(&'static Board, Mark)>,
+    watched: Option<Watch>,
 }
 
 impl DirectCopy {
@@ -109,7 +109,7 @@ impl DirectCopy {
             }
             self.watched = node.watch(&completion);
         }
-        let status = self.watched.map_or(Status::Failed, |(board, mark)| board.status(mark));
+        let status = self.watched.as_ref().map_or(Status::Failed, Watch::status);
         if let Some(lease) = self.lease.take_if(|_| status != Status::Pending) {
             node.release(lease);
             self.table_lease.take().into_iter().for_each(|lease| node.release(lease));

@@ -37,8 +37,10 @@ impl SharedAddress {
     }
 }
 
-/// A sweep ends, for each size class, when it has found so many allocations still there.
+/// As a rule a sweep ends, for each size class, when it has found so many allocations still there.
 const LIVE_CHECKS_PER_CLASS: usize = 16;
+/// Smaller classes get a share of any further checks that is in proportion to their size.
+const FULL_SHARE_CLASS: u32 = 21;
 
 #[derive(Default)]
 pub struct Exports {
@@ -66,7 +68,8 @@ impl Exports {
         if !settings::IPC.is_on() || size == 0 || !at.gpu.runtime.shares_memory() {
             return None;
         }
-        self.sweep(segment);
+        self.sweep(segment, 0, 0);
+        super::node::note_shared(size);
         let handle = if is_managed {
             explain!("staging {size} bytes at {base:#x}: managed memory has no IPC handle");
             None
@@ -85,11 +88,12 @@ impl Exports {
         handle
     }
 
-    /// Looks for allocations that the application has freed, and tells the peers.
-    pub fn sweep(&mut self, segment: &Segment) {
-        for class in self.classes.values_mut() {
-            let mut live = 0;
-            while live < class.len().min(LIVE_CHECKS_PER_CLASS)
+    /// Looks for allocations from a size on that the application has freed, and tells the peers.
+    pub fn sweep(&mut self, segment: &Segment, least_bytes: usize, further_checks: usize) {
+        for (bits, class) in self.classes.range_mut(least_bytes.checked_ilog2().unwrap_or(0)..) {
+            let (mut live, live_checks) =
+                (0, LIVE_CHECKS_PER_CLASS + (further_checks >> FULL_SHARE_CLASS.saturating_sub(*bits)));
+            while live < class.len().min(live_checks)
                 && let Some((id, base)) = class.pop_front()
             {
                 if device::locate(base).is_some_and(|found| found.id == id) {

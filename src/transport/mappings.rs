@@ -3,6 +3,7 @@
 use super::exports::SharedAddress;
 use super::frees::Frees;
 use super::segment::SegmentKey;
+use crate::device::IpcHandle;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 
@@ -10,8 +11,14 @@ use std::collections::BTreeSet;
 pub trait Mapper: Copy {
     /// Tells GPUs apart.
     fn key(self) -> usize;
-    fn open(self, shared: &SharedAddress) -> Option<usize>;
-    fn close(self, base: usize);
+    fn open(self, shared: &SharedAddress) -> Result<usize, Refusal>;
+    fn close(self, base: usize, handle: IpcHandle);
+}
+
+#[derive(PartialEq)]
+pub enum Refusal {
+    ForNow,
+    ForGood,
 }
 
 /// A buffer id is never used twice, so an entry cannot stand for a later allocation at the same address.
@@ -26,6 +33,7 @@ struct Mapping<M> {
     mapper: M,
     /// `None` remembers a failed open.
     local_base: Option<usize>,
+    handle: IpcHandle,
     remote: std::ops::Range<usize>,
     users: u32,
     used_at: u64,
@@ -98,10 +106,15 @@ impl<M: Mapper> Mappings<M> {
             by_address.range(..(remote.end, 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
         let overlapping = below.take_while(|old| self.entries[old].remote.end > remote.start);
         let stale: Vec<_> = overlapping.filter(|old| old.id < key.id).collect();
-        by_address.insert((remote.start, key.id, key.mapper));
+
         stale.into_iter().for_each(|old| self.close(old));
-        self.mappers.insert(key.mapper);
-        self.entries.insert(key, Mapping { mapper, local_base: mapper.open(shared), remote, users: 0, used_at: 0 });
+        let opened = mapper.open(shared);
+        if let Some(owner) = self.owners.get_mut(&key.owner).filter(|_| opened != Err(Refusal::ForNow)) {
+            owner.by_address.insert((remote.start, key.id, key.mapper));
+            self.mappers.insert(key.mapper);
+            let (local_base, handle) = (opened.ok(), shared.handle);
+            self.entries.insert(key, Mapping { mapper, local_base, handle, remote, users: 0, used_at: 0 });
+        }
     }
 
     /// Of those that are not in use.
@@ -147,8 +160,20 @@ impl<M: Mapper> Mappings<M> {
     fn close(&mut self, key: MappingKey) {
         if let Some((mapping, owner)) = self.entries.remove(&key).zip(self.owners.get_mut(&key.owner)) {
             owner.by_address.remove(&(mapping.remote.start, key.id, key.mapper));
-            mapping.local_base.into_iter().for_each(|base| mapping.mapper.close(base));
+            mapping.local_base.into_iter().for_each(|base| mapping.mapper.close(base, mapping.handle));
         }
+    }
+
+    /// Lets go of all that an owner has shared, and returns whether that was possible.
+    pub fn forget(&mut self, owner: SegmentKey) -> bool {
+        let entries = self.owners.get(&owner).into_iter().flat_map(|known| &known.by_address);
+        let keys: Vec<_> = entries.map(|&(_, id, mapper)| MappingKey { owner, id, mapper }).collect();
+        let is_unused = keys.iter().all(|key| self.entries[key].users == 0);
+        if is_unused {
+            keys.into_iter().for_each(|key| self.close(key));
+            self.owners.remove(&owner);
+        }
+        is_unused
     }
 
     pub fn close_all(&mut self) {
@@ -173,13 +198,16 @@ mod tests {
             0
         }
 
-        fn open(self, shared: &SharedAddress) -> Option<usize> {
+        fn open(self, shared: &SharedAddress) -> Result<usize, Refusal> {
             assert!(self.borrow().values().all(|old| old.base != shared.base), "opened over a stale mapping, or twice");
             let base = shared.id as usize * 1000;
-            (!shared.id.is_multiple_of(7)).then(|| self.borrow_mut().insert(base, *shared)).map(|_| base)
+            (!shared.id.is_multiple_of(7))
+                .then(|| self.borrow_mut().insert(base, *shared))
+                .map(|_| base)
+                .ok_or(Refusal::ForGood)
         }
 
-        fn close(self, base: usize) {
+        fn close(self, base: usize, _: IpcHandle) {
             assert!(self.borrow_mut().remove(&base).is_some(), "closed what was not open");
         }
     }

@@ -2,6 +2,7 @@
 
 mod belt;
 mod buffer;
+mod default_stream;
 mod direct;
 mod door;
 mod exports;
@@ -19,10 +20,11 @@ mod ticket;
 mod worklist;
 
 pub use buffer::{Buffer, DeviceAddress, Packer, Place};
+pub use default_stream::EarlierWork;
 pub use exports::SharedAddress;
 pub use lending::{set_lender, with_node};
-pub use node::{Completion, Lease, Node, now, takes_turns};
-pub use segment::{SegmentKey, Shared};
+pub use node::{Completion, Lease, Node, Watch, has_shared_large, now, takes_turns};
+pub use segment::{Attached, SegmentKey, Shared};
 pub use sends::Offer;
 pub use ticket::{Posted, Token};
 
@@ -72,9 +74,10 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
         self.sends.hold(token, is_held);
     }
 
-    /// Takes back a send that was not accepted. Returns its request unless that is complete, and whether its data is lost.
-    pub fn withdraw(&mut self, token: Token) -> Option<(Option<SendRequest>, bool)> {
-        self.sends.withdraw(&mut self.node, token)
+    /// Takes back a send that was not accepted, by a receiver that `has_declined` or else on a revoked communicator.
+    /// Returns its request unless that is complete, and whether its data is lost.
+    pub fn withdraw(&mut self, token: Token, has_declined: bool) -> Option<(Option<SendRequest>, bool)> {
+        self.sends.withdraw(&mut self.node, token, has_declined)
     }
 
     /// Answers an offer that has brought its data along. `false` declines it.
@@ -124,6 +127,15 @@ impl<SendRequest: Copy, ReceiveRequest: Copy> Transport<SendRequest, ReceiveRequ
 
     /// Call every few milliseconds, even when there is nothing to progress.
     pub fn keep_house(&mut self) {
-        self.node.keep_house(self.receives.is_empty() && !self.sends.has_matched());
+        self.node.keep_house(self.is_quiet());
+    }
+
+    /// Call on entering a collective that synchronises its ranks.
+    pub fn release_freed(&mut self, is_barrier: bool) {
+        self.node.release_freed(is_barrier, self.is_quiet());
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.receives.is_empty() && !self.sends.has_matched()
     }
 }

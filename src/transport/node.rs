@@ -4,14 +4,18 @@
 use super::belt::Belts;
 use super::buffer::{Buffer, DeviceAddress};
 use super::exports::{Exports, SharedAddress};
-use super::mappings::{Mapper, MappingKey, Mappings};
-use super::segment::{BOARDS, Segment, SegmentKey, Shared};
+use super::mappings::{Mapper, MappingKey, Mappings, Refusal};
+use super::segment::{Attached, BOARDS, Segment, SegmentKey, Shared};
 use super::staging::StagingArea;
 use super::ticket::{Phase, Use};
-use crate::device::{self, Board, Error, Gpu, Mark, Queue, Reach, Result, Status, Stream};
+use crate::device::reduce::MOST_OPERANDS;
+use crate::device::{self, Error, Gpu, IpcHandle, Mark, Queue, Reach, Release, Result, Status, Stream, Urgency};
 use crate::{explain, settings, stats, warn};
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
 
 /// This rank's staging area and five peers': further peers' are read unpinned, which is slower.
 const MOST_PINNED_AREAS: usize = 6;
@@ -23,7 +27,7 @@ const MOST_POSTPONED_CLOSINGS: u32 = 5;
 pub(super) const MOST_HANDED_OVER: i32 = 96;
 
 /// Names queued work so that any rank on the node can poll it. It is plain data.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct Completion {
     owner: SegmentKey,
@@ -45,27 +49,63 @@ impl Mapper for &'static Gpu {
         std::ptr::from_ref(self) as usize
     }
 
-    fn open(self, shared: &SharedAddress) -> Option<usize> {
-        let opened = self.enter().and_then(|_entered| self.runtime.open_mapping(&shared.handle));
-        let opened = opened
-            .inspect_err(|error| explain!("staging a peer's {} bytes at {:#x}: {error}", shared.size, shared.base));
-        let base = opened.inspect(|_| stats::IPC_OPENS.add(1)).ok()?;
+    fn open(self, shared: &SharedAddress) -> std::result::Result<usize, Refusal> {
+        self.release_if_idle(Urgency::Low);
+        // A new allocation may have the handle of a freed one, and would be answered with its mapping.
+        if self.is_closing(|handle| *handle == shared.handle) {
+            return Err(Refusal::ForNow);
+        }
+        let base = self.enter().and_then(|_entered| self.runtime.open_mapping(&shared.handle)).map_err(|error| {
+            explain!("staging a peer's {} bytes at {:#x}: {error}", shared.size, shared.base);
+            if self.is_closing(|_| true) { Refusal::ForNow } else { Refusal::ForGood }
+        })?;
+        stats::IPC_OPENS.add(1);
+        note_shared(shared.size);
         // Every copy is checked against the size that the peer wrote, so that is checked against the runtime's.
         if device::locate(base).is_some_and(|found| found.size > 0 && !found.contains(base, shared.size)) {
             explain!("staging a peer's {} bytes at {:#x}: the allocation is shorter", shared.size, shared.base);
-            self.close(base);
-            return None;
+            self.close(base, shared.handle);
+            return Err(Refusal::ForGood);
         }
-        Some(base)
+        Ok(base)
     }
 
-    fn close(self, base: usize) {
+    fn close(self, base: usize, handle: IpcHandle) {
         stats::IPC_CLOSES.add(1);
-        if self.is_alive()
-            && let Err(error) = self.enter().and_then(|_entered| self.runtime.close_mapping(base))
-        {
-            explain!("a peer's memory stays mapped: {error}");
-        }
+        self.release_later(Release::Mapping { base, handle });
+    }
+}
+
+/// An application that frees so much may need it back at once.
+const LARGE_BYTES: usize = 128 << 20;
+static HAS_SHARED_LARGE: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn note_shared(bytes: usize) {
+    HAS_SHARED_LARGE.fetch_or(bytes >= LARGE_BYTES, Relaxed);
+}
+
+/// Whether this rank has ever exported or mapped a large allocation.
+#[inline]
+pub fn has_shared_large() -> bool {
+    HAS_SHARED_LARGE.load(Relaxed)
+}
+
+/// Where a completion will show. It keeps that memory attached.
+pub struct Watch {
+    segment: Arc<Attached<Segment>>,
+    board: usize,
+    mark: Mark,
+}
+
+impl Watch {
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.segment.boards[self.board].status(self.mark)
+    }
+
+    /// For the mark of a default stream, which after a failure reads as done, so that no stream waits for ever.
+    pub fn has_failed(&self) -> bool {
+        self.segment.boards[self.board].has_failed()
     }
 }
 
@@ -78,9 +118,10 @@ pub fn now() -> u64 {
 }
 
 /// Attached segments, this rank's among them. `None` remembers a failure.
-type Segments = FxHashMap<SegmentKey, Option<&'static Segment>>;
+type Segments = FxHashMap<SegmentKey, Option<Arc<Attached<Segment>>>>;
 
 pub struct Node {
+    /// It lives as long as its entry in `segments`.
     pub(super) own: &'static Segment,
     key: SegmentKey,
     segments: Segments,
@@ -90,7 +131,11 @@ pub struct Node {
     /// A queue uses the board with its own index.
     queues: Vec<Queue>,
     /// Staging areas by address, with the GPU that pinned each if that worked.
-    pinned_areas: Vec<(usize, Option<&'static Gpu>)>,
+    pinned_areas: Vec<(SegmentKey, usize, Option<&'static Gpu>)>,
+    /// Pages with the counts of peers' streams, by address, with the GPU that pinned each and its own address for it.
+    pinned_counts: Vec<(SegmentKey, usize, &'static Gpu, usize)>,
+    /// When the exports were last swept for a barrier.
+    swept_at: u64,
     pub(super) belts: Belts,
     /// The edition of each door that was last tried, and whether it admits this rank.
     doors: FxHashMap<SegmentKey, (u64, bool)>,
@@ -102,16 +147,20 @@ pub struct Node {
 
 impl Node {
     pub(super) fn new() -> std::io::Result<Node> {
-        let own = Segment::create()?;
+        let segment = Segment::create()?;
+        // SAFETY: the node keeps the segment, and references into it live only in the transport, which drops the node last.
+        let own: &'static Segment = unsafe { &*std::ptr::from_ref(&**segment) };
         Ok(Node {
             own,
             key: own.key(),
-            segments: [(own.key(), Some(own))].into_iter().collect(),
+            segments: [(own.key(), Some(segment))].into_iter().collect(),
             exports: Exports::default(),
             mappings: Mappings::new(settings::MAPPING_LIMIT.bytes()),
             postponed_closings: 0,
             queues: Vec::new(),
             pinned_areas: Vec::new(),
+            pinned_counts: Vec::new(),
+            swept_at: now(),
             belts: Belts::default(),
             doors: FxHashMap::default(),
             has_used_shared_gpu: false,
@@ -123,11 +172,16 @@ impl Node {
         self.key
     }
 
-    pub(super) fn segment(&mut self, key: SegmentKey) -> Option<&'static Segment> {
+    fn attached(&mut self, key: SegmentKey) -> Option<&Arc<Attached<Segment>>> {
         let explain = |error: &_| {
             explain!("a peer's data goes through Open MPI's own staging; its shared memory is out of reach: {error}")
         };
-        *self.segments.entry(key).or_insert_with(|| Segment::open(key).inspect_err(explain).ok())
+        self.segments.entry(key).or_insert_with(|| Segment::open(key).inspect_err(explain).ok()).as_ref()
+    }
+
+    pub(super) fn segment(&mut self, key: SegmentKey) -> Option<&'static Segment> {
+        // SAFETY: a segment is forgotten only when no receive or mapping refers to it.
+        self.attached(key).map(|segment| unsafe { &*std::ptr::from_ref(&***segment) })
     }
 
     pub fn share(&mut self, at: &DeviceAddress) -> SharedAddress {
@@ -158,7 +212,7 @@ impl Node {
         }
         let frees = &self.segment(shared.owner)?.frees;
         let (address, key) = self.mappings.acquire(gpu, shared, frees)?;
-        Some(Lease { address, suits_kernels: true, mapping: Some(key) })
+        Some(Lease { address, suits_kernels: gpu.runs_kernels_on(shared.gpu), mapping: Some(key) })
     }
 
     pub fn release(&mut self, lease: Lease) {
@@ -173,7 +227,11 @@ impl Node {
     fn add_queue(&mut self, gpu: &'static Gpu) -> Result<usize> {
         let board = self.queues.iter().position(|queue| !queue.gpu.is_alive()).unwrap_or(self.queues.len());
         let too_many = || Error::Unavailable(format!("one rank uses more than {BOARDS} GPU contexts"));
-        let queue = Queue::new(gpu, self.own.boards.get(board).ok_or_else(too_many)?);
+        let queue = Queue::new(
+            gpu,
+            self.own.boards.get(board).ok_or_else(too_many)?,
+            Box::new(self.segments[&self.key].clone()),
+        );
         match self.queues.get_mut(board) {
             Some(reset) => *reset = queue,
             None => self.queues.push(queue),
@@ -212,6 +270,48 @@ impl Node {
         self.submit(gpu, |queue| queue.enqueue(work))
     }
 
+    /// As `enqueue`, after work on any GPU of the node, and in order only with other work that is queued this way.
+    pub fn enqueue_after(
+        &mut self,
+        gpu: &'static Gpu,
+        earlier: impl IntoIterator<Item = Completion>,
+        work: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<Completion> {
+        let words: ArrayVec<_, MOST_OPERANDS> =
+            earlier.into_iter().map(|it| Ok((self.word_for(gpu, &it)?, it.mark.value))).collect::<Result<_>>()?;
+        let wait = |stream| words.iter().try_for_each(|&(word, value)| gpu.runtime.wait_for_value(stream, word, value));
+        self.submit(gpu, |queue| queue.enqueue_waiting(|stream| wait(stream).and_then(|()| work(stream))))
+    }
+
+    /// The address at which `gpu` sees the count of a stream.
+    fn word_for(&mut self, gpu: &'static Gpu, completion: &Completion) -> Result<usize> {
+        let unreachable = || Error::Unavailable("a rank's completion flags are out of reach".into());
+        let watch = self.find(completion).ok_or_else(unreachable)?;
+        let board = &watch.segment.boards[watch.board];
+        let (page, word) = (board.counts_page(), board.word(watch.mark).as_ptr() as usize);
+        let offset = word.checked_sub(page).ok_or_else(unreachable)?;
+        if completion.owner == self.key {
+            return self
+                .queues
+                .get(watch.board)
+                .and_then(Queue::counts_page)
+                .map(|page| page + offset)
+                .ok_or_else(unreachable);
+        }
+        self.pinned_counts.retain(|(_, _, gpu, _)| !gpu.was_reset());
+        if let Some((.., on_gpu)) = self.pinned_counts.iter().find(|pinned| pinned.1 == page) {
+            return Ok(on_gpu + offset);
+        }
+        let on_gpu = gpu.pin(page, device::PAGE_BYTES)?;
+        self.pinned_counts.push((completion.owner, page, gpu, on_gpu));
+        Ok(on_gpu + offset)
+    }
+
+    /// Names the end of the default stream's work so far.
+    pub fn mark_default_stream(&mut self, gpu: &'static Gpu) -> Result<Completion> {
+        self.submit(gpu, Queue::mark_default_stream)
+    }
+
     pub(super) fn flush(&mut self) {
         self.queues.iter_mut().for_each(Queue::flush);
         if std::mem::take(&mut self.has_used_shared_gpu) {
@@ -220,13 +320,13 @@ impl Node {
     }
 
     /// Where a completion will show, if that is within reach.
-    pub fn find(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
-        let segment = if completion.owner == self.key { self.own } else { self.segment(completion.owner)? };
-        Some((segment.boards.get(completion.board)?, completion.mark))
+    pub fn find(&mut self, completion: &Completion) -> Option<Watch> {
+        let &Completion { owner, board, mark } = completion;
+        Some(Watch { segment: self.attached(owner).filter(|_| board < BOARDS)?.clone(), board, mark })
     }
 
     /// The same, where `None` counts as a failure.
-    pub fn watch(&mut self, completion: &Completion) -> Option<(&'static Board, Mark)> {
+    pub fn watch(&mut self, completion: &Completion) -> Option<Watch> {
         self.find(completion).or_else(|| {
             warn!("a device message failed: a peer's shared memory is out of reach, or corrupt. Check ulimit -v.");
             None
@@ -234,7 +334,7 @@ impl Node {
     }
 
     pub fn status(&mut self, completion: &Completion) -> Status {
-        self.watch(completion).map_or(Status::Failed, |(board, mark)| board.status(mark))
+        self.watch(completion).map_or(Status::Failed, |watch| watch.status())
     }
 
     pub(super) fn note_gpu_use(&self, time: u64) {
@@ -260,14 +360,18 @@ impl Node {
     }
 
     /// Pins a staging area for copies with a buffer, if that is on a device and the budget allows.
-    pub(super) fn pin_area(&mut self, area: &StagingArea, buffer: &Buffer) {
-        let address = std::ptr::from_ref(area) as usize;
-        self.pinned_areas.retain(|(_, gpu)| gpu.is_none_or(|gpu| !gpu.was_reset()));
+    pub(super) fn pin_area(&mut self, segment: &Segment, buffer: &Buffer) {
+        let address = std::ptr::from_ref(&segment.staging) as usize;
+        self.pinned_areas.retain(|(_, _, gpu)| gpu.is_none_or(|gpu| !gpu.was_reset()));
         if let Some(DeviceAddress { gpu, .. }) = buffer.device()
             && self.pinned_areas.len() < MOST_PINNED_AREAS
-            && self.pinned_areas.iter().all(|(pinned, _)| *pinned != address)
+            && self.pinned_areas.iter().all(|(_, pinned, _)| *pinned != address)
         {
-            self.pinned_areas.push((address, gpu.pin(address, size_of::<StagingArea>()).ok().map(|_| *gpu)));
+            self.pinned_areas.push((
+                segment.key(),
+                address,
+                gpu.pin(address, size_of::<StagingArea>()).ok().map(|_| *gpu),
+            ));
         }
     }
 
@@ -278,7 +382,7 @@ impl Node {
         bytes: usize,
         mut fetch: impl FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        self.pin_area(&self.own.staging, target);
+        self.pin_area(self.own, target);
         // SAFETY: no other rank uses the bounce chunk, and `self` is borrowed exclusively.
         let bounce = unsafe { self.own.staging.bounce.borrow() };
         (0..bytes).step_by(bounce.len()).try_for_each(|offset| {
@@ -292,21 +396,63 @@ impl Node {
         self.queues.iter_mut().map(Queue::settle).filter(|is_idle| !is_idle).count() == 0
     }
 
-    /// The work that is due every few milliseconds. Closing a mapping waits for the whole device, so it is left for a
-    /// moment when no message does, unless none comes.
+    /// The work that is due every few milliseconds. Closing a mapping needs an idle GPU, so it is left for a moment when
+    /// no message is under way, unless none comes.
     pub(super) fn keep_house(&mut self, is_quiet: bool) {
         self.queues.iter_mut().for_each(Queue::check_health);
-        self.exports.sweep(self.own);
-        self.postponed_closings += u32::from(self.mappings.has_freed());
+        self.exports.sweep(self.own, 0, 0);
+        self.postponed_closings += 1;
         if is_quiet || self.postponed_closings > MOST_POSTPONED_CLOSINGS {
             self.postponed_closings = 0;
-            self.mappings.close_freed();
+            self.close_unneeded(is_quiet, Urgency::Low);
         }
     }
 
+    /// For a call that synchronises ranks: after two of them, what was freed before can be allocated again. A barrier looks
+    /// at allocations of any size, for a small share of the time since the last one.
+    pub(super) fn release_freed(&mut self, is_barrier: bool, is_quiet: bool) {
+        const MICROSECONDS_PER_CHECK: u64 = 4;
+        if is_barrier {
+            let last = std::mem::replace(&mut self.swept_at, now());
+            self.exports.sweep(self.own, 0, ((self.swept_at - last) / MICROSECONDS_PER_CHECK) as usize);
+        } else {
+            self.exports.sweep(self.own, LARGE_BYTES, 0);
+        }
+        self.close_unneeded(is_quiet, Urgency::High);
+    }
+
+    fn close_unneeded(&mut self, is_quiet: bool, urgency: Urgency) {
+        self.mappings.close_freed();
+        let has_left = |segment: &Segment| segment.has_left.0.load(Acquire) != 0;
+        let left: Vec<_> = self.segments.values().flatten().filter(|segment| has_left(segment)).cloned().collect();
+        for segment in left {
+            // A message that has completed at its sender may still wait there.
+            let is_empty = || Use::all_have_ended(&segment.tickets);
+            if self.mappings.forget(segment.key()) && is_quiet && is_empty() {
+                self.forget(segment.key());
+            }
+        }
+        device::release_on_idle_gpus(urgency);
+    }
+
+    /// The segment is detached once it has been unpinned.
+    fn forget(&mut self, key: SegmentKey) {
+        let segment = self.segments.remove(&key);
+        let areas = self
+            .pinned_areas
+            .extract_if(.., |area| area.0 == key)
+            .filter_map(|(_, address, gpu)| Some((address, gpu?)));
+        let counts = self.pinned_counts.extract_if(.., |page| page.0 == key).map(|(_, address, gpu, _)| (address, gpu));
+        areas
+            .chain(counts)
+            .for_each(|(address, gpu)| gpu.release_later(Release::Pinned(address, Box::new(segment.clone()))));
+        self.doors.remove(&key);
+    }
+
     /// Ends the tickets of the copies that this rank has issued. Their senders may look only when its boards are gone.
-    fn sign_off(&self) {
-        let tickets = self.segments.values().flatten().flat_map(|segment| Use::latest_of_each(&segment.tickets));
+    fn sign_off(&mut self, keys: &[SegmentKey]) {
+        let segments: Vec<_> = keys.iter().filter_map(|key| self.segment(*key)).collect();
+        let tickets = segments.iter().flat_map(|segment| Use::latest_of_each(&segment.tickets));
         for ticket in tickets {
             let Some(completion) = ticket.completion().filter(|completion| completion.owner == self.key) else {
                 continue;
@@ -325,13 +471,11 @@ pub fn takes_turns(gpu: &Gpu) -> bool {
 impl Drop for Node {
     fn drop(&mut self) {
         self.queues.clear();
-        self.sign_off();
+        let keys: Vec<_> = self.segments.keys().copied().collect();
+        self.sign_off(&keys);
+        self.own.has_left.0.store(1, Ordering::Release);
         self.mappings.close_all();
-        for (address, gpu) in self.pinned_areas.iter().filter_map(|(address, gpu)| Some((*address, (*gpu)?))) {
-            // Nothing is left to do about a failure here.
-            let _ = gpu.is_alive().then(|| gpu.enter().and_then(|_entered| gpu.runtime.unpin(address)));
-        }
-        // SAFETY: references into segments live only in the transport, which is being dropped.
-        self.segments.values().flatten().for_each(|segment| unsafe { segment.detach() });
+        keys.into_iter().for_each(|key| self.forget(key));
+        device::release_on_idle_gpus(Urgency::High);
     }
 }

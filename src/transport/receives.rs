@@ -226,7 +226,7 @@ impl<Request> Receive<Request> {
     }
 
     fn unstage(&mut self, node: &mut Node) -> std::result::Result<bool, Step> {
-        node.pin_area(&self.sender.staging, &self.buffer);
+        node.pin_area(self.sender, &self.buffer);
         let areas = (&self.sender.staging, &node.own.staging);
         match self.flow.empty(&mut node.belts, &self.ticket.ticket.lane, areas, &self.buffer) {
             Ok(false) => Err(Step::Waiting),

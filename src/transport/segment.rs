@@ -11,7 +11,10 @@ use crate::device::{Board, Line};
 use std::cell::UnsafeCell;
 use std::hash::BuildHasher;
 use std::io;
+use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -39,6 +42,8 @@ pub struct Segment {
     pub inbox: Inbox,
     /// When this rank last used its GPU, as far as ferry can tell.
     pub gpu_used_at: Line,
+    /// Not zero once the rank has ended its use of MPI.
+    pub has_left: Line,
     pub boards: [Board; BOARDS],
     pub frees: Frees,
     pub staging: StagingArea,
@@ -71,18 +76,39 @@ impl SegmentKey {
     }
 }
 
-fn attach<Layout>(id: i32) -> io::Result<&'static Layout> {
+/// A segment in this process's address space.
+pub struct Attached<Layout>(NonNull<Layout>);
+
+// SAFETY: it is a shared reference, with a detach that any thread may make.
+unsafe impl<Layout: Sync> Send for Attached<Layout> {}
+// SAFETY: as above.
+unsafe impl<Layout: Sync> Sync for Attached<Layout> {}
+
+impl<Layout> Deref for Attached<Layout> {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        // SAFETY: `attach` is called only for a segment that holds a `Layout`, and that stays mapped until the drop.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<Layout> Drop for Attached<Layout> {
+    fn drop(&mut self) {
+        // SAFETY: references into the segment borrow from `self`.
+        unsafe { libc::shmdt(self.0.as_ptr().cast()) };
+    }
+}
+
+fn attach<Layout>(id: i32) -> io::Result<Arc<Attached<Layout>>> {
     // SAFETY: the kernel picks the address.
     let address = unsafe { libc::shmat(id, std::ptr::null(), 0) };
-    if address as isize == -1 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: callers know that the segment has this size, and holds a `Layout`. A core dump would touch
-    // every page of it.
-    unsafe {
-        libc::madvise(address, size_of::<Layout>(), libc::MADV_DONTDUMP);
-        Ok(&*address.cast::<Layout>())
-    }
+    let segment =
+        NonNull::new(address.cast()).filter(|_| address as isize != -1).ok_or_else(io::Error::last_os_error)?;
+    // SAFETY: it changes no contents. A core dump would touch every page.
+    unsafe { libc::madvise(address, size_of::<Layout>(), libc::MADV_DONTDUMP) };
+    Ok(Arc::new(Attached(segment)))
 }
 
 // SAFETY: any bytes are a valid `Segment`.
@@ -99,7 +125,7 @@ unsafe impl Shared for Segment {
 pub unsafe trait Shared: Sized + 'static {
     fn key_word(&self) -> &AtomicU64;
 
-    fn create() -> io::Result<&'static Self> {
+    fn create() -> io::Result<Arc<Attached<Self>>> {
         // SAFETY: it takes no pointer.
         let id = unsafe {
             libc::shmget(libc::IPC_PRIVATE, size_of::<Self>(), libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600)
@@ -113,7 +139,7 @@ pub unsafe trait Shared: Sized + 'static {
         segment.inspect(|segment| segment.key_word().store(SegmentKey::new(id).0, Release))
     }
 
-    fn open(key: SegmentKey) -> io::Result<&'static Self> {
+    fn open(key: SegmentKey) -> io::Result<Arc<Attached<Self>>> {
         let foreign = || io::Error::other("it is in another IPC namespace, or belongs to another version of ferry");
         // SAFETY: the struct is plain numbers, and the call fills it or leaves it zero.
         let status = unsafe {
@@ -126,22 +152,10 @@ pub unsafe trait Shared: Sized + 'static {
             return Err(foreign());
         }
         let segment = attach::<Self>(key.id())?;
-        if segment.key() != key {
-            // SAFETY: this is the only reference.
-            unsafe { segment.detach() };
-            return Err(foreign());
-        }
-        Ok(segment)
+        if segment.key() == key { Ok(segment) } else { Err(foreign()) }
     }
 
     fn key(&self) -> SegmentKey {
         SegmentKey(self.key_word().load(Acquire))
-    }
-
-    /// # Safety
-    /// No reference into this attachment is used again.
-    unsafe fn detach(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { libc::shmdt(std::ptr::from_ref(self).cast()) };
     }
 }

@@ -198,10 +198,12 @@ impl<Request: Copy> Sends<Request> {
         }
     }
 
-    pub fn withdraw(&mut self, node: &mut Node, token: Token) -> Option<(Option<Request>, bool)> {
+    pub fn withdraw(&mut self, node: &mut Node, token: Token, has_declined: bool) -> Option<(Option<Request>, bool)> {
         let mut send = self.pending.get_mut(token.index()).filter(|_| token.segment() == node.key())?.take()?;
         send.flow.end(&mut node.belts, true);
-        self.receivers.entry(send.receiver).or_default().has_declined = true;
+        let receiver = self.receivers.entry(send.receiver).or_default();
+        receiver.has_declined |= has_declined;
+        receiver.parked = receiver.parked.saturating_sub(send.is_parked.into());
         let is_lost = send.ticket.phase() == Phase::Failed;
         send.ticket.set(Phase::Done);
         self.vacant.push(token.index());
@@ -307,7 +309,7 @@ impl<Request> Send<Request> {
         }
         self.lane = self.lane.or_else(|| free_lanes.pop());
         let Some(lane) = self.lane else { return Step::Waiting };
-        node.pin_area(&node.own.staging, &self.buffer);
+        node.pin_area(node.own, &self.buffer);
         match self.flow.fill(&mut node.belts, &self.ticket.ticket.lane, (&node.own.staging, lane), &self.buffer) {
             Ok(false) => return Step::Waiting,
             Ok(true) => {}

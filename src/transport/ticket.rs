@@ -138,6 +138,12 @@ impl Use {
         tickets.iter().map(Use::current).take_while(|latest| latest.number > 0)
     }
 
+    /// Of a rank that has left: whether no receiver has anything left to do with its tickets.
+    pub fn all_have_ended(tickets: &[Ticket]) -> bool {
+        let states = tickets.iter().map(|ticket| ticket.state.load(Acquire)).take_while(|state| state >> 8 > 0);
+        states.map(|state| state as u8).all(|phase| phase >= Phase::Done as u8 || phase == Phase::Running as u8)
+    }
+
     fn state(self, phase: Phase) -> u64 {
         self.number << 8 | phase as u64
     }

@@ -171,7 +171,7 @@ impl Copies {
 
     fn add_typed(&mut self, transfer: &Transfer) -> Option<()> {
         let (own, layout) = (staging::device_array(transfer.own)?, staging::layout(&transfer.access.target)?);
-        let (packer, own_side) = own.kernel?;
+        let (packer, own_side) = own.kernel()?;
         with_node(|node| {
             let (lease, side) = transfer.map_side(node, own.gpu, &layout)?;
             let (to, from) = transfer.orient(own_side, side);

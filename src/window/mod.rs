@@ -12,8 +12,10 @@ mod reduce;
 mod server;
 mod staging;
 
-use crate::device;
+use crate::device::{self, Gpu};
+use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::osc::{self, *};
+use crate::transport::EarlierWork;
 use memory::{Memory, Parts, Place};
 use origin::Origin;
 use parking_lot::{Mutex, Once};
@@ -35,12 +37,23 @@ pub struct Window {
     /// Until then, synchronisation is the stock component's alone.
     is_watched: AtomicBool,
     anchored: Once,
+    /// Those that this rank's part of the window is on.
+    gpus: Mutex<Vec<&'static Gpu>>,
     /// Has `progress` called from then on.
     start_progress: fn(),
 }
 
 fn is_on_device(data: &Data) -> bool {
     data.first_byte().and_then(device::locate).is_some()
+}
+
+fn follow(earlier: EarlierWork) -> Outcome {
+    loop {
+        match earlier.outcome() {
+            Some(succeeded) => return succeeded.then_some(()).ok_or(MPI_ERR_OTHER),
+            None => osc::progress(),
+        }
+    }
 }
 
 /// Whether other ranks may send this one orders.
@@ -63,13 +76,17 @@ pub fn progress() -> bool {
 impl Window {
     /// Collective. The window is given to `creation.win`, whose entries the caller replaces.
     pub fn create(creation: &Creation, start_progress: fn()) -> Outcome {
-        let is_on_device = creation.given_base().and_then(device::locate).is_some();
+        let allocation = creation.given_base().and_then(device::locate);
+        let (is_on_device, gpu) = (allocation.is_some(), allocation.and_then(|allocation| Gpu::of(&allocation).ok()));
+        // A failed GPU shows at the first access, which unlike this call no other rank waits for.
+        let _ = follow(EarlierWork::on(gpu));
         let parts = Parts::gather(creation, is_on_device)?;
         let stock = creation.select_stock(is_on_device, parts.has_device())?;
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
         let memory = Memory::new(creation, parts).inspect_err(undo)?;
         let (origin, server, is_watched, anchored) = Default::default();
+        let gpus = Mutex::new(Vec::from_iter(gpu));
         // SAFETY: as above.
         let window = unsafe {
             stock.win.set_state(Box::new(Window {
@@ -79,6 +96,7 @@ impl Window {
                 server,
                 is_watched,
                 anchored,
+                gpus,
                 start_progress,
             }));
             Window::of(stock.win)
@@ -144,10 +162,29 @@ impl Window {
 
     /// `None` leaves the region to the stock component.
     pub fn attach(&'static self, base: usize, bytes: usize) -> Option<Outcome> {
-        let directory = self.memory.directory().filter(|_| device::locate(base).is_some())?;
+        let (directory, allocation) = self.memory.directory().zip(device::locate(base))?;
+        if let Ok(gpu) = Gpu::of(&allocation) {
+            let mut gpus = self.gpus.lock();
+            gpus.retain(|known| !std::ptr::eq(*known, gpu) && !known.was_reset());
+            gpus.push(gpu);
+        }
         self.anchored.call_once(|| self.stock.attach_anchor());
         self.start_serving();
-        Some(directory.attach(base, bytes))
+        Some(self.follow_default_stream().and_then(|()| directory.attach(base, bytes)))
+    }
+
+    /// For the calls that open this rank's memory to others.
+    #[inline]
+    pub fn follow_default_stream(&self) -> Outcome {
+        if !self.is_watched.load(Relaxed) {
+            return Ok(());
+        }
+        let earlier = EarlierWork::on(self.gpus.lock().iter().copied());
+        follow(earlier)
+    }
+
+    pub fn is_own_rank(&self, rank: c_int) -> bool {
+        self.memory.comm().is_some_and(|comm| comm.rank() == rank)
     }
 
     /// Returns whether the region was in device memory.

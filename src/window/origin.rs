@@ -169,7 +169,7 @@ pub fn stage(origin: &Mutex<Origin>, stock: &Stock, access: &Access) -> Outcome 
 /// Has the target carry out an access, whose target data has the target's own address.
 pub fn send_order(origin: &Mutex<Origin>, comm: Comm, access: &Access) -> Outcome {
     let Access { origin: operand, target, .. } = *access;
-    let is_flat = operand.contiguous_start().and(target.contiguous_start()).is_some();
+    let is_flat = operand.piece(0..0).and(target.piece(0..0)).is_some();
     if !(matches!(access.kind, Kind::Accumulate(_)) && is_flat && operand.bytes() > SCRATCH_BYTES) {
         return send_one_order(origin, comm, access);
     }

@@ -39,7 +39,6 @@ fn the_entries_of_6_work_on_other_machines() {
 
 #[test]
 fn external32_is_packed_and_unpacked_with_the_device_on_either_side() {
-    needs_open_mpi!(5);
     Job::new("datatypes", &["pack_external"]).run().said_nothing();
 }
 
@@ -68,4 +67,12 @@ fn python_may_import_mpi4py_first_or_last() {
     for order in ["mpi_first", "runtime_first"] {
         Job::new("imports.py", &[order]).run().each_has("ipc_bytes", 2 * MIB..=2 * MIB).said_nothing();
     }
+}
+
+#[test]
+fn mpi_can_start_again() {
+    let outcome = Job::new("sessions", &["second_start"]).run();
+    let mut lines = outcome.stderr.lines().filter(|line| line.starts_with("ferry: rank=1 "));
+    assert!(lines.next_back().is_some_and(|line| line.contains(" direct_collectives=3 ")), "{outcome}");
+    outcome.said_nothing();
 }

@@ -43,7 +43,9 @@ fn sweep_operators_and_types(ranks: usize) {
     // Open MPI's vector operators saturate sums of 8 and 16 bits, where its plain ones and ferry's wrap around.
     let outcome = reductions(&["operators_and_types", "fortran_types"]).mca("op", "^avx").ranks(ranks).run();
     outcome.each_has("direct_collectives", if ranks > 1 { 460..=u64::MAX } else { 0..=0 });
-    outcome.each_has("staged_reductions", ..=0).said_nothing();
+    // Alone, the stock module would copy pairs with padding one by one.
+    let staged = if ranks > 1 { 0 } else { 12 };
+    outcome.each_has("staged_reductions", staged..=staged).said_nothing();
 }
 
 #[test]

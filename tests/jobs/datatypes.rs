@@ -64,15 +64,47 @@ fn a_table_past_the_limit_is_named_and_arrives() {
 
 #[test]
 fn files_take_device_buffers_and_pack_them_by_kernel() {
-    // Nine ways to write and to read, for each of two derived types, and one with the shared pointer.
-    let packed = (2 * 9 + 1) * 2 * 24_000;
+    // Nine ways for each of two derived types, and one with the shared pointer. A write packs, and a read unpacks as well.
+    let packed = (2 * 9 + 1) * 3 * 24_000;
     let job = Job::new("files", &["plain", "strided", "displaced", "shared_pointer"]);
     job.clone().run().each_has("packed_bytes", packed..=packed).said_nothing();
     job.ranks(3).mca("fcoll", "dynamic").run().total_is("packed_bytes", 3 * packed..).said_nothing();
 }
 
 #[test]
-fn external32_from_a_device_is_an_error_with_a_cure() {
-    let outcome = Job::new("files", &["external32"]).run();
-    assert!(outcome.messages().iter().any(|line| line.contains("Use a host buffer")), "{outcome}");
+fn external32_files_long_accesses_and_the_end_of_a_file_are_as_on_the_host() {
+    let job = Job::new("files", &["external32", "past_the_end", "past_the_end_with_gaps", "long_access"]);
+    job.run().each_has("staged_bytes", 100 * MIB..).said_nothing();
+}
+
+#[test]
+fn romio_takes_device_buffers() {
+    needs_open_mpi!(5);
+    let cases = ["plain", "strided", "displaced", "shared_pointer", "external32", "past_the_end"];
+    Job::new("files", &cases).env("OMPI_MCA_io", "romio341").run().each_has("launches", 1..100).said_nothing();
+}
+
+#[test]
+fn pack_and_unpack_join_any_kinds_of_memory_in_a_few_launches() {
+    let outcome =
+        Job::new("packing", &["pack_between_kinds", "bad_calls_fail_as_on_the_host", "large_counts"]).ranks(1).run();
+    outcome.each_has("launches", 1..=30).each_has("driver_copies", ..=0).said_nothing();
+}
+
+#[test]
+fn calls_in_place_work_at_the_bottom_in_a_few_launches() {
+    let outcome = Job::new("packing", &["replace", "alltoallw_in_place"]).ranks(3).run();
+    outcome.each_has("launches", 1..=50).each_has("driver_copies", ..=0).said_nothing();
+}
+
+#[test]
+fn a_long_accumulate_takes_pairs_without_their_padding() {
+    Job::new("packing", &["accumulate_of_packed_pairs"]).run().each_has("window_orders", 1..).said_nothing();
+}
+
+#[test]
+fn insignificant_arguments_are_not_read() {
+    let job = Job::new("packing", &["insignificant_arguments"]).ranks(3);
+    job.clone().run().each_has("direct_collectives", 3..).said_nothing();
+    job.without_gpu().run().said_nothing();
 }

@@ -5,8 +5,10 @@
 mod harness;
 
 mod adversity;
+mod application;
 mod builds;
 mod collectives;
+mod components;
 mod datatypes;
 mod failures;
 mod ffi;

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, external32, framework, io, ob1, osc, part, pieces};
+use ferry::ompi::{Release, abi, btl, coll, datatype, framework, ob1, osc, part, pieces, pml};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -70,7 +70,6 @@ fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
         "ompi/mca/pml/ob1/pml_ob1.h",
         "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
         "ompi/mca/part/persist/part_persist_sendreq.h",
-        "opal/datatype/opal_convertor_internal.h",
         "opal/datatype/opal_datatype_internal.h",
         "ompi/win/win.h",
     ];
@@ -124,7 +123,9 @@ fn facts_that_vary(release: Release) -> Vec<String> {
             bytes: "_ucount"
         }
         (btl::Bml, "mca_bml_base_module_t") { subscribe: "bml_register" }
-        (framework::Framework, "mca_base_framework_t") { built_in: "framework_static_components" }
+        (framework::Framework, "mca_base_framework_t") {
+            register: "framework_register", built_in: "framework_static_components", selection: "framework_selection"
+        }
     };
     let word_after = |index| ob1::Request::size(release) + 8 * index;
     let values = [
@@ -145,6 +146,16 @@ fn facts_that_vary(release: Release) -> Vec<String> {
         ("offsetof(mca_btl_base_module_t, btl_flags)", 12 + 8 * btl::Module::FLAGS_WORD),
         ("offsetof(mca_btl_base_module_t, btl_register_mem)", offset_of!(btl::Module, register)),
         ("MCA_BTL_FLAGS_ACCELERATOR_RDMA", btl::Module::ACCELERATOR_RDMA),
+        ("offsetof(mca_pml_base_module_t, pml_add_comm)", 8 * pml::ADD_COMM),
+        ("offsetof(opal_cstring_t, string)", coll::preference::TEXT_OFFSET),
+        ("sizeof(opal_infosubscriber_t) - offsetof(opal_infosubscriber_t, s_info)", 8),
+        ("offsetof(ompi_communicator_t, super)", 0),
+        ("OPAL_DATATYPE_FLAG_COMMITTED", ob1::DATATYPE_COMMITTED.into()),
+        ("OMPI_DATATYPE_FLAG_PREDEFINED", datatype::predefined_flag(release) as usize),
+        ("OMPI_REQUEST_IO", coll::request::TYPE_FILE as usize),
+        ("MPI_CART", coll::comm::TOPOLOGY_CARTESIAN as usize),
+        ("MPI_GRAPH", coll::comm::TOPOLOGY_GRAPH as usize),
+        ("MPI_ERR_COUNT", abi::MPI_ERR_COUNT as usize),
     ];
     facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     facts
@@ -177,12 +188,6 @@ fn the_layouts_of_6_agree() {
     let values = [
         ("offsetof(ompi_communicator_t, c_assertions)", ob1::ASSERTIONS_OFFSET),
         ("OMPI_COMM_ASSERT_ALLOW_OVERTAKE", ob1::ALLOWS_OVERTAKING as usize),
-        ("offsetof(ompi_file_t, f_flags)", io::FLAGS_OFFSET),
-        ("OMPI_FILE_ASSERT_NO_ACCEL_BUF", io::HAS_NO_DEVICE_BUFFERS as usize),
-        ("offsetof(ompi_request_t, req_status._ucount)", io::STATUS_BYTES_OFFSET),
-        ("offsetof(mca_io_base_module_3_0_0_t, io_module_file_seek)", 8 * io::SEEK),
-        ("offsetof(mca_io_base_module_3_0_0_t, io_module_file_get_position)", 8 * io::GET_POSITION),
-        ("MPI_SEEK_SET", io::MPI_SEEK_SET),
     ];
     facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
     let headers = [
@@ -191,7 +196,7 @@ fn the_layouts_of_6_agree() {
         "ompi/mca/bml/bml.h",
         "ompi/mca/pml/base/pml_base_recvreq.h",
         "ompi/mca/pml/base/pml_base_sendreq.h",
-        "ompi/file/file.h",
+        "ompi/datatype/ompi_datatype.h",
     ];
     assert_in_c("layouts-of-6", &headers, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), &facts);
 }
@@ -266,7 +271,7 @@ fn the_windows_layouts_agree() {
 }
 
 #[test]
-fn the_layouts_of_partitions_and_conversions_agree() {
+fn the_layouts_of_partitions_agree() {
     // These headers are of an early 5.0. The jobs on newer builds try the other.
     let (tail, from_end) = part::TAILS[1];
     let size = part::tail_offset(Release::V5) + tail;
@@ -274,14 +279,6 @@ fn the_layouts_of_partitions_and_conversions_agree() {
         ("offsetof(mca_part_base_module_t, part_psend_init)", 8 * part::SEND_INIT),
         ("sizeof(mca_part_persist_psend_request_t)", size),
         ("offsetof(mca_part_persist_request_t, first_send)", size - from_end),
-        ("offsetof(opal_convertor_t, master)", external32::MASTER_OFFSET),
-        ("offsetof(opal_convertor_master_t, remote_sizes)", external32::REMOTE_SIZES_OFFSET),
-        (
-            "offsetof(opal_convertor_master_t, pFunctions) - sizeof opal_datatype_local_sizes",
-            external32::REMOTE_SIZES_OFFSET,
-        ),
-        ("OPAL_DATATYPE_FIRST_TYPE", external32::FIRST_TYPE),
-        ("CONVERTOR_SEND", ob1::Convertor::PACKING_FLAG as usize),
     ];
     assert_of_open_mpi(
         "wrapped-layouts",

@@ -10,7 +10,7 @@ use std::process::Command;
 use ferry::device::driver::{self, Driver};
 use ferry::device::hip::{self, Conventions, Hip, PointerAttributes};
 use ferry::device::hiprtc::Compiler;
-use ferry::device::{IpcHandle, Runtime, kernels};
+use ferry::device::{IpcHandle, Runtime, hsa, kernels};
 use libloading::Library;
 
 use crate::harness::Job;
@@ -46,6 +46,10 @@ fn constants(conventions: Conventions) -> Vec<(&'static str, &'static str, i64)>
         ("hipMemcpyDefault", "hipMemcpyKind_", hip::COPY_ANY_DIRECTION.into()),
         ("hipErrorAlreadyMapped", "hipError_t_", driver::ALREADY_MAPPED.into()),
         ("hipErrorNotReady", "hipError_t_", driver::NOT_READY.into()),
+        ("hipErrorStreamCaptureUnsupported", "hipError_t_", driver::CAPTURE_UNSUPPORTED.into()),
+        ("hipErrorStreamCaptureImplicit", "hipError_t_", driver::CAPTURE_IMPLICIT.into()),
+        ("hipStreamWaitValueGte", "", driver::WAIT_AT_LEAST.into()),
+        ("hipMemLocationTypeDevice", "hipMemLocationType_", hip::LOCATION_IS_DEVICE.into()),
         ("hipHostRegisterPortable | hipHostRegisterMapped", "", driver::PIN_PORTABLE_AND_MAPPED.into()),
         ("hipStreamNonBlocking", "", driver::STREAM_NON_BLOCKING.into()),
         ("hipEventInterprocess", "", driver::EVENT_BETWEEN_PROCESSES.into()),
@@ -106,6 +110,20 @@ fn the_bindings_of_rocm_6_and_7_agree() {
 }
 
 #[test]
+fn the_headers_of_hsa_agree() {
+    let values = [
+        ("HSA_STATUS_ERROR_NOT_INITIALIZED", hsa::NOT_INITIALIZED as usize),
+        ("HSA_EXT_POINTER_TYPE_UNKNOWN", hsa::POINTER_IS_UNKNOWN as usize),
+        ("HSA_AGENT_INFO_DEVICE", hsa::AGENT_DEVICE_TYPE as usize),
+        ("HSA_DEVICE_TYPE_GPU", hsa::DEVICE_IS_GPU as usize),
+        ("offsetof(hsa_amd_pointer_info_t, type)", offset_of!(hsa::PointerInfo, kind)),
+        ("offsetof(hsa_amd_pointer_info_t, agentOwner)", offset_of!(hsa::PointerInfo, owner)),
+    ];
+    let flags = vec![format!("-isystem{}", reference!("rocm/include").display())];
+    assert_in_c("hsa", &["hsa/hsa_ext_amd.h"], flags, &values.map(|(name, value)| format!("{name} == {value}")));
+}
+
+#[test]
 fn the_real_runtime_without_a_device_is_harmless() {
     let folder = reference!("rocm/lib");
     let mut job = Job::new("routes", &["host_messages_beside_an_empty_runtime"]).without_gpu();
@@ -151,4 +169,17 @@ fn the_code_for_mi200_and_mi300_gets_past_the_l2_caches() {
         assert!(counts[0] >= 3 && counts[1] >= 1 && counts[2] >= 1, "{target:?}: {counts:?}");
     }
     assert!(count(&kernels::COPY, c"--offload-arch=gfx942", MI300_STORES_SECOND_HALF_THROUGH) >= 1);
+}
+
+/// A volatile load waits for each one before it, and costs most of the bandwidth.
+#[test]
+fn payload_loads_are_not_volatile() {
+    // First words of `flat_load_dwordx4` with `nt`, and with `sc0 sc1`, as a volatile one has.
+    const NON_TEMPORAL: u32 = 0xdc5e_0000;
+    const VOLATILE: u32 = 0xde5d_0000;
+    let compiler = Compiler::beside(&reference!(LIBRARY), 6).unwrap();
+    let code = compiler.compile(&kernels::COPY, &[c"--offload-arch=gfx942"]).unwrap();
+
+    let count = |instruction: u32| code.chunks(4).filter(|word| **word == instruction.to_le_bytes()).count();
+    assert!(count(NON_TEMPORAL) >= 4 && count(VOLATILE) == 0, "{} and {}", count(NON_TEMPORAL), count(VOLATILE));
 }

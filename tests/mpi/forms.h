@@ -11,6 +11,13 @@ enum { MOST_RANKS = 16 };
      : form == NONBLOCKING ? MPI_I##name(__VA_ARGS__, comm, request) \
                            : MPI_##Name##_init(__VA_ARGS__, comm, MPI_INFO_NULL, request))
 
+/* Runs what IN_FORM has begun, once and to its end. */
+static inline void complete_form(form form, MPI_Request *request) {
+    if (form == PERSISTENT) MPI_Start(request);
+    if (form != BLOCKING) MPI_Wait(request, MPI_STATUS_IGNORE);
+    if (form == PERSISTENT) MPI_Request_free(request);
+}
+
 /* An intercommunicator between the even and the odd ranks. */
 static inline MPI_Comm even_and_odd(void) {
     MPI_Comm own, both;

@@ -18,7 +18,11 @@ typedef int gpu_Malloc(void **, size_t), gpu_MallocAsync(void **, size_t, void *
 typedef int gpu_MallocManaged(void **, size_t, unsigned), gpu_HostMalloc(void **, size_t, unsigned);
 typedef int gpu_Free(void *), gpu_HostFree(void *), gpu_MemGetInfo(size_t *, size_t *);
 typedef int gpu_Memcpy(void *, const void *, size_t, int), gpu_HostGetDevicePointer(void **, void *, unsigned);
-enum { GPU_COPY_INFERRED = 4, GPU_ATTACH_GLOBAL = 1 };
+typedef int gpu_HostRegister(void *, size_t, unsigned), gpu_HostUnregister(void *);
+typedef int gpu_StreamCreateWithFlags(void **, unsigned), gpu_StreamSynchronize(void *), gpu_StreamDestroy(void *);
+typedef int gpu_LaunchHostFunc(void *, void (*)(void *), void *), gpu_MemsetAsync(void *, int, size_t, void *);
+typedef int gpu_MemcpyAsync(void *, const void *, size_t, int, void *);
+enum { GPU_COPY_INFERRED = 4, GPU_ATTACH_GLOBAL = 1, GPU_STREAM_NON_BLOCKING = 1 };
 
 static inline bool runtime_is(const char *name) {
     const char *chosen = getenv("FERRY_TEST_RUNTIME");

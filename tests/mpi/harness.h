@@ -13,6 +13,7 @@ static int ranks, next, previous;
 enum {
     THREADED = 1,     /* Needs MPI_THREAD_MULTIPLE. */
     LATE_RUNTIME = 2, /* The runtime is not loaded before MPI_Init. Has meaning for the first case of a job. */
+    UNSTARTED_RUNTIME = 4, /* It is loaded, but not called. Likewise. */
 };
 typedef struct {
     const char *name;
@@ -38,6 +39,13 @@ static inline void shift_ring_between(memory_kind from, memory_kind to, size_t b
     shift_ring(out, in, bytes);
     release(from, out);
     release(to, in);
+}
+
+/* The same with no call of the GPU runtime. */
+static inline void shift_ring_on_host(void) {
+    int received;
+    MPI_Sendrecv(&rank, 1, MPI_INT, next, 0, &received, 1, MPI_INT, previous, 0, WORLD, MPI_STATUS_IGNORE);
+    EXPECT_EQ(received, previous);
 }
 
 static inline MPI_Comm new_overtaking_world(void) {
@@ -70,7 +78,10 @@ static inline int run_cases(const test_case *cases, int count, int argc, char **
     int wanted = MPI_THREAD_SINGLE, provided;
     for (int i = 1; i < argc; i++)
         if (find_case(cases, count, argv[i])->flags & THREADED) wanted = MPI_THREAD_MULTIPLE;
-    if (has_gpu() && !(find_case(cases, count, argv[1])->flags & LATE_RUNTIME)) {
+    const int flags = find_case(cases, count, argv[1])->flags;
+    if (flags & UNSTARTED_RUNTIME) {
+        gpu_library();
+    } else if (has_gpu() && !(flags & LATE_RUNTIME)) {
         const char *device = getenv("FERRY_TEST_DEVICE");
         GPU(SetDevice, device ? atoi(device) : 0);
         release(DEVICE, allocate(DEVICE, 1));

@@ -157,7 +157,6 @@ static void no_error_is_left_behind(void) { expect_last_error_kept(KINDS, false)
 /* Up to ROCm 6 any call erases an unread error, and in ROCm 7 a failed export does. */
 static void unread_error_survives(void) { expect_last_error_kept(DEVICE + 1, true); }
 
-typedef int gpu_LaunchHostFunc(void *, void (*)(void *), void *), gpu_MemsetAsync(void *, int, size_t, void *);
 static void dawdle(void *unused) { (void)unused, usleep(50000); }
 
 /* The default stream writes the buffer late, and nothing waits for it. */

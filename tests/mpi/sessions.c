@@ -78,10 +78,25 @@ static void leaf_leaves_first(void) { reduce_to_late_root(false); }
 
 static void persistent_leaf_leaves_first(void) { reduce_to_late_root(true); }
 
+/* Open MPI unloads its components in between. Whatever is mapped then keeps them from coming back at their old addresses. */
+static void second_start(void) {
+    for (int start = 0; start < 3; start++) {
+        int *out = sequence(DEVICE, MIB, rank, 1), *in = sequence(DEVICE, MIB, 0, 0);
+        MPI_Sendrecv(out, MIB, MPI_INT, 1 - rank, 0, in, MIB, MPI_INT, 1 - rank, 0, pair, MPI_STATUS_IGNORE);
+        EXPECT_SEQUENCE(in, MIB, 1 - rank, 1);
+        MPI_Allreduce(out, in, MIB, MPI_INT, MPI_SUM, pair);
+        EXPECT_SEQUENCE(in, MIB, 1, 2);
+        MPI_Barrier(pair);
+        leave();
+        for (int i = 0; i < 500; i++) mmap(NULL, 32 * KIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (start < 2) enter();
+    }
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first),
                                       CASE(issuer_leaves_first), CASE(leaf_leaves_first),
-                                      CASE(persistent_leaf_leaves_first)};
+                                      CASE(persistent_leaf_leaves_first), CASE(second_start)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
     enter();
     open_signals(pair);

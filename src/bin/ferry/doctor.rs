@@ -14,6 +14,8 @@ use crate::bench::point_to_point::LATENCY;
 use crate::contender::Contender;
 use crate::open_mpi::{Inventory, OpenMpi};
 
+const EXPLAIN: &str = "Run your job with `--mca accelerator_ferry_verbose 1` to see why.";
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Status {
@@ -48,6 +50,9 @@ pub fn run(as_json: bool) -> Result<()> {
         report.examine_settings(&inventory);
         if let Err(error) = report.try_a_job(&mpi, &inventory) {
             report.add("peer to peer", Status::Error, format!("{error:#}"), None);
+        }
+        if let Err(error) = report.try_collectives(&mpi, &inventory) {
+            report.add("collectives", Status::Error, format!("{error:#}"), None);
         }
         if let Err(error) = report.try_an_opencl_job(&mpi, &inventory) {
             let status =
@@ -247,10 +252,29 @@ impl Report {
         Ok(())
     }
 
+    /// The site's files and the user's decide which components a collective passes through.
+    fn try_collectives(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
+        const SUBJECT: &str = "collectives";
+        const CURE: &str =
+            "Look for coll and accelerator_ferry settings in your environment and Open MPI's parameter files.";
+        let emulate = !has_gpu_with_ipc();
+        let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
+        let arguments = ["self-test-rank", "reduction-and-gather", setup.backend.name()];
+        let outcome = setup.start(&Contender::ferry(emulate, "", inventory)?, 2, &arguments, || ())?;
+        let job =
+            format!("a reduction and a gather of device buffers{}", if emulate { " on the emulator" } else { "" });
+        match &outcome.failure {
+            Some(failure) => self.add(SUBJECT, Status::Error, format!("{job} failed: {failure}"), Some(CURE)),
+            None if has_counted(&outcome, "direct_collectives=") => self.ok(SUBJECT, format!("{job}, data checked")),
+            None => self.warn(SUBJECT, format!("{job} were right, but went through the host"), CURE),
+        }
+        Ok(())
+    }
+
     /// Only a real job shows that Open MPI's layouts are known and that the runtime shares memory between processes.
     fn try_a_job(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
         const SUBJECT: &str = "peer to peer";
-        const EXPLAIN: &str = "Run your job with `--mca accelerator_ferry_verbose 1` to see why.";
+
         let emulate = !has_gpu_with_ipc();
         let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
         let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, 2, &[1 << 20], || ())?;
@@ -259,7 +283,7 @@ impl Report {
             Some(failure) => {
                 self.add(SUBJECT, Status::Error, format!("a job of two ranks{place} failed: {failure}"), Some(EXPLAIN))
             }
-            None if used_ipc(&outcome) => {
+            None if has_counted(&outcome, "ipc_bytes=") => {
                 self.ok(SUBJECT, format!("two ranks{place} moved 1 MiB device to device, data checked"))
             }
             None => {
@@ -276,10 +300,12 @@ fn has_gpu_with_ipc() -> bool {
 
 fn load_kernels(runtime: &'static dyn Runtime) -> device::Result<()> {
     let _entered = runtime.enter(runtime.open_device(0)?)?;
-    runtime.load_module(if runtime.shares_memory() { &kernels::COPY } else { &kernels::PACK }).map(drop)
+    runtime
+        .load_module(runtime.compile(if runtime.shares_memory() { &kernels::COPY } else { &kernels::PACK })?)
+        .map(drop)
 }
 
-fn used_ipc(outcome: &Outcome) -> bool {
+fn has_counted(outcome: &Outcome, key: &str) -> bool {
     let mut pairs = outcome.stats.iter().flat_map(|line| line.split_whitespace());
-    pairs.any(|pair| pair.strip_prefix("ipc_bytes=").is_some_and(|bytes| bytes != "0"))
+    pairs.any(|pair| pair.strip_prefix(key).is_some_and(|count| count != "0"))
 }

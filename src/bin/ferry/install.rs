@@ -45,7 +45,7 @@ pub fn library() -> Result<PathBuf> {
     FERRY.path()
 }
 
-/// The library to preload into an Open MPI that loads no component files.
+/// The library to preload, for MPI's profiling interface and for an Open MPI that loads no component files.
 pub fn preload() -> Result<PathBuf> {
     Ok(folder_of_links("preload", &FERRY.path()?, &[PRELOAD_NAME])?.join(PRELOAD_NAME))
 }

@@ -65,31 +65,34 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
     let mut variables: Environment =
         settings.map(|(name, value)| (format!("{ENVIRONMENT_PREFIX}{name}"), value)).collect();
     let mut library_folders = Vec::from_iter(emulate.then(install::emulator_folder).transpose()?);
-    if !mpi.loads_component_files() {
-        let mut library = install::preload()?;
-        // The loader splits this list at spaces too, so such a path is left to the search.
-        if library.to_string_lossy().contains(' ') {
-            library_folders.extend(library.parent().map(Path::to_owned));
-            library = library.file_name().unwrap_or_default().into();
-        }
-        // Last, since sanitizers must come first.
-        let (ours, theirs) = (library.to_string_lossy(), env::var("LD_PRELOAD").unwrap_or_default());
-        let others = theirs.split([':', ' ']).filter(|other| !other.is_empty() && *other != ours);
-        variables.push(("LD_PRELOAD".into(), others.chain([&*ours]).collect::<Vec<_>>().join(":")));
+    let mut library = install::preload()?;
+    // The loader splits this list at spaces too, so such a path is left to the search.
+    if library.to_string_lossy().contains(' ') {
+        library_folders.extend(library.parent().map(Path::to_owned));
+        library = library.file_name().unwrap_or_default().into();
     }
+    // Last, since sanitizers and profilers must come first.
+    variables.push(with_last("LD_PRELOAD", &[':', ' '], &library.to_string_lossy()));
+    // Else a program that is linked with the sanitizer refuses to start behind a preloaded library.
+    variables.push(with_last("ASAN_OPTIONS", &[':'], "verify_asan_link_order=0"));
     if !library_folders.is_empty() {
         let theirs = env::var("LD_LIBRARY_PATH").unwrap_or_default();
         let path = library_folders.iter().try_fold(theirs, |path, folder| prepend(folder, &path))?;
         variables.push(("LD_LIBRARY_PATH".into(), path));
     }
-    let for_the_loader = variables.iter().map(|(name, _)| name.as_str()).filter(|name| name.starts_with("LD_"));
-    let wanted: Vec<_> = for_the_loader.chain(emulate.then_some("FERRY_EMULATOR_*")).collect();
-    if !wanted.is_empty() {
-        let theirs = env::var(FORWARDED).unwrap_or(STOCK_FORWARDED.into());
-        let others = theirs.split(',').filter(|other| !other.is_empty() && !wanted.contains(other));
-        variables.push((FORWARDED.into(), others.chain(wanted.iter().copied()).collect::<Vec<_>>().join(",")));
-    }
+    let others = variables.iter().map(|(name, _)| name.as_str()).filter(|name| !name.starts_with(ENVIRONMENT_PREFIX));
+    let wanted: Vec<_> = others.chain(emulate.then_some("FERRY_EMULATOR_*")).collect();
+    let theirs = env::var(FORWARDED).unwrap_or(STOCK_FORWARDED.into());
+    let others = theirs.split(',').filter(|other| !other.is_empty() && !wanted.contains(other));
+    variables.push((FORWARDED.into(), others.chain(wanted.iter().copied()).collect::<Vec<_>>().join(",")));
     Ok(variables)
+}
+
+/// A variable that is a list, with `ours` once, at its end.
+fn with_last(name: &str, separators: &[char], ours: &str) -> (String, String) {
+    let theirs = env::var(name).unwrap_or_default();
+    let others = theirs.split(separators).filter(|other| !other.is_empty() && *other != ours);
+    (name.into(), others.chain([ours]).collect::<Vec<_>>().join(":"))
 }
 
 /// smcuda's two caches load CUDA's driver into every rank, which ferry must then ask about each host buffer. smcuda cannot

@@ -66,13 +66,6 @@ impl OpenMpi {
         let usual = Some(self.bin.join("../etc").join(NAME)).filter(|usual| usual.is_file());
         usual.or_else(|| self.configured("path:sysconfdir:").map(|etc| PathBuf::from(etc).join(NAME)))
     }
-
-    /// False for a build without dlopen, such as PyPI's.
-    pub fn loads_component_files(&self) -> bool {
-        let mut files = self.bin.join("../lib/openmpi").read_dir().into_iter().flatten().flatten();
-        files.any(|file| file.file_name().to_string_lossy().starts_with("mca_"))
-            || self.configured("option:dlopen:") != Some("no")
-    }
 }
 
 /// The output of `ompi_info --all --parsable`.

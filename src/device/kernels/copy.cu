@@ -64,8 +64,6 @@ typedef struct {
         }                                                                                    \
     } while (0)
 
-DEVICE_FN u8 load_fresh_u8(const u8 *from) { return *(const volatile u8 *)from; }
-DEVICE_FN u32 load_fresh_u32(const u32 *from) { return *(const volatile u32 *)from; }
 DEVICE_FN u64 load_fresh_u64(const u64 *from) { return *(const volatile u64 *)from; }
 
 /* Copies as many whole rounds of the block as there are, with twice the loads in flight. Returns the bytes in them. */
@@ -75,7 +73,7 @@ DEVICE_FN u32 copy_deep_rounds(u128 *to, const u128 *from, u32 bytes) {
     u32 done = 0;
     for (; done + DEPTH * step <= count; done += DEPTH * step) {
         u128 words[DEPTH];
-        for (u32 i = 0; i < DEPTH; i++) words[i] = load_fresh_u128(from + done + THREAD + i * step);
+        for (u32 i = 0; i < DEPTH; i++) words[i] = load_payload_u128(from + done + THREAD + i * step);
         for (u32 i = 0; i < DEPTH; i++) to[done + THREAD + i * step] = words[i];
     }
     return done * sizeof(u128);
@@ -91,13 +89,13 @@ DEVICE_FN void copy_span(u64 to_address, u64 from_address, u32 bytes) {
     const u32 head = to_boundary < bytes ? to_boundary : bytes;
     const u32 body = (bytes - head) & ~(width - 1);
     const u32 deep = width == 16 ? copy_deep_rounds((u128 *)(to + head), (const u128 *)(from + head), body) : 0;
-    if (width == 16) COPY_WORDS(u128, load_fresh_u128, to + head + deep, from + head + deep, body - deep);
-    else if (width == 8) COPY_WORDS(u64, load_fresh_u64, to + head, from + head, body);
-    else if (width == 4) COPY_WORDS(u32, load_fresh_u32, to + head, from + head, body);
-    else COPY_WORDS(u8, load_fresh_u8, to, from, body);
+    if (width == 16) COPY_WORDS(u128, load_payload_u128, to + head + deep, from + head + deep, body - deep);
+    else if (width == 8) COPY_WORDS(u64, LOAD_PAYLOAD, to + head, from + head, body);
+    else if (width == 4) COPY_WORDS(u32, LOAD_PAYLOAD, to + head, from + head, body);
+    else COPY_WORDS(u8, LOAD_PAYLOAD, to, from, body);
     for (u32 i = THREAD; i < bytes - body; i += THREADS) {
         const u32 at = i < head ? i : i + body;
-        to[at] = load_fresh_u8(from + at);
+        to[at] = LOAD_PAYLOAD(from + at);
     }
 }
 

@@ -58,6 +58,16 @@ DEVICE_FN u128 load_fresh_u128(const u128 *from) {
     u128 value = {((const volatile u64 *)from)[0], ((const volatile u64 *)from)[1]};
     return value;
 }
+
+/* For the data of a message, after FORGET_PEER_DATA. The compiler would wait for each volatile load before the next. */
+#define LOAD_PAYLOAD(from) __builtin_nontemporal_load(from)
+
+DEVICE_FN u128 load_payload_u128(const u128 *from) {
+    typedef u64 pair __attribute__((ext_vector_type(2)));
+    const pair loaded = __builtin_nontemporal_load((const pair *)from);
+    u128 value = {loaded.x, loaded.y};
+    return value;
+}
 #else
 DEVICE_FN u64 global_timer(void) {
     u64 now;
@@ -75,4 +85,8 @@ DEVICE_FN u128 load_fresh_u128(const u128 *from) {
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(from));
     return value;
 }
+
+template <typename Word> DEVICE_FN Word load_fresh(const Word *from) { return *(const volatile Word *)from; }
+#define LOAD_PAYLOAD load_fresh
+#define load_payload_u128 load_fresh_u128
 #endif

@@ -126,6 +126,7 @@ impl Hardware {
             large_bar: false,
             flush_register: None,
             // NVIDIA's OpenCL does not run under MPS.
+            caches_peer_memory: false,
             time_sliced: self.offers(NVIDIA_QUERIES),
         }
     }

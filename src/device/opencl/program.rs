@@ -5,7 +5,7 @@ use super::library::{Api, call, create, list, text};
 use super::queue::CommandQueue;
 use super::ranges::Range;
 use super::site::Site;
-use crate::device::kernels::Source;
+
 use crate::device::{Error, Grid, Result};
 use opencl_sys::*;
 use parking_lot::Mutex;
@@ -13,8 +13,8 @@ use std::ffi::CStr;
 
 type SuggestSize = unsafe extern "C" fn(usize, usize, u32, usize, &usize, &mut usize) -> i32;
 
-pub fn build(site: &Site, source: &Source) -> Result<usize> {
-    let (api, device, code) = (site.api, site.hardware.id, source.opencl_text());
+pub fn build(site: &Site, code: &[u8]) -> Result<usize> {
+    let (api, device) = (site.api, site.hardware.id);
     let program = create!(api, clCreateProgramWithSource(site.context, 1, &code.as_ptr(), &code.len()))?;
     site.programs.lock().push(program);
     // For all devices of the context, or PoCL refuses `clSetKernelExecInfo`.
@@ -24,8 +24,7 @@ pub fn build(site: &Site, source: &Source) -> Result<usize> {
             (api.clGetProgramBuildInfo)(program, device, CL_PROGRAM_BUILD_LOG, room, place, size)
         });
         Error::Unavailable(format!(
-            "{}.cu does not build: {error}. {}",
-            source.name,
+            "a kernel does not build: {error}. {}",
             text(&log.unwrap_or_default()).replace('\n', " ")
         ))
     })?;

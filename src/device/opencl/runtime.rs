@@ -19,10 +19,6 @@ thread_local! {
     static SELECTED: Cell<Option<&'static Site>> = const { Cell::new(None) };
 }
 
-fn lacks<Value>(what: &str) -> Result<Value> {
-    refuse(format!("OpenCL has no way to {what}"))
-}
-
 impl OpenCl {
     fn current(&self) -> Result<&'static Site> {
         let site = SELECTED.get().or_else(|| self.sites.read().first().copied());
@@ -281,8 +277,12 @@ impl Runtime for OpenCl {
         lacks("share memory between processes")
     }
 
-    fn load_module(&self, source: &Source) -> Result<Module> {
-        program::build(self.current()?, source).map(Module)
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        Ok(source.opencl_text().into())
+    }
+
+    fn load_module(&self, image: Vec<u8>) -> Result<Module> {
+        program::build(self.current()?, &image).map(Module)
     }
 
     fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function> {

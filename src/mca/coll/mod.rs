@@ -1,15 +1,19 @@
 //! The coll component. Its module sits above the stock ones on every communicator.
 
+mod movement;
 mod site;
-mod tasks;
+pub mod tasks;
 mod typed;
 
 use super::{component, guard, guard_or_abort};
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, ERROR, Object, SUCCESS};
+use crate::ompi::coll::preference::{self, Original};
 use crate::ompi::coll::{Call, CollComponent, Form, Handler, Stock, framework_version, module_class, mpi};
 use crate::ompi::object::Subclass;
 use crate::{ompi, settings, warn};
+use parking_lot::Mutex;
 use site::Site;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -19,6 +23,9 @@ use std::sync::OnceLock;
 pub static mut COMPONENT: CollComponent = CollComponent::new(register, init, query, close);
 
 static MODULE: Subclass<OnceLock<Site>> = Subclass::new(c"ferry_coll_module_t");
+
+/// Of the communicators whose collectives are about to be selected.
+static PREFERENCES: Mutex<BTreeMap<usize, Original>> = Mutex::new(BTreeMap::new());
 
 extern "C" fn register() -> c_int {
     if guard(None, ompi::get).is_none() {
@@ -30,8 +37,24 @@ extern "C" fn register() -> c_int {
 }
 
 extern "C" fn init(_has_progress_threads: bool, _has_threads: bool) -> c_int {
-    guard((), super::pml::note_selection);
-    if component::is_selected() && settings::COLL_PRIORITY.is_on() { SUCCESS } else { ERR_NOT_AVAILABLE }
+    if component::is_selected() {
+        guard((), component::note_transports);
+
+        // SAFETY: this is inside MPI_Init, after the PML has been selected and before it meets a communicator.
+        guard((), || unsafe { super::pml::watch_communicators() });
+    }
+    if is_on() { SUCCESS } else { ERR_NOT_AVAILABLE }
+}
+
+fn is_on() -> bool {
+    component::is_selected() && settings::COLL_PRIORITY.is_on()
+}
+
+/// # Safety
+/// As for `prefer_ferry`.
+pub unsafe fn before_selection(comm: usize) {
+    // SAFETY: the caller's promise.
+    PREFERENCES.lock().extend(is_on().then(|| Some((comm, unsafe { preference::prefer_ferry(comm) }?))).flatten());
 }
 
 extern "C" fn close() -> c_int {
@@ -39,9 +62,13 @@ extern "C" fn close() -> c_int {
     SUCCESS
 }
 
-extern "C" fn query(_comm: usize, priority: &mut c_int) -> *mut Object {
+extern "C" fn query(comm: usize, priority: &mut c_int) -> *mut Object {
     *priority = settings::COLL_PRIORITY.get() as c_int;
     let create = || {
+        if let Some(original) = PREFERENCES.lock().remove(&comm) {
+            // SAFETY: Open MPI asks each component once, when it has read the key.
+            unsafe { preference::restore(comm, original) };
+        }
         let Some(class) = module_class() else {
             warn!(
                 "reductions on device buffers will not work: this build's collectives are unknown. Use a release of Open MPI."

@@ -1,15 +1,20 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
+use super::movement;
 use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
-use super::typed;
 use crate::collective::folded::Folder;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
-use crate::collective::{Card, Elements, Lane, Shape, direct, wait_for};
+use crate::collective::{Card, Lane, Shape, direct, follow, wait_for};
+use crate::datatype::Elements;
 use crate::device::KnownHost;
+use crate::mca::messages;
 use crate::ompi::abi::SUCCESS;
-use crate::ompi::coll::{Call, Form, Group, Kind, Outcome, OwnCounts, Retained, Stock, StockRequest, checked};
+use crate::ompi::coll::{
+    Call, Form, Group, Kind, Outcome, OwnCounts, PROC_NULL, Retained, Stock, StockRequest, checked,
+};
 use crate::ompi::osc::Comm;
+use crate::transport::{EarlierWork, has_shared_large};
 use crate::{device, settings};
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
@@ -44,12 +49,14 @@ unsafe impl Sync for Deferred {}
 
 impl Operation for Deferred {
     async fn run(&self) -> Outcome {
+        let earlier = self.shape.earlier_work();
         if let Some(lane) = &self.lane
-            && let Some(outcome) = direct::run(lane, &self.shape, self.is_host).await
+            && let Some(outcome) = direct::run(lane, &self.shape, self.is_host, &earlier).await
         {
             return outcome;
         }
-        wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await
+        let followed = follow(&earlier).await;
+        wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await.and(followed)
     }
 }
 
@@ -66,7 +73,13 @@ impl Site {
         let ((call, form), mut known) = (arguments(), KnownHost::default());
         let has_passed = match device::has_no_runtime() {
             true => self.pass_without_runtime(&call, form),
-            false => self.pass_plain_data(&call, form, &mut known),
+            false => {
+                let is_barrier = call.kind == Kind::Barrier;
+                if device::has_met_a_buffer() && matches!(form, Form::Blocking) && (is_barrier || has_shared_large()) {
+                    messages::release_freed(is_barrier);
+                }
+                is_barrier || self.pass_host_broadcast(&call, form, &mut known)
+            }
         };
         // SAFETY: the caller's promise.
         unsafe { if has_passed { self.stock.call(&call, form) } else { self.route(arguments) } }
@@ -91,7 +104,7 @@ impl Site {
                 outcome = self.serve(call, *group, form, &mut known);
             }
             if outcome.is_none() && !call.kind.reduces() {
-                outcome = typed::serve(&self.stock, call, *group, form);
+                outcome = movement::serve(&self.stock, call, *group, form, &mut known);
             }
             match outcome {
                 Some(outcome) => outcome.err().unwrap_or(SUCCESS),
@@ -100,23 +113,14 @@ impl Site {
         }
     }
 
-    /// Does what `route` would for the calls that are as short as one message, and so would feel its cost.
+    /// Does what `route` would for a call that is as short as one message, and so would feel its cost.
     #[inline(always)]
-    fn pass_plain_data(&self, call: &Call, form: Form, known: &mut KnownHost) -> bool {
+    fn pass_host_broadcast(&self, call: &Call, form: Form, known: &mut KnownHost) -> bool {
         let buffer = Elements { address: call.receive, count: call.count, datatype: call.datatype };
-        match (call.kind, form) {
-            (Kind::Bcast, Form::Blocking) => {
-                let Some(lane) = self.blocking_lane.get() else { return false };
-                buffer.is_contiguous() && buffer.bytes() > 0 && buffer.is_on_host(known) && lane.try_pass()
-            }
-            (kind, _) if kind.has_direct_route() || kind == Kind::Alltoallw => false,
-            // Within one group, at least one of the two types is significant, and so valid.
-            _ => {
-                call.send_type == call.datatype
-                    && self.group.get().is_some_and(|group| !group.is_inter)
-                    && buffer.is_contiguous()
-            }
-        }
+        let (Kind::Bcast, Form::Blocking, Some(lane)) = (call.kind, form, self.blocking_lane.get()) else {
+            return false;
+        };
+        buffer.is_contiguous() && buffer.bytes() > 0 && buffer.is_on_host(known) && lane.try_pass()
     }
 
     /// Does for the usual call what `route` would, without working out its shape.
@@ -147,9 +151,8 @@ impl Site {
     unsafe fn serve(&'static self, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
         let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
         let has_lane = direct::serves(&group);
-        // A single rank only copies, which the stock modules do in any memory.
-        let only_copies = !kind.reduces() || (group.size == 1 && !group.is_inter && !is_local);
-        if only_copies && !has_lane {
+        let only_copies = !kind.reduces();
+        if (only_copies && !has_lane) || (kind == Kind::Reduce && call.root == PROC_NULL) {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -161,6 +164,10 @@ impl Site {
         let is_blocking = matches!(form, Form::Blocking);
         if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
             return self.run_by_node(&shape, is_host);
+        }
+        let is_alone = group.size == 1 && !group.is_inter && !is_local;
+        if is_alone && (is_host || self.can_copy_alone(&shape, form)) {
+            return None;
         }
         let needs_no_vote = is_host && (only_copies || is_local || shape.is_one_piece());
         let lane = match form {
@@ -180,6 +187,16 @@ impl Site {
         } else {
             Some(self.defer(&shape, form, is_host, lane.cloned()))
         }
+    }
+
+    /// A single rank only copies, which most stock modules do in any memory.
+    #[inline(never)]
+    fn can_copy_alone(&self, shape: &Shape, form: Form) -> bool {
+        let is_persistent = matches!(form, Form::Persistent { .. });
+        self.stock.takes_device_memory(shape.call.kind, form)
+            && shape.input.is_none_or(|input| input.is_contiguous())
+            && !(is_persistent && EarlierWork::is_awaited())
+            && block_on(follow(&shape.earlier_work())).is_ok()
     }
 
     /// The communicators of the nodes are made only once some rank has device buffers.
@@ -203,15 +220,21 @@ impl Site {
 
     #[inline(never)]
     fn run_blocking(&self, shape: &Shape, is_host: bool, lane: Option<&Arc<Lane>>) -> Option<Outcome> {
+        let earlier = if is_host { EarlierWork::default() } else { shape.earlier_work() };
         let direct = match lane {
             Some(lane) => match Folder::new(shape, is_host) {
                 Some(folder) => block_on(folder.run(lane, &self.stock)),
-                None => block_on(direct::run(lane, shape, is_host)),
+                None => block_on(direct::run(lane, shape, is_host, &earlier)),
             },
-            None if shape.call.kind == Kind::ReduceLocal => block_on(direct::reduce_local(shape)),
+            None if shape.call.kind == Kind::ReduceLocal && block_on(follow(&earlier)).is_ok() => {
+                block_on(direct::reduce_local(shape))
+            }
             None => None,
         };
-        let stage = || block_on(Staged::new(&self.stock, typed::copy, shape, is_host, true)?.run());
+        let stage = || {
+            let followed = block_on(follow(&earlier));
+            block_on(Staged::new(&self.stock, shape, is_host, true)?.run()).and(followed)
+        };
         direct.or_else(|| shape.call.kind.reduces().then(stage))
     }
 
@@ -225,7 +248,7 @@ impl Site {
         let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
         let may_start_gpu = lane.is_some() && !is_host && matches!(form, Form::Nonblocking { .. });
         let deferred = Arc::new(Deferred { shape, is_host, lane, staged: OnceLock::new(), _counts, _handles });
-        let prepare = || deferred.staged.get_or_init(|| Staged::new(&self.stock, typed::copy, &shape, is_host, false));
+        let prepare = || deferred.staged.get_or_init(|| Staged::new(&self.stock, &shape, is_host, false));
         if !may_start_gpu {
             prepare().as_ref().map_err(|error| *error)?;
         }

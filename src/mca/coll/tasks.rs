@@ -42,7 +42,7 @@ pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
 }
 
 /// Polls the future before it returns: a few times, since ranks that call together are moments apart.
-fn spawn(future: impl Future<Output = ()> + 'static) {
+pub fn spawn(future: impl Future<Output = ()> + 'static) {
     let mut task = Task(Box::pin(future));
     if (0..POLLS_PER_PROGRESS).all(|_| poll(task.0.as_mut()).is_pending()) {
         let mut tasks = TASKS.lock();

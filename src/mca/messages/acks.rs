@@ -1,9 +1,11 @@
 //! The ACKs that reach this rank, which ferry sees before ob1 does.
 //!
 //! One that answers an offer means that the receiver cannot attach this rank's segment, or has no ferry. The message then
-//! goes as ob1's own fragments, and later ones to that rank are not offered.
+//! goes as ob1's own fragments, and later ones to that rank are not offered. One without a receive means only that its
+//! communicator was revoked.
 
 use super::with_transport;
+use crate::mca::replaced::replaced;
 use crate::mca::{guard_or_abort, network};
 use crate::ompi::abi::ERROR;
 use crate::ompi::btl::*;
@@ -11,10 +13,11 @@ use crate::ompi::ob1::*;
 use crate::ompi::{self, Ompi};
 use crate::transport::Token;
 use std::ffi::c_int;
-use std::sync::OnceLock;
 
-static STOCK_SUBSCRIBE: OnceLock<SubscribeFn> = OnceLock::new();
-static STOCK_ON_ACK: OnceLock<ReceiveCallback> = OnceLock::new();
+replaced! {
+    STOCK_SUBSCRIBE: SubscribeFn;
+    STOCK_ON_ACK: ReceiveCallback;
+}
 
 /// ob1 registers its callback again whenever it meets new processes, so it is swapped on its way into the table.
 ///
@@ -23,14 +26,12 @@ static STOCK_ON_ACK: OnceLock<ReceiveCallback> = OnceLock::new();
 pub unsafe fn watch(ompi: &Ompi) {
     // SAFETY: the caller's promise means that nothing else uses the module.
     let entry = unsafe { &mut (*ompi.bml).subscribe };
-    STOCK_SUBSCRIBE.get_or_init(|| *entry);
-    *entry = subscribe;
+    STOCK_SUBSCRIBE.replace(entry, subscribe);
 }
 
 unsafe extern "C" fn subscribe(tag: u8, mut callback: Option<ReceiveCallback>, callback_data: usize) -> c_int {
-    if let Some(stock) = callback.filter(|_| tag == TAG_ACK) {
-        STOCK_ON_ACK.get_or_init(|| stock);
-        callback = Some(on_ack);
+    if let Some(entry) = callback.as_mut().filter(|_| tag == TAG_ACK) {
+        STOCK_ON_ACK.replace(entry, on_ack);
     }
     // SAFETY: the entry's own arguments, or a callback that stands in for the given one.
     STOCK_SUBSCRIBE.get().map_or(ERROR, |stock| unsafe { stock(tag, callback, callback_data) })
@@ -56,7 +57,7 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
 /// # Safety
 /// The ACK answers the offer with this token.
 unsafe fn fall_back(token: Token, ack: &AckHeader) -> Option<HeldSend> {
-    let (send, is_lost) = with_transport(|transport| transport.withdraw(token))??;
+    let (send, is_lost) = with_transport(|transport| transport.withdraw(token, !ack.receive_request.is_null()))??;
     if is_lost && !ack.receive_request.is_null() {
         // The cause has been printed, and the receiver has no way to hear of an error.
         std::process::abort();

@@ -1,12 +1,13 @@
 //! The coll framework: calls as plain values, the modules beneath ferry's, and requests.
 
-mod comm;
+pub mod comm;
+pub mod preference;
 pub mod request;
 mod signatures;
 pub mod table;
 
-pub use comm::{Group, Retained};
-pub use request::{OwnRequest, Start, StockRequest};
+pub use comm::{Group, Retained, degrees};
+pub use request::{OwnRequest, Start, Status, StockRequest};
 pub use signatures::{Counts, Handler, OwnCounts};
 pub use table::{CollComponent, Stock, framework_version, module_class};
 
@@ -53,6 +54,12 @@ pub enum Kind {
     Gatherv,
     Scatter,
     Scatterv,
+    Barrier,
+    NeighborAllgather,
+    NeighborAllgatherv,
+    NeighborAlltoall,
+    NeighborAlltoallv,
+    NeighborAlltoallw,
 }
 
 impl Kind {
@@ -64,6 +71,11 @@ impl Kind {
     #[inline]
     pub fn has_direct_route(self) -> bool {
         self <= Kind::Alltoall
+    }
+
+    #[inline]
+    pub fn is_among_neighbors(self) -> bool {
+        self >= Kind::NeighborAllgather
     }
 
     pub fn scatters(self) -> bool {

@@ -1,6 +1,6 @@
 //! `ompi_request_t`: the stock modules' requests, and ferry's own.
 
-use super::{Call, Form, Group, Kind, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
+use super::{Call, Form, Kind, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
 use crate::ompi::Release;
 use crate::ompi::abi::{Object, SUCCESS};
 use crate::ompi::object::{self, Subclass};
@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{self, Acquire};
 
+pub const TYPE_FILE: c_int = 1;
 pub const TYPE_COLLECTIVE: c_int = 4;
 pub const STATE_INVALID: c_int = 0;
 pub const STATE_INACTIVE: c_int = 1;
@@ -34,15 +35,17 @@ pub struct Request {
     pub free: unsafe extern "C" fn(&mut *mut Request) -> c_int,
     pub cancel: extern "C" fn(*mut Request, c_int) -> c_int,
     callback: [usize; 2],
+    /// Or the file of a file's request.
     pub comm: usize,
 }
 
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Status {
     source_and_tag: [c_int; 2],
     pub error: c_int,
     is_cancelled: c_int,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 const _: () = assert!(size_of::<Request>() == 160 && offset_of!(Request, complete) == 88);
@@ -73,6 +76,24 @@ impl StockRequest {
         // SAFETY: the caller's promise.
         checked(unsafe { stock.call(call, Form::Persistent { info, request: &raw mut handle }) })?;
         Ok(StockRequest(handle as *mut Request))
+    }
+
+    /// # Safety
+    /// The handle is a live request that nothing else will use.
+    pub unsafe fn adopt(handle: usize) -> StockRequest {
+        StockRequest(handle as *mut Request)
+    }
+
+    /// `None` while it is active.
+    pub fn status(&self) -> Option<Status> {
+        // SAFETY: the request is live, and its module leaves it alone once it is complete. A generalized request, as
+        // ROMIO's are, fills its status only when it is asked.
+        unsafe {
+            ((*self.0).complete.load(Acquire) == COMPLETED).then(|| {
+                (mpi().request_status)(self.0 as usize, &mut 0, &mut Status::default());
+                (*self.0).status
+            })
+        }
     }
 
     /// For a prepared request that is not active.
@@ -140,8 +161,8 @@ pub struct OwnRequest(*mut Request);
 
 impl OwnRequest {
     /// `complete` reads a flag of generalized requests in 6.0, where MPI_Ialltoallw keeps the second byte of a group's size.
-    pub fn suits(kind: Kind, group: Group) -> bool {
-        kind != Kind::Alltoallw || group.size < 256 || Release::current() == Release::V5
+    pub fn suits(kind: Kind, peers: usize) -> bool {
+        !matches!(kind, Kind::Alltoallw | Kind::NeighborAlltoallw) || peers < 256 || Release::current() == Release::V5
     }
 
     /// Gives the caller of a non-blocking or persistent form its request, and starts the former.
@@ -153,18 +174,46 @@ impl OwnRequest {
             unreachable!("a blocking call has no request")
         };
         let is_persistent = matches!(form, Form::Persistent { .. });
-        // SAFETY: the parent class starts with a request, and the caller has a place for the handle.
+        // SAFETY: the caller has a place for the handle.
         unsafe {
-            let created = CLASS.create(mpi(), mpi().coll_request_class, on_start).ok_or(MPI_ERR_NO_MEM)?;
-            let mut request = created.cast::<Request>();
-            ((*request).kind, (*request).state) = (TYPE_COLLECTIVE, STATE_INACTIVE);
-            ((*request).is_persistent, (*request).comm) = (is_persistent, comm);
+            let mut request = Self::inactive(TYPE_COLLECTIVE, comm, on_start, handle)?;
+            (*request).is_persistent = is_persistent;
+            if is_persistent { Ok(()) } else { checked(start(1, &raw mut request)) }
+        }
+    }
+
+    /// Gives the caller of a non-blocking read or write a request that is under way.
+    ///
+    /// # Safety
+    /// The file and the place for the handle are the current call's.
+    pub unsafe fn for_file(file: usize, handle: *mut usize) -> Outcome<OwnRequest> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut request = Self::inactive(TYPE_FILE, file, Box::new(|_| SUCCESS), handle)?;
+            checked(start(1, &raw mut request)).map(|()| OwnRequest(request))
+        }
+    }
+
+    /// # Safety
+    /// `handle` can be written.
+    unsafe fn inactive(kind: c_int, owner: usize, on_start: Start, handle: *mut usize) -> Outcome<*mut Request> {
+        // SAFETY: the caller's promise, and the parent class starts with a request.
+        unsafe {
+            let request =
+                CLASS.create(mpi(), mpi().coll_request_class, on_start).ok_or(MPI_ERR_NO_MEM)?.cast::<Request>();
+            ((*request).kind, (*request).state, (*request).comm) = (kind, STATE_INACTIVE, owner);
             (*request).start = Some(start);
             (&raw mut (*request).free).write(free);
             (&raw mut (*request).cancel).write(cancel);
             *handle = request as usize;
-            if is_persistent { Ok(()) } else { checked(start(1, &raw mut request)) }
+            Ok(request)
         }
+    }
+
+    pub fn complete_as(self, status: &Status, outcome: Outcome) {
+        // SAFETY: `start` took a reference, and nobody reads the status before the completion.
+        unsafe { (*self.0).status = *status };
+        self.complete(outcome);
     }
 
     pub fn complete(self, outcome: Outcome) {
@@ -194,7 +243,7 @@ unsafe extern "C" fn free(handle: &mut *mut Request) -> c_int {
     let request = *handle;
     // SAFETY: the handle holds a reference to one of ferry's requests.
     unsafe {
-        if (*request).complete.load(Acquire) != COMPLETED {
+        if (*request).kind == TYPE_COLLECTIVE && (*request).complete.load(Acquire) != COMPLETED {
             return MPI_ERR_REQUEST;
         }
         (*request).state = STATE_INVALID;
@@ -208,7 +257,8 @@ unsafe extern "C" fn free(handle: &mut *mut Request) -> c_int {
     SUCCESS
 }
 
-/// A collective cannot be cancelled.
-extern "C" fn cancel(_: *mut Request, _: c_int) -> c_int {
-    MPI_ERR_REQUEST
+/// A collective must not be cancelled. For a file's request the attempt is allowed, and has no effect.
+extern "C" fn cancel(request: *mut Request, _: c_int) -> c_int {
+    // SAFETY: Open MPI passes a live request.
+    if unsafe { (*request).kind } == TYPE_FILE { SUCCESS } else { MPI_ERR_REQUEST }
 }

@@ -50,6 +50,15 @@ impl Counts {
         }
     }
 
+    /// For the places of MPI_Neighbor_alltoallw, which are words in 5.0 too.
+    ///
+    /// # Safety
+    /// As for `of`.
+    pub unsafe fn address_of(self, rank: usize) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { if Counts::of_words() { self.of(rank) } else { *(self.0 as *const usize).add(rank) } }
+    }
+
     /// # Safety
     /// The array is null, or live with that many ranks.
     pub unsafe fn duplicate(self, ranks: usize) -> OwnCounts {
@@ -189,6 +198,20 @@ signatures! {
     Scatterv(
         send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
         receive: usize, count: Count, datatype: Handle, root: c_int
+    );
+    Barrier();
+    NeighborAllgather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    NeighborAllgatherv(
+        send: usize, send_count: Count, send_type: Handle, receive: usize, counts: Counts, places: Counts, datatype: Handle
+    );
+    NeighborAlltoall(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    NeighborAlltoallv(
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
+        receive: usize, counts: Counts, places: Counts, datatype: Handle
+    );
+    NeighborAlltoallw(
+        send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
+        receive: usize, counts: Counts, places: Counts, datatypes: usize
     );
 }
 

@@ -3,12 +3,12 @@
 use super::signatures::{self, Handler};
 use super::{Call, Form, Kind, Outcome, Retained, checked, mpi};
 use crate::ompi::Release;
-use crate::ompi::abi::{Class, Component, ComponentData, ERROR, Object};
+use crate::ompi::abi::{Class, Component, ComponentData, ERROR, List, ListItem, Object};
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 
 /// Each kind, in order, and its place among the blocking functions. The other two forms follow in the same order.
-pub const PLACES: [(Kind, usize); 17] = [
+pub const PLACES: [(Kind, usize); 23] = [
     (Kind::Allreduce, 2),
     (Kind::Reduce, 11),
     (Kind::ReduceScatter, 12),
@@ -26,8 +26,21 @@ pub const PLACES: [(Kind, usize); 17] = [
     (Kind::Gatherv, 10),
     (Kind::Scatter, 15),
     (Kind::Scatterv, 16),
+    (Kind::Barrier, 6),
+    (Kind::NeighborAllgather, 51),
+    (Kind::NeighborAllgatherv, 52),
+    (Kind::NeighborAlltoall, 53),
+    (Kind::NeighborAlltoallv, 54),
+    (Kind::NeighborAlltoallw, 55),
 ];
-pub const FUNCTIONS_PER_FORM: usize = 17;
+
+/// From the place of one form of a kind to that of the next.
+pub fn functions_per_form(kind: Kind) -> usize {
+    if kind.is_among_neighbors() { 5 } else { 17 }
+}
+
+/// The words of a communicator's table among which its list of modules is. Releases and build options move it.
+pub const MODULE_LIST_WORDS: std::ops::RangeInclusive<usize> = 134..=139;
 pub const REDUCE_LOCAL_IN_MODULE: usize = 69;
 /// 5.0.10 added a function at the end.
 pub const MODULE_SIZES: [usize; 2] = [592, 600];
@@ -137,9 +150,39 @@ unsafe fn entry_beneath_staging(table: *const Entry, index: usize) -> Entry {
     }
 }
 
+/// Open MPI's modules that move data only through the PML and the datatype engine.
+const PML_MODULES: [&CStr; 4] =
+    [c"mca_coll_tuned_module_t", c"mca_coll_basic_module_t", c"mca_coll_self_module_t", LIBNBC];
+const LIBNBC: &CStr = c"ompi_coll_libnbc_module_t";
+/// It does too, and through the collectives of other communicators, but it may leave a call to any module beneath it.
+const HAN: &CStr = c"mca_coll_han_module_t";
+
+/// An item of a communicator's list of modules.
+#[repr(C)]
+pub struct Enabled {
+    item: ListItem,
+    priority: c_int,
+    pub module: *mut Object,
+}
+
+/// # Safety
+/// The table is that of a communicator whose modules are being enabled.
+unsafe fn are_all_known(table: *const Entry) -> bool {
+    let others = [HAN, c"mca_coll_cuda_module_t", c"mca_coll_accelerator_module_t", c"mca_coll_ftagree_module_t"];
+    // SAFETY: the words up to the list's are null or point to functions and objects. Each item of the list is an `Enabled`.
+    unsafe {
+        let mut words = MODULE_LIST_WORDS.filter_map(|word| (*table.cast::<*const List>().add(word)).as_ref());
+        let Some(list) = words.find(|list| list.object.class == mpi().list_class) else { return false };
+        let mut classes = list.items::<Enabled>().map(|enabled| CStr::from_ptr((*(*enabled.module).class).name));
+        classes.all(|class| PML_MODULES.contains(&class) || others.contains(&class))
+    }
+}
+
 /// The functions that a communicator would have without ferry.
 pub struct Stock {
     entries: [[Entry; 3]; PLACES.len()],
+    /// Whether every module of the communicator is one that `takes_device_memory`.
+    are_all_known: bool,
     _modules: Vec<Retained>,
 }
 
@@ -153,7 +196,7 @@ impl Stock {
         unsafe { (&raw mut (*module.cast::<Module>()).enable).write(enable) };
     }
 
-    /// Puts `H` in front of every kind, but for the broadcasts that do not block.
+    /// Puts `H` in front of every kind, but for the barriers that do not block.
     ///
     /// # Safety
     /// These are the arguments of `enable`.
@@ -164,7 +207,7 @@ impl Stock {
         let mut modules = Vec::new();
         for (kind, place) in PLACES {
             for (form, own) in signatures::entries::<H>(kind).into_iter().enumerate().filter(|(_, own)| *own != 0) {
-                let index = place + form * FUNCTIONS_PER_FORM;
+                let index = place + form * functions_per_form(kind);
                 // SAFETY: both tables have that function, and an entry with a function has a module.
                 unsafe {
                     let entry = entry_beneath_staging(table, index);
@@ -175,7 +218,7 @@ impl Stock {
                     modules.push(Retained::new(entry.module as usize));
                     let in_module = if kind == Kind::ReduceLocal { REDUCE_LOCAL_IN_MODULE } else { index };
                     match Release::current() {
-                        _ if kind == Kind::Bcast && form > 0 => {}
+                        _ if kind == Kind::Barrier && form > 0 => {}
                         // 5.0 copies a module's functions to the table, where 6.0 leaves that to the module.
                         Release::V5 => (*module.cast::<Module>()).functions[in_module] = own,
                         Release::V6 => *table.add(index) = Entry { function: own, module },
@@ -183,7 +226,8 @@ impl Stock {
                 }
             }
         }
-        Some(Stock { entries, _modules: modules })
+        // SAFETY: as above.
+        Some(Stock { entries, are_all_known: unsafe { are_all_known(table) }, _modules: modules })
     }
 
     /// Whether a rank may use the non-blocking form while another uses the persistent one.
@@ -200,33 +244,37 @@ impl Stock {
         [c"mca_coll_tuned_module_t", c"mca_coll_basic_module_t"].contains(&class)
     }
 
-    /// Whether the module is one of Open MPI's own, which touch a buffer only through the PML and the datatype engine.
-    pub fn uses_the_pml(&self, kind: Kind, is_blocking: bool) -> bool {
+    fn class_of(&self, kind: Kind, form: Form) -> &CStr {
         // SAFETY: the modules are retained.
-        let [blocking, nonblocking, _] = self.entries[kind as usize].map(|entry| unsafe { entry.class_name() });
-        let own = [
-            c"mca_coll_tuned_module_t",
-            c"mca_coll_basic_module_t",
-            c"mca_coll_han_module_t",
-            c"mca_coll_self_module_t",
-        ];
-        if is_blocking {
-            own.contains(&blocking)
-        } else {
-            nonblocking == c"ompi_coll_libnbc_module_t" && self.mixes_forms(kind)
+        unsafe { self.entry(kind, form).class_name() }
+    }
+
+    #[inline(always)]
+    fn entry(&self, kind: Kind, form: Form) -> &Entry {
+        let [blocking, nonblocking, persistent] = &self.entries[kind as usize];
+        match form {
+            Form::Blocking => blocking,
+            Form::Nonblocking { .. } => nonblocking,
+            Form::Persistent { .. } => persistent,
         }
+    }
+
+    /// Whether a collective that only moves data can be given device addresses. Other modules may read them with the CPU.
+    pub fn takes_device_memory(&self, kind: Kind, form: Form) -> bool {
+        let class = self.class_of(kind, form);
+        PML_MODULES.contains(&class) || class == c"mca_coll_inter_module_t" || (class == HAN && self.are_all_known)
+    }
+
+    /// Whether the persistent form can stand in for the non-blocking one, and start later than on other ranks.
+    pub fn can_start_late(&self, kind: Kind, form: Form) -> bool {
+        self.class_of(kind, form) == LIBNBC && self.mixes_forms(kind)
     }
 
     /// # Safety
     /// The call is valid, on this table's communicator.
     #[inline(always)]
     pub unsafe fn call(&self, call: &Call, form: Form) -> c_int {
-        let [blocking, nonblocking, persistent] = &self.entries[call.kind as usize];
-        let entry = match form {
-            Form::Blocking => blocking,
-            Form::Nonblocking { .. } => nonblocking,
-            Form::Persistent { .. } => persistent,
-        };
+        let entry = self.entry(call.kind, form);
         // SAFETY: the caller's promise.
         unsafe { signatures::invoke(entry.function, entry.module, call, form) }
     }

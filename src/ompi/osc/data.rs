@@ -179,9 +179,10 @@ impl Data {
         start as i128 + to_last.min(0)..end as i128 + to_last.max(0)
     }
 
-    /// Some of the bytes of contiguous data, as whole elements.
+    /// Some of the bytes of contiguous data, as whole elements. `None` also where a derived type has taken the padding
+    /// out of them, as from MPI_DOUBLE_INT.
     pub fn piece(&self, bytes: Range<usize>) -> Option<Data> {
-        let datatype = self.datatype.element();
+        let datatype = Some(self.datatype.element()).filter(|element| element.extent() as usize == element.size())?;
         let count = (bytes.end.min(self.bytes()) - bytes.start) / datatype.size();
         Some(Data { address: self.contiguous_start()? + bytes.start, count, datatype })
     }

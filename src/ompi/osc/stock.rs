@@ -134,14 +134,17 @@ fn name(component: &OscComponent) -> &CStr {
     CStr::from_bytes_until_nul(&component.base.name).unwrap_or_default()
 }
 
+#[repr(C)]
+struct Listed {
+    item: ListItem,
+    component: &'static OscComponent,
+}
+
 /// Without osc/monitoring, which would select ferry in turn.
 fn stock_components() -> impl Iterator<Item = &'static OscComponent> {
     // SAFETY: the list does not change while windows can be made, and a component follows each item.
-    let components = unsafe {
-        let List { sentinel, length, .. } = &*mpi().osc_framework.add(COMPONENTS_OFFSET).cast::<List>();
-        let items = std::iter::successors(Some(sentinel.next), |item: &*const ListItem| Some((**item).next));
-        items.take(*length).map(|item| *item.add(1).cast::<&OscComponent>())
-    };
+    let items = unsafe { (*mpi().osc_framework.add(COMPONENTS_OFFSET).cast::<List>()).items::<Listed>() };
+    let components = items.map(|listed| listed.component);
     components.filter(|component| ![c"ferry", c"monitoring"].contains(&name(component)))
 }
 

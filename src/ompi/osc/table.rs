@@ -61,7 +61,7 @@ pub struct Table {
     pub fence: entry!(c_int, Win),
     pub start: usize,
     pub complete: entry!(Win),
-    pub post: usize,
+    pub post: entry!(usize, c_int, Win),
     pub wait: entry!(Win),
     pub test: entry!(Win, *mut c_int),
     pub lock: usize,

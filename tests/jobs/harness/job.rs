@@ -42,6 +42,8 @@ impl Job {
         };
         job.env("FERRY_TEST_RUNTIME", real_runtime().unwrap_or("hip".into()))
             .env("OMPI_MCA_accelerator_ferry_stats", 1)
+            // So that a slow machine does not change the route of a kernel's first use.
+            .env("OMPI_MCA_accelerator_ferry_idle_wait_us", 1_000_000)
             .env("OMPI_MCA_mpi_yield_when_idle", 1)
             .env("OMPI_MCA_btl_tcp_if_include", "lo")
             .env("OMPI_ALLOW_RUN_AS_ROOT", 1)

@@ -101,7 +101,10 @@ impl Gpu {
             device,
             attachment: (backend == Backend::OpenCl).then(|| Attachment::new(device)).transpose()?,
             stream: runtime.create_stream()?,
-            module: runtime.load_module(&kernels::BENCH).context("cannot load the benchmark's kernels")?,
+            module: runtime
+                .compile(&kernels::BENCH)
+                .and_then(|image| runtime.load_module(image))
+                .context("cannot load the benchmark's kernels")?,
             kernels: RefCell::default(),
             most_blocks: runtime.describe(ordinal)?.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR,
         })

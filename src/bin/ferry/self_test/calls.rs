@@ -17,6 +17,7 @@ calls! {
     scan = "MPI_Scan"(u64, u64, c_int, Handle, Handle, Handle);
     bcast = "MPI_Bcast"(u64, c_int, Handle, c_int, Handle);
     allgather = "MPI_Allgather"(u64, c_int, Handle, u64, c_int, Handle, Handle);
+    gather = "MPI_Gather"(u64, c_int, Handle, u64, c_int, Handle, c_int, Handle);
     alltoall = "MPI_Alltoall"(u64, c_int, Handle, u64, c_int, Handle, Handle);
     wait = "MPI_Wait"(*mut Handle, *mut c_void);
     win_create = "MPI_Win_create"(u64, usize, c_int, Handle, Handle, *mut Handle);
@@ -47,6 +48,8 @@ pub enum Collective {
     /// The target of rank 0 goes to all.
     Bcast,
     Allgather,
+    /// To rank 0.
+    Gather,
     Alltoall,
 }
 
@@ -95,6 +98,7 @@ impl MoreMpi {
                 Collective::Scan => (calls.scan)(from, to, all, *word, *sum, *world),
                 Collective::Bcast => (calls.bcast)(to, all, *word, 0, *world),
                 Collective::Allgather => (calls.allgather)(from, block, *word, to, block, *word, *world),
+                Collective::Gather => (calls.gather)(from, block, *word, to, block, *word, 0, *world),
                 Collective::Alltoall => (calls.alltoall)(from, block, *word, to, block, *word, *world),
             }
         })

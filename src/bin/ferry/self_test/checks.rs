@@ -110,6 +110,7 @@ checks! {
     "staged-reductions": collectives::reductions, THREE, "ipc=0",
         &[Sign::Some("staged_reductions"), Sign::None("direct_collectives")], "on the host";
     "collective-copies": collectives::copies, THREE, "", DIRECT, "Bcast, Allgather and Alltoall";
+    "reduction-and-gather": collectives::reduction_and_gather, TWO, "", &[], "by whichever route the settings give";
     "one-sided": windows::accesses, TWO, "", BY_WINDOW, "Put, Get and Accumulate";
     "peer-messages": messages::all_sizes, Ranks::OnEveryDevice, "", BY_KERNEL, "a ring of all devices";
     "peer-long-messages": messages::long, APART, "", BY_RUNTIME, "between two devices";

@@ -12,12 +12,12 @@ fn outcome(which: Collective, rank: usize, sources: &[Vec<u8>], targets: &[Vec<u
     let block_of_each = |index: usize| sources.iter().map(move |source| &source[index * block..][..block]);
     let whole = sources.iter().map(Vec::as_slice);
     match which {
-        Reduce if rank != 0 => targets[rank].clone(),
+        Reduce | Gather if rank != 0 => targets[rank].clone(),
         Allreduce | Iallreduce | Reduce => sum(whole),
         ReduceScatter => [&sum(block_of_each(rank)), &targets[rank][block..]].concat(),
         Scan => sum(whole.take(rank + 1)),
         Bcast => targets[0].clone(),
-        Allgather => Vec::from_iter(block_of_each(0)).concat(),
+        Allgather | Gather => Vec::from_iter(block_of_each(0)).concat(),
         Alltoall => Vec::from_iter(block_of_each(rank)).concat(),
     }
 }
@@ -46,4 +46,8 @@ pub fn reductions(rank: &Rank) -> Result<()> {
 
 pub fn copies(rank: &Rank) -> Result<()> {
     perform(rank, &[Bcast, Allgather, Alltoall])
+}
+
+pub fn reduction_and_gather(rank: &Rank) -> Result<()> {
+    perform(rank, &[Allreduce, Gather])
 }

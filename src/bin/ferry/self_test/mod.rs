@@ -70,7 +70,9 @@ fn perform(check: &'static Check, setup: &Setup, inventory: &Inventory, machine:
         Ok(ranks) => ranks,
         Err(missing) => return Ok(Finding::skipped(check, missing)),
     };
-    let ferry = Contender::ferry(setup.emulated, &format!("verbose=1 {}", check.settings), inventory)?;
+    // The route is judged too, so a kernel's first use waits for the other ranks' work to leave the GPU.
+    let ferry =
+        Contender::ferry(setup.emulated, &format!("verbose=1 idle_wait_us=1000000 {}", check.settings), inventory)?;
     let start = Instant::now();
     let outcome = setup.start(&ferry, ranks, &["self-test-rank", check.name, setup.backend.name()], || ())?;
     Ok(Finding::of(check, machine, ranks, outcome, start.elapsed()))

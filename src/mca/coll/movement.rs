@@ -1,0 +1,182 @@
+//! Device buffers in the stock collectives that only move data. They follow the default stream, and reach the stock
+//! module in a form that it can take. No other rank can tell.
+
+use super::tasks::{Operation, block_on, give_request};
+use super::typed::Rewritten;
+use crate::collective::{Blocks, follow, report_failure, wait_for};
+use crate::datatype::{Elements, HostCopy};
+use crate::device::{Gpu, KnownHost};
+use crate::explain;
+use crate::ompi::coll::{
+    Call, Form, Group, IN_PLACE, Kind, Outcome, OwnRequest, Retained, Stock, StockRequest, checked,
+};
+use crate::transport::EarlierWork;
+use std::sync::Arc;
+
+/// A buffer that the stock module gets a host copy of.
+struct StagedBuffer {
+    copy: HostCopy,
+    blocks: Vec<Elements>,
+    is_read: bool,
+    is_written: bool,
+}
+
+/// What the stock module is given.
+enum Adapter {
+    Unchanged,
+    Typed(Rewritten),
+    Staged(Call, Vec<StagedBuffer>),
+}
+
+impl Adapter {
+    /// Counts and datatypes stay as they are, since a module may choose its algorithm by them.
+    fn staged(call: &Call, buffers: &[Option<Blocks>; 2]) -> Outcome<Adapter> {
+        let (mut new, mut staged) = (*call, Vec::new());
+        for (side, blocks) in buffers.iter().enumerate() {
+            let Some(blocks) = blocks.filter(|blocks| blocks.samples().any(|block| block.allocation().is_some()))
+            else {
+                continue;
+            };
+            let (copy, is_written) = (HostCopy::new(blocks.iter()).map_err(report_failure)?, side == 1);
+            let address = if is_written || call.kind == Kind::Bcast { &mut new.receive } else { &mut new.send };
+            *address = copy.address_for(*address);
+            // The block of a neighbour that does not exist is left alone.
+            let is_read = !is_written || call.send == IN_PLACE || call.kind.is_among_neighbors();
+            staged.push(StagedBuffer { copy, blocks: blocks.iter().collect(), is_read, is_written });
+        }
+        Ok(Adapter::Staged(new, staged))
+    }
+
+    fn call<'a>(&'a self, original: &'a Call) -> &'a Call {
+        match self {
+            Adapter::Unchanged => original,
+            Adapter::Typed(rewritten) => &rewritten.call,
+            Adapter::Staged(call, _) => call,
+        }
+    }
+
+    /// # Safety
+    /// The call's buffers are valid.
+    unsafe fn copy_staged(&self, is_upload: bool) -> Outcome {
+        let Adapter::Staged(_, buffers) = self else { return Ok(()) };
+        let buffers = buffers.iter().filter(|buffer| if is_upload { buffer.is_written } else { buffer.is_read });
+        let mut blocks = buffers.flat_map(|buffer| buffer.blocks.iter().map(|block| (&buffer.copy, block)));
+        // SAFETY: the caller's promise, and each copy was made for its blocks.
+        blocks
+            .try_for_each(|(copy, block)| unsafe { if is_upload { copy.upload(block) } else { copy.download(block) } })
+            .map_err(report_failure)
+    }
+
+    /// The stock collective runs even after a failure, since the other ranks wait for it.
+    async fn before(&self, gpus: impl Iterator<Item = &'static Gpu>) -> Outcome {
+        follow(&EarlierWork::on(gpus)).await?;
+        match self {
+            Adapter::Typed(rewritten) => rewritten.copy_own_block(),
+            // SAFETY: an adapter lives no longer than its collective.
+            _ => unsafe { self.copy_staged(false) },
+        }
+    }
+
+    fn after(&self) -> Outcome {
+        // SAFETY: as above.
+        unsafe { self.copy_staged(true) }
+    }
+}
+
+struct Deferred {
+    request: StockRequest,
+    /// The outcome of `Adapter::before`, for a request that is under way already.
+    begun: Option<Outcome>,
+    adapter: Adapter,
+    samples: Vec<Elements>,
+    _datatypes: Vec<Retained>,
+}
+
+// SAFETY: one thread at a time runs an operation, and MPI's handles may be used from any.
+unsafe impl Send for Deferred {}
+// SAFETY: as above.
+unsafe impl Sync for Deferred {}
+
+impl Operation for Deferred {
+    async fn run(&self) -> Outcome {
+        let before = match self.begun {
+            Some(outcome) => outcome,
+            None => {
+                let outcome = self.adapter.before(self.samples.iter().filter_map(Elements::gpu)).await;
+                self.request.start().map(|()| outcome)?
+            }
+        };
+        wait_for(|| self.request.outcome()).await.and(before).and_then(|()| self.adapter.after())
+    }
+}
+
+/// `None` leaves the call as it is. `known` must be dropped within the call.
+///
+/// # Safety
+/// The call is valid, on the communicator of `stock` and `group`.
+#[inline(always)]
+pub unsafe fn serve(stock: &Stock, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
+    // SAFETY: the caller's promise.
+    let buffers = unsafe { call.buffers(group) };
+    let is_host = buffers.iter().flatten().all(|blocks| blocks.is_on_host(known));
+    if is_host {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { serve_device(stock, call, group, form, &buffers) }.transpose()
+}
+
+/// # Safety
+/// As for `serve`, with the call's buffers.
+#[inline(never)]
+unsafe fn serve_device(
+    stock: &Stock,
+    call: &Call,
+    group: Group,
+    form: Form,
+    buffers: &[Option<Blocks>; 2],
+) -> Outcome<Option<()>> {
+    let samples = || buffers.iter().flatten().flat_map(Blocks::samples);
+    let gpus = || samples().filter_map(|block| block.gpu());
+    let (is_blocking, is_persistent) = (matches!(form, Form::Blocking), matches!(form, Form::Persistent { .. }));
+    let has_request =
+        OwnRequest::suits(call.kind, buffers.iter().flatten().map(|blocks| blocks.count).max().unwrap_or(0));
+    let can_defer = has_request && (is_persistent || (!is_blocking && stock.can_start_late(call.kind, form)));
+    // Open MPI packs these block by block, and takes them for host memory if the address is MPI_BOTTOM.
+    let is_packed_by_stock = (call.kind == Kind::Alltoallw && call.send == IN_PLACE || group.is_inter && is_blocking)
+        && !samples().all(|block| block.is_contiguous());
+    let adapter = if (is_blocking || has_request) && (is_packed_by_stock || !stock.takes_device_memory(call.kind, form))
+    {
+        static EXPLAINED: std::sync::Once = std::sync::Once::new();
+        EXPLAINED.call_once(|| {
+            explain!("{:?} is staged, since its stock module may touch these buffers with the CPU", call.kind)
+        });
+        Adapter::staged(call, buffers)?
+    } else {
+        // SAFETY: the caller's promise.
+        (is_blocking || can_defer)
+            .then(|| unsafe { Rewritten::new(call, group) })
+            .flatten()
+            .map_or(Adapter::Unchanged, Adapter::Typed)
+    };
+    let is_unchanged = matches!(adapter, Adapter::Unchanged);
+    let may_wait = || is_persistent || gpus().any(|gpu| gpu.is_default_stream_busy() != Some(false));
+    if is_unchanged && !(EarlierWork::is_awaited() && may_wait()) {
+        return Ok(None);
+    }
+    let begun = (!can_defer).then(|| block_on(adapter.before(gpus())));
+    // SAFETY: the caller's promise. The new call names only the caller's buffers and what the adapter holds.
+    unsafe {
+        if let Some(before) = begun.filter(|_| is_blocking || is_unchanged) {
+            return checked(stock.call(adapter.call(call), form)).and(before).and_then(|()| adapter.after()).map(Some);
+        }
+        let request = if can_defer { StockRequest::prepare } else { StockRequest::begin }(stock, adapter.call(call))?;
+        let _datatypes = samples().map(|block| Retained::new(block.datatype.0)).collect();
+        give_request(
+            call.comm,
+            form,
+            Arc::new(Deferred { request, begun, adapter, samples: samples().collect(), _datatypes }),
+        )
+        .map(Some)
+    }
+}

@@ -1,0 +1,115 @@
+//! MPI functions in which Open MPI touches a buffer before it calls any component. The preloaded library defines them.
+//!
+//! Each passes its call on to the next definition. Only if that is Open MPI's own does ferry look at the buffers, so a
+//! profiler sees the application's arguments, and its PMPI call comes back here. So does Fortran's.
+
+mod files;
+mod next;
+mod packing;
+
+use super::coll::tasks::block_on;
+use super::guard;
+use crate::collective::follow;
+use crate::datatype::{Elements, HostCopy};
+use crate::device;
+use crate::ompi::abi::MPI_ERR_OTHER;
+use crate::ompi::coll::Outcome;
+use crate::transport::EarlierWork;
+use files::{Access, Direction::*, Timing::*};
+use next::{Argument, Call, Next};
+use std::ffi::c_int;
+
+macro_rules! define {
+    ($prefix:literal $name:literal $suffix:literal $count:ty, ($($argument:ident $(: $type:ty)?),*) $serve:expr) => {
+        const _: () = {
+            #[allow(dead_code, reason = "a few functions have no count")]
+            type Count = $count;
+            #[unsafe(export_name = concat!($prefix, $name, $suffix))]
+            unsafe extern "C" fn function($($argument: define!(@type $($type)?)),*) -> c_int {
+                static NEXT: Next = Next::new(concat!($prefix, $name, $suffix));
+                let fits_int = true $(&& $argument.fits_int())*;
+                // SAFETY: the row has the standard's signature, and the function that serves it.
+                guard(MPI_ERR_OTHER, || unsafe { NEXT.call(&[$($argument.word()),*], fits_int, $serve) })
+            }
+        };
+    };
+    (@type) => { usize };
+    (@type $type:ty) => { $type };
+}
+
+/// An argument without a type is a word. A name after `and` has a form with large counts too.
+macro_rules! interpose {
+    ($($name:literal $(and $large:literal)? ($($arguments:tt)*) => $serve:expr;)*) => {$(
+        interpose!(@row $name [$($large)?] ($($arguments)*) $serve);
+    )*};
+    (@row $name:literal [$($large:literal)?] $arguments:tt $serve:expr) => {
+        define!("MPI_" $name "" c_int, $arguments $serve);
+        define!("PMPI_" $name "" c_int, $arguments $serve);
+        $(define!("MPI_" $name $large i64, $arguments $serve); define!("PMPI_" $name $large i64, $arguments $serve);)?
+    };
+}
+
+macro_rules! interpose_files {
+    ($($read:literal $write:literal $arguments:tt => $access:expr;)*) => {
+        interpose! {$(
+            $read and "_c" $arguments => |call| files::serve(call, Read, $access);
+            $write and "_c" $arguments => |call| files::serve(call, Write, $access);
+        )*}
+    };
+}
+
+interpose! {
+    "Pack" and "_c" (data, count: Count, datatype, packed, size: Count, position, comm) => packing::pack;
+    "Unpack" and "_c" (packed, size: Count, position, data, count: Count, datatype, comm) => packing::unpack;
+    "Pack_external" and "_c" (format, data, count: Count, datatype, packed, size, position) => packing::pack_external;
+    "Unpack_external" and "_c" (format, packed, size, position, data, count: Count, datatype) => packing::unpack_external;
+    "Sendrecv_replace" and "_c"
+        (data, count: Count, datatype, to: c_int, to_tag: c_int, from: c_int, from_tag: c_int, comm, status) => packing::replace;
+    "Isendrecv_replace" and "_c"
+        (data, count: Count, datatype, to: c_int, to_tag: c_int, from: c_int, from_tag: c_int, comm, request) => packing::replace;
+    "File_read_all_end" (file, data, status) => files::end;
+    "File_read_at_all_end" (file, data, status) => files::end;
+    "File_read_ordered_end" (file, data, status) => files::end;
+    "File_write_all_end" (file, data, status) => files::end;
+    "File_write_at_all_end" (file, data, status) => files::end;
+    "File_write_ordered_end" (file, data, status) => files::end;
+}
+
+interpose_files! {
+    "File_read" "File_write" (file, data, count: Count, datatype, status) => Access::new(InPieces);
+    "File_read_all" "File_write_all" (file, data, count: Count, datatype, status) => Access::new(Blocking);
+    "File_read_shared" "File_write_shared" (file, data, count: Count, datatype, status) => Access::new(Blocking);
+    "File_read_ordered" "File_write_ordered" (file, data, count: Count, datatype, status) => Access::new(Blocking);
+    "File_iread" "File_iwrite" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
+    "File_iread_all" "File_iwrite_all" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
+    "File_iread_shared" "File_iwrite_shared" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
+    "File_read_all_begin" "File_write_all_begin" (file, data, count: Count, datatype) => Access::new(Split);
+    "File_read_ordered_begin" "File_write_ordered_begin" (file, data, count: Count, datatype) => Access::new(Split);
+    "File_read_at" "File_write_at" (file, offset, data, count: Count, datatype, status) => Access::at(InPieces);
+    "File_read_at_all" "File_write_at_all" (file, offset, data, count: Count, datatype, status) => Access::at(Blocking);
+    "File_iread_at" "File_iwrite_at" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
+    "File_iread_at_all" "File_iwrite_at_all" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
+    "File_read_at_all_begin" "File_write_at_all_begin" (file, offset, data, count: Count, datatype) => Access::at(Split);
+}
+
+fn follow_default_stream(buffers: &[Elements]) -> Outcome {
+    block_on(follow(&EarlierWork::on(buffers.iter().filter_map(Elements::gpu))))
+}
+
+fn report_failure(error: device::Error) -> c_int {
+    crate::warn!(
+        "copying device data to pack it, or for a file: {error}. Check that the buffers are allocated and that long."
+    );
+    MPI_ERR_OTHER
+}
+
+/// A host copy that holds the elements' data.
+///
+/// # Safety
+/// They are a valid buffer.
+unsafe fn download(elements: &Elements) -> Outcome<HostCopy> {
+    follow_default_stream(&[*elements])?;
+    let copy = HostCopy::new([*elements]).map_err(report_failure)?;
+    // SAFETY: the caller's promise.
+    unsafe { copy.download(elements) }.map(|()| copy).map_err(report_failure)
+}

@@ -1,0 +1,121 @@
+//! The functions that pack: with kernels where Open MPI would copy block by block, or use the CPU.
+//!
+//! Each is unsafe as the MPI function that it serves is. A call that must fail is passed on, for Open MPI's own error.
+
+use super::next::call_by_name;
+use super::{Call, download, follow_default_stream, report_failure};
+use crate::datatype::Elements;
+use crate::mca::pml;
+use crate::mca::stand_in::StandIn;
+use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::{checked, mpi};
+use std::ffi::c_int;
+
+/// Where a function has its arguments.
+struct Places {
+    data: usize,
+    /// Its size follows it, and then the position.
+    packed: usize,
+    is_packing: bool,
+}
+
+pub unsafe fn pack(call: Call) -> Option<c_int> {
+    // SAFETY: these are MPI_Pack's places.
+    unsafe { native(call, Places { data: 0, packed: 3, is_packing: true }) }
+}
+
+pub unsafe fn unpack(call: Call) -> Option<c_int> {
+    // SAFETY: these are MPI_Unpack's places.
+    unsafe { native(call, Places { data: 3, packed: 0, is_packing: false }) }
+}
+
+pub unsafe fn pack_external(call: Call) -> Option<c_int> {
+    // SAFETY: these are MPI_Pack_external's places.
+    unsafe { external(call, Places { data: 1, packed: 4, is_packing: true }) }
+}
+
+pub unsafe fn unpack_external(call: Call) -> Option<c_int> {
+    // SAFETY: these are MPI_Unpack_external's places.
+    unsafe { external(call, Places { data: 4, packed: 1, is_packing: false }) }
+}
+
+/// The next `bytes` of the packed buffer, and the position after them, if they fit and either buffer is on a device.
+///
+/// # Safety
+/// The position is null, or points to an integer of that width.
+unsafe fn next_bytes(
+    call: &Call,
+    places: &Places,
+    data: &Elements,
+    bytes: usize,
+    is_wide: bool,
+) -> Option<(Elements, usize)> {
+    let [packed, size, position] = *call.arguments[places.packed..].first_chunk()?;
+    (packed != 0 && position != 0).then_some(())?;
+    // SAFETY: the caller's promise.
+    let position = unsafe { if is_wide { *(position as *const isize) } else { *(position as *const c_int) as isize } };
+    let start = usize::try_from(position).ok()?;
+    let (next, end) = (Elements::of_bytes(packed.wrapping_add(start), bytes), start + bytes);
+    (end <= usize::try_from(size as isize).ok()? && (data.allocation().is_some() || next.allocation().is_some()))
+        .then_some((next, end))
+}
+
+fn raise(comm: usize, code: c_int) -> c_int {
+    // SAFETY: Open MPI has accepted the communicator.
+    unsafe { call_by_name("PMPI_Comm_call_errhandler", comm, code as usize) };
+    code
+}
+
+/// # Safety
+/// The call is one of MPI_Pack or MPI_Unpack, with these places.
+unsafe fn native(call: Call, places: Places) -> Option<c_int> {
+    let (position, comm) = (call.arguments[places.packed + 2], call.arguments[6]);
+    // SAFETY: the caller's promise. Open MPI checks the other arguments in a call that moves nothing.
+    unsafe {
+        let data = call.elements(places.data)?;
+        let (packed, end) = next_bytes(&call, &places, &data, data.bytes(), call.has_large_counts)?;
+        if let Err(code) = checked(call.with(places.data + 1, 0).forward()) {
+            return Some(code);
+        }
+        let (to, from) = if places.is_packing { (packed, data) } else { (data, packed) };
+        let copied = follow_default_stream(&[to, from]).and_then(|()| to.copy_from(&from).map_err(report_failure));
+        match copied {
+            Ok(()) if call.has_large_counts => *(position as *mut usize) = end,
+            Ok(()) => *(position as *mut c_int) = end as c_int,
+            Err(code) => return Some(raise(comm, code)),
+        }
+        Some(SUCCESS)
+    }
+}
+
+/// Open MPI converts, between host copies.
+///
+/// # Safety
+/// The call is one of MPI_Pack_external or MPI_Unpack_external, with these places.
+unsafe fn external(call: Call, places: Places) -> Option<c_int> {
+    // SAFETY: the caller's promise. A copy stands for its buffer, until the call has returned.
+    unsafe {
+        let (data, mut bytes) = (call.elements(places.data)?, 0);
+        checked((mpi().external_size)(call.arguments[0], data.count, data.datatype.0, &mut bytes)).ok()?;
+        let (packed, _) = next_bytes(&call, &places, &data, bytes, true)?;
+        let convert = || {
+            let (data_copy, packed_copy) = (download(&data)?, download(&packed)?);
+            let call = call.with(places.data, data_copy.address_for(data.address));
+            let status = call.with(places.packed, packed_copy.address_for(call.arguments[places.packed])).forward();
+            let uploaded = if places.is_packing { packed_copy.upload(&packed) } else { data_copy.upload(&data) };
+            uploaded.map(|()| status).map_err(report_failure)
+        };
+        Some(convert().unwrap_or_else(|code| raise(mpi().handle("ompi_mpi_comm_self").unwrap_or(0), code)))
+    }
+}
+
+/// MPI_Sendrecv_replace and its non-blocking form, whose receive keeps the stand-in alive.
+pub unsafe fn replace(call: Call) -> Option<c_int> {
+    // SAFETY: both start with their buffer.
+    unsafe {
+        let data = call.elements(0).filter(|data| !data.is_contiguous() && pml::is_ob1())?;
+        let stand_in = StandIn::new(data.address, data.count, data.datatype)?;
+        let (address, datatype) = stand_in.buffer();
+        Some(call.with(0, address).with(2, datatype.0).forward())
+    }
+}
