@@ -14,6 +14,8 @@ typedef struct {
 static struct {
     int *sources[KINDS], seed, used;
     result results[MOST_RESULTS];
+    /* Names the step that has done harm, if any. */
+    void (*check_step)(void);
 } traffic;
 
 static const int LONG_INTS = 5 * MIB / sizeof(int);
@@ -26,6 +28,7 @@ static inline int *target(bool is_real, const char *name, memory_kind kind, int 
     EXPECT(traffic.used < MOST_RESULTS);
     result *slot = &traffic.results[traffic.used++];
     if (!is_real) *slot = (result){name, kind, sequence(kind, count, 0, 0), count, first, step};
+    if (is_real && traffic.check_step) traffic.check_step();
     STEP("%s", name);
     return slot->memory;
 }
