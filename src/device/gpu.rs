@@ -251,7 +251,7 @@ impl Gpu {
         require_idle()?;
         let module = image.and_then(|image| self.runtime.load_module(image));
         modules.push((source.name, module.clone()));
-        self.runtime.find_kernel(module?, name)
+        self.runtime.find_kernel(module?, name).inspect(|_| self.idleness.lock().retire_work(self.runtime))
     }
 
     /// # Safety

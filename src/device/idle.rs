@@ -85,6 +85,15 @@ impl Idleness {
         true
     }
 
+    /// For a device that has just been idle. CUDA keeps its own work for a module on record until a device synchronise, and
+    /// until then takes a microsecond longer to say that the default stream is idle.
+    pub fn retire_work(&self, runtime: &dyn Runtime) {
+        // Where the event is allowed, no capture can be under way.
+        if self.event.is_some_and(|event| runtime.record_device_event(event).is_ok()) {
+            let _ = runtime.synchronize_device();
+        }
+    }
+
     fn spent(&self) -> usize {
         self.stock.as_ref().map_or(0, |stock| STOCK - stock.len())
     }

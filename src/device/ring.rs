@@ -16,6 +16,8 @@ const THREADS: u32 = 256;
 const MOST_COPYING_BLOCKS: u32 = 128;
 /// Even on a full GPU a kernel that is fed without a pause ends now and then.
 const JOBS_PER_LAUNCH: u64 = 1024;
+/// More than a kernel takes for its last job and its exit.
+const EXIT_TIME: Duration = Duration::from_micros(50);
 const ADDRESS_BITS: u64 = (1 << 56) - 1;
 
 #[repr(C)]
@@ -60,7 +62,9 @@ pub struct Ring {
     retired: u64,
     served: u64,
     launched_at: u64,
-    launch_time: Instant,
+    /// When the stream was last known to be empty, and when it was last given a job.
+    busy_since: Instant,
+    served_at: Instant,
     kernel: Kernel,
     linger: Linger,
     delay: LaunchDelay,
@@ -110,7 +114,8 @@ impl Ring {
             kernel,
             linger,
             delay: LaunchDelay::default(),
-            launch_time: Instant::now(),
+            busy_since: Instant::now(),
+            served_at: Instant::now(),
         })
     }
 
@@ -177,27 +182,39 @@ impl Ring {
         if self.kernel == Kernel::Lingering {
             self.linger.record(is_running);
         }
+        let now = Instant::now();
         if !is_running {
+            self.let_stream_empty(now)?;
             self.launch()?;
         }
-        (self.served, self.kernel) = (self.next, Kernel::Busy);
-        if !self.is_resident {
+        (self.served, self.served_at, self.kernel) = (self.next, now, Kernel::Busy);
+        if !self.is_resident
+            || (is_running && (self.next - self.launched_at >= JOBS_PER_LAUNCH || self.is_overdue(now)))
+        {
             self.stop();
-        } else if is_running && self.has_stayed_too_long() {
-            self.stop();
-            // The next one starts while this job is under way. A time-sliced GPU needs a gap, to switch if another process waits.
-            if !self.gpu.info.time_sliced && self.launch().is_ok() {
-                self.kernel = Kernel::Busy;
-            }
         }
         Ok(())
     }
 
     /// A device synchronise in another thread waits for the kernel, however many messages keep coming.
-    fn has_stayed_too_long(&self) -> bool {
-        self.next - self.launched_at >= JOBS_PER_LAUNCH
-            || (self.launch_time.elapsed() >= Duration::from_micros(settings::RESIDENT_US.get())
-                && !self.delay.is_gpu_full())
+    fn is_overdue(&self, now: Instant) -> bool {
+        now - self.busy_since >= Duration::from_micros(settings::RESIDENT_US.get()) && !self.delay.is_gpu_full()
+    }
+
+    /// A new kernel is not enough for that thread. If CUDA has not seen the last one end, the thread may wait a thousand
+    /// launches more.
+    fn let_stream_empty(&mut self, now: Instant) -> Result<()> {
+        if now - self.served_at > Duration::from_nanos(self.args.linger_ns) + EXIT_TIME {
+            self.busy_since = now;
+        } else if self.is_resident && self.is_overdue(now) {
+            self.unfinished();
+            // A kernel that has yet to start may be behind the application's.
+            if self.retired > self.launched_at {
+                self.gpu.enter().and_then(|_entered| self.gpu.runtime.synchronize(self.stream))?;
+                self.busy_since = now;
+            }
+        }
+        Ok(())
     }
 
     fn launch(&mut self) -> Result<()> {
@@ -207,7 +224,7 @@ impl Ring {
         // SAFETY: those are the kernel's arguments. The board and the state outlive it.
         unsafe { self.gpu.launch(self.function, grid, &self.args, self.stream) }?;
         stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
-        self.launch_time = Instant::now();
+
         self.delay.note_launch();
         Ok(())
     }

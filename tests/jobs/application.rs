@@ -4,15 +4,20 @@ use crate::harness::{Job, KIB, MIB};
 
 const CAPTURES: [&str; 3] = ["capture_on_this_thread", "capture_on_another_thread", "capture_of_a_blocking_stream"];
 
+/// osc/ucx starts UCX for any window, which on CUDA waits for the device and ends a capture.
+fn without_ucx(program: &'static str, cases: &[&'static str]) -> Job {
+    Job::new(program, cases).mca("osc", "^ucx")
+}
+
 /// With the wait that users have, in place of the harness's.
 fn beside_a_kernel(program: &'static str, cases: &[&'static str]) -> Job {
-    Job::new(program, cases).param("idle_wait_us", 5000)
+    without_ucx(program, cases).param("idle_wait_us", 5000)
 }
 
 #[test]
 fn a_capture_survives_first_use_and_every_route() {
     for case in CAPTURES {
-        let outcome = Job::new("application", &[case]).run();
+        let outcome = without_ucx("application", &[case]).run();
         outcome.each_has("ipc_bytes", 20 * MIB..).each_has("pipelined_bytes", 5 * MIB..).each_has("launches", 1..);
         outcome.total_is("ipc_closes", 1..).said_nothing();
     }
@@ -20,7 +25,7 @@ fn a_capture_survives_first_use_and_every_route() {
 
 #[test]
 fn a_capture_survives_the_other_machines_and_settings() {
-    let job = Job::new("application", &CAPTURES[..2]);
+    let job = without_ucx("application", &CAPTURES[..2]);
     job.clone().param("resident", 1).param("hand_over", 1).run().total_is("resident_launches", 1..).said_nothing();
     job.clone().mca("btl", "self,tcp").run().each_has("network_bytes", 10 * MIB..).said_nothing();
     emulator_only!();
@@ -34,7 +39,7 @@ fn first_use_waits_for_no_kernel_and_loads_its_own_later() {
     let outcome = beside_a_kernel("application", &["kernel_awaits_first_use"]).run();
     outcome.each_has("ipc_bytes", 10 * MIB..).each_has("launches", ..=0).said_nothing();
     let outcome =
-        Job::new("application", &["kernel_awaits_first_use", "idle_gpu"]).param("idle_wait_us", 200_000).run();
+        without_ucx("application", &["kernel_awaits_first_use", "idle_gpu"]).param("idle_wait_us", 200_000).run();
     outcome.total_is("launches", 5..).each_has("packed_bytes", 1..).said_nothing();
 }
 

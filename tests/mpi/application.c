@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 
 typedef int gpu_StreamBeginCapture(void *, int), gpu_StreamEndCapture(void *, void **), gpu_GraphLaunch(void *, void *);
-typedef int gpu_GraphInstantiateWithFlags(void **, void *, unsigned long long);
-enum { CAPTURE_GLOBAL = 0 };
+typedef int gpu_GraphInstantiateWithFlags(void **, void *, unsigned long long), gpu_StreamIsCapturing(void *, int *);
+enum { CAPTURE_GLOBAL = 0, CAPTURE_ACTIVE = 1 };
 
 static void *stream;
 static char *captured;
@@ -39,9 +39,16 @@ static void *capture_between_meetings(void *unused) {
     return unused;
 }
 
+static void expect_capture(void) {
+    int status;
+    GPU(StreamIsCapturing, stream, &status);
+    EXPECT_EQ(status, CAPTURE_ACTIVE);
+}
+
 /* The first round is ferry's first use. The second begins with the first's memory to be closed. */
 static void capture(unsigned flags, bool is_on_other_thread) {
     stream = new_stream(flags);
+    traffic.check_step = expect_capture;
     pthread_barrier_init(&meeting, NULL, 2);
     for (int round = 0; round < 2; round++) {
         pthread_t thread;
@@ -65,6 +72,7 @@ static void capture_of_a_blocking_stream(void) { capture(0, false); }
 static void kernel_awaits_first_use(void) {
     void *own = new_stream(GPU_STREAM_NON_BLOCKING);
     prepare_traffic();
+    traffic.check_step = expect_patience;
     start_waiting(own);
     const double start = MPI_Wtime();
     shift_ring_on_host();

@@ -42,8 +42,12 @@ static inline void start_waiting(void *stream) {
     EXPECT_EQ(launch(waiting_kernel, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&waiting_state}, NULL), 0);
 }
 
-static inline void let_go(void) {
+static inline void expect_patience(void) {
     if (*waiting_state == GAVE_UP) FAIL("an MPI call has waited for work that is not its own");
+}
+
+static inline void let_go(void) {
+    expect_patience();
     *waiting_state = LET_GO;
 }
 
