@@ -158,7 +158,7 @@ settings! {
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
         "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
-    RESIDENT_US "resident_us": Kind::Number(1, 1_000_000), 650,
+    RESIDENT_US "resident_us": Kind::Number(1, 1_000_000), 800,
         "Microseconds after which a resident kernel makes way, so that a device synchronise in another thread returns";
     BUSY_LINGER_US "busy_linger_us": Kind::Number(0, 1_000_000), 2000,
         "On a GPU so full that launches wait, the resident kernel stays for twice that wait, and at most this many microseconds";
