@@ -16,7 +16,7 @@ fn collectives_are_right_whatever_else_is_selected() {
         &[("coll", "^ferry")],
         &[("coll_ucc_enable", "1"), ("coll_ucc_priority", "50")],
         &[("coll_ucc_enable", "1"), ("coll_ucc_priority", "100")],
-        &[("coll_xhc_priority", "100"), ("coll_sm_priority", "100")],
+        &[("coll_sm_priority", "100")],
         &[("coll_han_priority", "100"), ("coll_adapt_priority", "99")],
         &[("accelerator_ferry_coll_priority", "1")],
     ];
@@ -26,6 +26,8 @@ fn collectives_are_right_whatever_else_is_selected() {
             .fold(components(&["sum_and_gather", "every_route"]), |job, (name, value)| job.mca(name, value));
         job.ranks(3).run().each_has("direct_collectives", 5..).said_nothing();
     }
+    // Its long reductions crash with any buffers where there is no xpmem.
+    components(&["sum_and_gather"]).mca("coll_xhc_priority", 100).ranks(3).run().each_has("direct_collectives", 1..=1);
 }
 
 #[test]
@@ -35,6 +37,8 @@ fn a_communicators_preference_keeps_ferry_on_top() {
 
 #[test]
 fn the_monitoring_pml_is_still_ob1() {
+    // That of 6.0.0rc2 crashes in MPI_Init.
+    needs_open_mpi!(5);
     let job = components(&["every_route"]).mca("pml", "ob1,monitoring").mca("pml_monitoring_enable", 1);
     job.run().each_has("ipc_bytes", 10 * MIB..).each_has("packed_bytes", 1..).said_nothing();
 }

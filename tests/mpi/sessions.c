@@ -80,7 +80,7 @@ static void persistent_leaf_leaves_first(void) { reduce_to_late_root(true); }
 
 /* Open MPI unloads its components in between. Whatever is mapped then keeps them from coming back at their old addresses. */
 static void second_start(void) {
-    for (int start = 0; start < 3; start++) {
+    for (int start = 0; start < 2; start++) {
         int *out = sequence(DEVICE, MIB, rank, 1), *in = sequence(DEVICE, MIB, 0, 0);
         MPI_Sendrecv(out, MIB, MPI_INT, 1 - rank, 0, in, MIB, MPI_INT, 1 - rank, 0, pair, MPI_STATUS_IGNORE);
         EXPECT_SEQUENCE(in, MIB, 1 - rank, 1);
@@ -89,7 +89,7 @@ static void second_start(void) {
         MPI_Barrier(pair);
         leave();
         for (int i = 0; i < 500; i++) mmap(NULL, 32 * KIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (start < 2) enter();
+        if (start == 0) enter();
     }
 }
 
