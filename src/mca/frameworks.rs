@@ -3,33 +3,34 @@
 
 use super::{coll, guard, osc};
 use crate::ompi::abi::{Component, SUCCESS};
-use crate::ompi::framework::Register;
 use crate::ompi::{self, Ompi};
+use crate::ompi::{framework::Register, interposed::FRAMEWORK_REGISTER};
 use std::ffi::c_int;
-use std::sync::OnceLock;
+use std::sync::Once;
 
 /// Each with whether a list may exclude ferry by name. `coll_priority=0` is the way to do without its collectives.
 const FRAMEWORKS: [(&str, bool); 2] = [("ompi_coll_base_framework", false), ("ompi_osc_base_framework", true)];
 
-/// The frameworks are in Open MPI's own library, which is never unloaded.
-static STOCK: OnceLock<[Option<Register>; 2]> = OnceLock::new();
-
-/// Call before those frameworks are registered.
+/// Call before those frameworks are registered. Once is enough, since Open MPI's own library is never unloaded.
 pub fn join(ompi: &Ompi) {
-    let own: [(*const Component, Register); 2] =
-        [((&raw const coll::COMPONENT).cast(), register::<0>), ((&raw const osc::COMPONENT).cast(), register::<1>)];
+    static JOINED: Once = Once::new();
     // SAFETY: Open MPI registers frameworks on one thread, and the components are statics.
-    let join = |index: usize| unsafe {
-        ompi.build_in(FRAMEWORKS[index].0, own[index].0);
-        (*ompi.framework(FRAMEWORKS[index].0)?).register.replace(own[index].1)
+    let join = |index: usize, component: *const Component, own: Register| unsafe {
+        ompi.build_in(FRAMEWORKS[index].0, component);
+        if let Some(framework) = ompi.framework(FRAMEWORKS[index].0) {
+            FRAMEWORK_REGISTER[index].replace(&mut (*framework).register, Some(own));
+        }
     };
-    STOCK.get_or_init(|| [0, 1].map(join));
+    JOINED.call_once(|| {
+        join(0, (&raw const coll::COMPONENT).cast(), register::<0>);
+        join(1, (&raw const osc::COMPONENT).cast(), register::<1>);
+    });
 }
 
 unsafe extern "C" fn register<const INDEX: usize>(flags: c_int) -> c_int {
     let (name, may_exclude) = FRAMEWORKS[INDEX];
     // SAFETY: this is that framework's `register`.
     guard(None, || ompi::get()?.framework(name).map(|framework| unsafe { (*framework).select_ferry(may_exclude) }));
-    // SAFETY: the entry's own argument.
-    STOCK.get().and_then(|stock| stock[INDEX]).map_or(SUCCESS, |stock| unsafe { stock(flags) })
+    // SAFETY: this function has replaced that one, and the argument is its own.
+    unsafe { FRAMEWORK_REGISTER[INDEX].stock().map_or(SUCCESS, |stock| stock(flags)) }
 }

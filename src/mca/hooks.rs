@@ -5,22 +5,19 @@
 //! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
 
 use super::messages::backlog::{self, Link, Outgoing};
-use super::{guard_or_abort, messages};
-use crate::ompi::Ompi;
+use super::{acks, guard_or_abort, messages, network, pml};
 use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
+use crate::ompi::{Ompi, interposed::LOCAL_PATHS};
 use crate::transport::Offer;
 use crate::{device, explain};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
-
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const BTLS: [&CStr; 2] = [c"sm", c"self"];
 const SELF: usize = 1;
-/// Their own entries. Each start of MPI leaks a new copy, since their libraries may have been loaded elsewhere by then.
-static STOCK: [AtomicPtr<DataPath>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; 2];
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
 const RENDEZVOUS_BYTES: usize = size_of::<RendezvousHeader>();
@@ -42,16 +39,16 @@ impl Installed {
         unsafe {
             modules[0].inspect(|module| install::<0>(&mut (**module).data_path));
             modules[1].inspect(|module| install::<1>(&mut (**module).data_path));
-            super::pml::wrap_once_selected(ompi);
-            messages::acks::watch(ompi);
-            super::network::install(ompi);
+            pml::wrap_once_selected(ompi);
+            acks::watch(ompi);
+            network::btls::install(ompi);
         }
         Some(Installed(modules))
     }
 }
 
 fn install<const BTL: usize>(path: &mut DataPath) {
-    STOCK[BTL].store(Box::leak(Box::new(*path)), Relaxed);
+    LOCAL_PATHS[BTL].save(Box::leak(Box::new(*path)));
     let get = path.get.map(|_| get::<BTL> as GetFn);
     *path = DataPath {
         prepare_source: prepare_source::<BTL>,
@@ -64,21 +61,20 @@ fn install<const BTL: usize>(path: &mut DataPath) {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        for (module, stock) in
-            self.0.iter().zip(&STOCK).filter_map(|(module, stock)| Some(((*module)?, stock.load(Relaxed))))
-        {
+        for (module, saved) in self.0.iter().zip(&LOCAL_PATHS).filter_map(|(module, saved)| module.zip(Some(saved))) {
             // SAFETY: the BTLs are still open, their entries were saved, and no message is under way.
-            unsafe { (*module).data_path = DataPath { get: (*module).data_path.get.and((*stock).get), ..*stock } };
+            let (path, stock) = unsafe { (&mut (*module).data_path, saved.stock()) };
+            *path = DataPath { get: path.get.and(stock.get), ..*stock };
         }
         IS_INSTALLED.store(false, Relaxed);
-        super::pml::forget_ob1();
+        pml::forget_ob1();
     }
 }
 
 #[inline(always)]
 fn stock<const BTL: usize>() -> &'static DataPath {
     // SAFETY: it is set before the hooks that call this are installed.
-    unsafe { &*STOCK[BTL].load(Relaxed) }
+    unsafe { LOCAL_PATHS[BTL].stock() }
 }
 
 /// `self` passes small host data as a second segment, which ob1 counts as one byte. A posted device receive that is too
@@ -90,28 +86,6 @@ fn stock<const BTL: usize>() -> &'static DataPath {
 unsafe fn must_copy_behind_header<const BTL: usize>(convertor: *const Convertor, data_bytes: usize) -> bool {
     // SAFETY: the caller's promise.
     BTL == SELF && data_bytes > 0 && device::has_met_a_buffer() && unsafe { !(*convertor).is_on_device() }
-}
-
-/// A descriptor of one segment: room for a header, then the whole of a small message.
-///
-/// # Safety
-/// The arguments are those of one of ob1's eager sends.
-pub unsafe fn with_host_data(
-    module: *mut Module,
-    endpoint: Endpoint,
-    convertor: *mut Convertor,
-    order: u8,
-    header_bytes: usize,
-    data_bytes: usize,
-    flags: u32,
-) -> Option<*mut Descriptor> {
-    let ompi = crate::ompi::get()?;
-    // SAFETY: the caller's promise, and the segment is as long as was asked. Packing host data cannot fail.
-    unsafe {
-        let descriptor = ((*module).allocate)(module, endpoint, order, header_bytes + data_bytes, flags).as_mut()?;
-        ompi.convert(convertor, true, (*descriptor.segments).address.add(header_bytes), data_bytes);
-        Some(descriptor)
-    }
 }
 
 /// Apart from `examine_inline`, so that a short host message costs a few tests and a jump.
@@ -203,15 +177,8 @@ unsafe extern "C" fn prepare_source<const BTL: usize>(
             return whole;
         }
         if !((*convertor).is_on_device() && is_first) {
-            return (stock::<BTL>().prepare_source)(
-                module,
-                endpoint,
-                convertor,
-                order,
-                header_bytes,
-                data_bytes,
-                flags,
-            );
+            let stock = stock::<BTL>().prepare_source;
+            return stock(module, endpoint, convertor, order, header_bytes, data_bytes, flags);
         }
         if BTL != SELF && !backlog::has_room(module, endpoint) {
             return ptr::null_mut();
@@ -268,7 +235,7 @@ unsafe fn send_in_order(
     // SAFETY: the caller's promise.
     unsafe {
         if backlog::holds_up(endpoint) {
-            Link { stock, module, endpoint }.send(Outgoing::Descriptor(descriptor, tag));
+            Link { stock, module, endpoint, hold: messages::hold }.send(Outgoing::Descriptor(descriptor, tag));
             return SUCCESS;
         }
         (stock.send)(module, endpoint, descriptor, tag)
@@ -312,7 +279,7 @@ unsafe fn send_from_device(
         let RendezvousHeader { envelope, .. } = segment.address.cast::<RendezvousHeader>().read_unaligned();
         ((*module).free)(module, descriptor);
         let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: token.0 };
-        Link { stock, module, endpoint }.send(Outgoing::Offer(header, enclosed));
+        Link { stock, module, endpoint, hold: messages::hold }.send(Outgoing::Offer(header, enclosed));
     }
     SUCCESS
 }
@@ -333,44 +300,21 @@ unsafe extern "C" fn get<const BTL: usize>(
     callback_data: *mut c_void,
 ) -> c_int {
     extern "C" fn ignore(_: *mut Module, _: Endpoint, _: usize, _: usize, _: usize, _: *mut c_void, _: c_int) {}
-    let Some(stock_get) = stock::<BTL>().get else { return ERROR };
+    let Some(get) = stock::<BTL>().get else { return ERROR };
     // SAFETY: these are the caller's arguments, or a part of its range and a chunk that long. Both BTLs finish a get
     // before they return.
     unsafe {
+        let read = |to, from, bytes, callback, context, data| {
+            get(module, endpoint, to, from, local_handle, remote_handle, bytes, flags, order, callback, context, data)
+        };
         let Some(request) =
             RdmaFragment::identify(callback_data).filter(|request| (**request).convertor.is_on_device())
         else {
-            return stock_get(
-                module,
-                endpoint,
-                local,
-                remote,
-                local_handle,
-                remote_handle,
-                bytes,
-                flags,
-                order,
-                callback,
-                context,
-                callback_data,
-            );
+            return read(local, remote, bytes, callback, context, callback_data);
         };
         let fetch = |offset: usize, chunk: &mut [u8]| {
             let (to, from) = (chunk.as_mut_ptr() as usize, remote + offset as u64);
-            stock_get(
-                module,
-                endpoint,
-                to,
-                from,
-                local_handle,
-                remote_handle,
-                chunk.len(),
-                flags,
-                order,
-                ignore,
-                0,
-                ptr::null_mut(),
-            ) == SUCCESS
+            read(to, from, chunk.len(), ignore, 0, ptr::null_mut()) == SUCCESS
         };
         // After an error ob1 has the sender send the data instead.
         if !guard_or_abort(|| messages::receive_from_host(request, local, bytes, fetch)) {

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
-pub mod acks;
 pub mod backlog;
 
 type Transport = transport::Transport<HeldSend, MatchedReceive>;
@@ -39,7 +38,7 @@ fn start() -> Option<Transport> {
 
 /// `None` if there can be no transport. `work` must not call into MPI.
 #[inline]
-fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<Value> {
+pub(super) fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<Value> {
     let mut transport = TRANSPORT.lock();
     if transport.is_none() && !IS_UNAVAILABLE.load(Relaxed) {
         *transport = start();
@@ -53,6 +52,11 @@ fn with_transport<Value>(work: impl FnOnce(&mut Transport) -> Value) -> Option<V
 
 pub fn lend_node(work: &mut dyn FnMut(&mut Node)) {
     with_transport(|transport| work(&mut transport.node));
+}
+
+/// A send that completed while its offer waits in the backlog would need its rank to call MPI again.
+pub fn hold(token: Token, is_held: bool) {
+    with_transport(|transport| transport.hold(token, is_held));
 }
 
 /// Starts no transport, since without one nothing is shared.

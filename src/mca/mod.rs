@@ -1,12 +1,11 @@
 //! The components and the hooks on ob1: the only code that Open MPI calls.
 
 mod accelerator;
+mod acks;
 mod coll;
 mod component;
-mod events;
 mod frameworks;
 mod hooks;
-mod ipc;
 pub mod messages;
 mod network;
 pub mod osc;
@@ -14,9 +13,7 @@ mod partitions;
 mod pml;
 mod preload;
 mod profiling;
-mod replaced;
 mod stand_in;
-mod streams;
 mod support;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

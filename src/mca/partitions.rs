@@ -5,26 +5,21 @@
 //! no such fault, so each start is made to look like the first.
 
 use super::guard;
-use super::replaced::replaced;
 use crate::datatype::Elements;
 use crate::ompi::Ompi;
-use crate::ompi::abi::{ERROR, SUCCESS};
+use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::request::Request;
 use crate::ompi::datatype::Handle;
-use crate::ompi::part::{SendInit, first_send_flag};
+use crate::ompi::interposed::{PARTITIONED_INIT, PARTITIONED_START};
+use crate::ompi::part::first_send_flag;
 use std::ffi::c_int;
-
-replaced! {
-    STOCK_INIT: SendInit;
-    STOCK_START: unsafe extern "C" fn(usize, *mut *mut Request) -> c_int;
-}
 
 /// # Safety
 /// Called inside MPI_Init, after the part component has been selected.
 pub unsafe fn wrap(ompi: &Ompi) {
     // SAFETY: nothing else uses the table yet.
-    if let Some(entry) = ompi.partitioned_send_entry().and_then(|entry| unsafe { (*entry).as_mut() }) {
-        STOCK_INIT.replace(entry, send_init);
+    if let Some(entry) = unsafe { &mut (*ompi.part).send_init } {
+        PARTITIONED_INIT.replace(entry, send_init);
     }
 }
 
@@ -39,16 +34,15 @@ unsafe extern "C" fn send_init(
     info: usize,
     request: &mut *mut Request,
 ) -> c_int {
-    let Some(stock) = STOCK_INIT.get() else { return ERROR };
     // SAFETY: the arguments are the entry's own, and the new request is this call's alone.
     unsafe {
-        let status = stock(buffer, partitions, count, datatype, target, tag, comm, info, request);
+        let status = PARTITIONED_INIT.stock()(buffer, partitions, count, datatype, target, tag, comm, info, request);
         let is_on_device = || Elements { address: buffer, count: partitions * count, datatype }.allocation().is_some();
         if status == SUCCESS
             && guard(false, || is_on_device() && first_send_flag(*request).is_some())
             && let Some(entry) = &mut (**request).start
         {
-            STOCK_START.replace(entry, start);
+            PARTITIONED_START.replace(entry, start);
         }
         status
     }
@@ -58,6 +52,6 @@ unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
     // SAFETY: Open MPI passes inactive requests that have this function.
     unsafe {
         (0..count).filter_map(|index| first_send_flag(*requests.add(index))).for_each(|flag| *flag = 1);
-        STOCK_START.get().map_or(ERROR, |stock| stock(count, requests))
+        PARTITIONED_START.stock()(count, requests)
     }
 }

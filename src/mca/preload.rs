@@ -3,7 +3,7 @@
 //! A job has this library in LD_PRELOAD. MPI_Init, MPI_Session_init, MPI_T_init_thread and ompi_info all start with
 //! `opal_init_util`, so the one below runs first however late libmpi is loaded, as it is in Python.
 
-use super::{component, guard};
+use super::{accelerator, guard};
 use crate::ompi::abi::ERROR;
 use crate::{loaded, ompi};
 use std::ffi::{c_int, c_void};
@@ -13,7 +13,7 @@ fn add_components() {
     // Open MPI's compiler wrappers come here too.
     let Some(ompi) = ompi::is_loaded().then(ompi::get).flatten() else { return };
     // SAFETY: no framework is registered before OPAL starts, and the component is a static. It adds the other two.
-    unsafe { ompi.build_in("opal_accelerator_base_framework", (&raw const component::COMPONENT).cast()) };
+    unsafe { ompi.build_in("opal_accelerator_base_framework", (&raw const accelerator::COMPONENT).cast()) };
 }
 
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use crate::datatype::{self, Array, Elements, End};
 use crate::device;
 use crate::ompi;
 use crate::ompi::datatype::Handle;
-use crate::ompi::object::Subclass;
+use crate::ompi::{interposed, object::Subclass};
 use parking_lot::Mutex;
 use slab::Slab;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const OFFSET_BITS: u32 = 42;
 const SLOTS: usize = MARK >> OFFSET_BITS;
 
 static ARRAYS: Mutex<Slab<Arc<Array>>> = Mutex::new(Slab::new());
-static TYPES: Subclass<Slot> = Subclass::new(c"ferry_stand_in_t");
+static TYPES: Subclass<Slot> = Subclass::new(interposed::STAND_IN_CLASS);
 
 /// It lives in the stand-in's datatype, and so until the last request has let go of that.
 struct Slot(usize);

@@ -1,9 +1,10 @@
 //! How an application learns that MPI takes its device buffers: MPIX_Query_*_support, and MPI 4.1's memory kinds.
 
-use super::guard;
+use super::{component, guard};
 use crate::device::{self, Backend};
-use crate::ompi::Ompi;
 use crate::ompi::abi::MemoryKind;
+use crate::ompi::{self, Ompi};
+use crate::warn;
 use std::mem::MaybeUninit;
 
 /// Called once the BTLs are chosen, since smcuda outbids sm under an accelerator named cuda.
@@ -15,7 +16,7 @@ pub fn declare(ompi: &Ompi) {
 
 /// For another PML, which decides by the accelerator's name how to register device memory. Whether it can is not
 /// ferry's to promise, so this only stands in for an accelerator that the build has of its own.
-pub fn declare_as_stock_would(ompi: &Ompi) {
+fn declare_as_stock_would(ompi: &Ompi) {
     if let Some(backend) = device::expected_backend().filter(|backend| ompi.was_built_for(*backend)) {
         ompi.declare_support(backend);
         ompi.take_stock_name(backend);
@@ -34,5 +35,20 @@ pub extern "C" fn get_memkind(kind: Option<&mut MaybeUninit<MemoryKind>>) {
         [name, c"host", c"device", c"managed"].map(|text| unsafe { libc::strdup(text.as_ptr()) });
     if let Some(kind) = kind {
         kind.write(MemoryKind { name, is_unrestricted: false, restrictor_count: 3, restrictors });
+    }
+}
+
+/// Tells the user if messages are not ferry's to move.
+pub fn note_pml() {
+    let Some((ompi, name)) = ompi::get().and_then(|ompi| Some((ompi, ompi.selected_pml()?))) else { return };
+    if component::is_ob1() || name == c"ob1" {
+        return;
+    }
+    declare_as_stock_would(ompi);
+    if ompi::launch_rank() == 0 {
+        let name = name.to_string_lossy();
+        warn!(
+            "point-to-point messages are left to pml/{name}, which must handle device buffers itself. ferry moves them under --mca pml ob1."
+        );
     }
 }

@@ -1,6 +1,5 @@
 //! Open MPI's basic types and status codes, as a 64-bit release build lays them out.
 
-use memoffset::offset_of;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
@@ -239,11 +238,3 @@ pub struct AcceleratorModule6 {
     pub get_mem_bw: extern "C" fn(c_int, Option<&mut f32>) -> c_int,
     pub get_memkind: extern "C" fn(Option<&mut MaybeUninit<MemoryKind>>),
 }
-
-const _: () = {
-    assert!(size_of::<AcceleratorModule6>() == 264 && size_of::<IpcObject>() == 88);
-    assert!(size_of::<Object>() == 16 && size_of::<ListItem>() == 40);
-    assert!(size_of::<Class>() == 64 && offset_of!(Class, size) == 56);
-    assert!(size_of::<Component>() == 224 && offset_of!(Component, name) == 84);
-    assert!(size_of::<AcceleratorComponent>() == 280 && size_of::<AcceleratorModule>() == 136);
-};

@@ -3,7 +3,6 @@
 use super::Ompi;
 use super::abi::{Component, ListItem};
 use super::ob1::Convertor;
-use memoffset::offset_of;
 use std::ffi::{CStr, c_int, c_void};
 
 /// A peer, as one BTL knows it.
@@ -14,6 +13,11 @@ pub struct Endpoint(pub usize);
 pub const FLAG_BTL_OWNS: u32 = 2;
 pub const FLAG_ALWAYS_CALL_BACK: u32 = 4;
 pub const NO_ORDER: u8 = 255;
+/// With these flags of a module, ob1 has the network card read device memory. That works only for the accelerators that
+/// the BTL knows by name, and never for a stand-in.
+pub const ACCELERATOR_RDMA: u32 = 0xc00;
+
+pub const NETWORKS: [&CStr; 6] = [c"tcp", c"ofi", c"uct", c"usnic", c"ugni", c"portals4"];
 
 #[repr(C)]
 pub struct Segment {
@@ -63,6 +67,7 @@ pub struct Bml {
     pub subscribe: SubscribeFn,
 }
 
+pub type AddProcsFn = unsafe extern "C" fn(*mut Module, usize, usize, usize, usize) -> c_int;
 pub type PrepareFn =
     unsafe extern "C" fn(*mut Module, Endpoint, *mut Convertor, u8, usize, &mut usize, u32) -> *mut Descriptor;
 pub type RegisterFn = unsafe extern "C" fn(*mut Module, Endpoint, usize, usize, u32) -> usize;
@@ -110,7 +115,17 @@ pub struct DataPath {
 #[repr(C)]
 pub struct Module {
     pub component: *const Component,
-    pub limits_and_set_up: [usize; 20],
+    /// The most that the first descriptor of a message holds.
+    pub eager_bytes: usize,
+    rendezvous_bytes: usize,
+    /// The most that one send carries.
+    pub fragment_bytes: usize,
+    pipeline_and_ranking: [u32; 9],
+    pub flags: u32,
+    atomics_and_registration: [usize; 8],
+    /// Its first call comes inside MPI_Init, after the PML has been selected.
+    pub add_procs: AddProcsFn,
+    rest_of_set_up: [usize; 3],
     pub allocate: unsafe extern "C" fn(*mut Module, Endpoint, u8, usize, u32) -> *mut Descriptor,
     pub free: unsafe extern "C" fn(*mut Module, *mut Descriptor) -> c_int,
     pub data_path: DataPath,
@@ -119,41 +134,34 @@ pub struct Module {
     pub register: Option<RegisterFn>,
 }
 
-impl Module {
-    pub const EAGER_BYTES_WORD: usize = 0;
-    pub const FRAGMENT_BYTES_WORD: usize = 2;
-    /// The flags are its high half.
-    pub const FLAGS_WORD: usize = 7;
-    pub const ACCELERATOR_RDMA: usize = 0xc00;
-
-    /// The most that the first descriptor of a message holds.
-    pub fn eager_bytes(&self) -> usize {
-        self.limits_and_set_up[Self::EAGER_BYTES_WORD]
-    }
-
-    /// The most that one send carries.
-    pub fn fragment_bytes(&self) -> usize {
-        self.limits_and_set_up[Self::FRAGMENT_BYTES_WORD]
-    }
-
-    /// With these flags ob1 has the network card read device memory, which works only for the accelerators that the BTL
-    /// knows by name, and never for a stand-in.
-    pub fn forget_accelerator_rdma(&mut self) {
-        self.limits_and_set_up[Self::FLAGS_WORD] &= !(Self::ACCELERATOR_RDMA << u32::BITS);
+/// A descriptor of one segment: room for a header, then the whole of a small message.
+///
+/// # Safety
+/// The arguments are those of one of ob1's eager sends.
+pub unsafe fn with_host_data(
+    module: *mut Module,
+    endpoint: Endpoint,
+    convertor: *mut Convertor,
+    order: u8,
+    header_bytes: usize,
+    data_bytes: usize,
+    flags: u32,
+) -> Option<*mut Descriptor> {
+    let ompi = super::get()?;
+    // SAFETY: the caller's promise, and the segment is as long as was asked. Packing host data cannot fail.
+    unsafe {
+        let descriptor = ((*module).allocate)(module, endpoint, order, header_bytes + data_bytes, flags).as_mut()?;
+        ompi.convert(convertor, true, (*descriptor.segments).address.add(header_bytes), data_bytes);
+        Some(descriptor)
     }
 }
 
 #[repr(C)]
-struct Selected {
+pub struct Selected {
     item: ListItem,
-    component: *const Component,
-    module: *mut Module,
+    pub component: *const Component,
+    pub module: *mut Module,
 }
-
-const _: () = {
-    assert!(size_of::<Descriptor>() == 104 && offset_of!(Descriptor, segments) == 56);
-    assert!(offset_of!(Module, allocate) == 168 && offset_of!(Module, data_path) + offset_of!(DataPath, get) == 216);
-};
 
 impl Ompi {
     /// The modules that this job uses, each with the name of its BTL.

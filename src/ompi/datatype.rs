@@ -10,8 +10,8 @@ use std::sync::OnceLock;
 /// Of loops in a description.
 pub const MOST_DEPTH: usize = 32;
 
-const LOOP: u16 = 0;
-const END_LOOP: u16 = 1;
+pub const LOOP: u16 = 0;
+pub const END_LOOP: u16 = 1;
 
 /// That of MPI's layer, in the 32 bits that start at a datatype's flags.
 pub const fn predefined_flag(release: Release) -> u32 {
@@ -40,35 +40,33 @@ pub enum Item {
 }
 
 #[repr(C)]
-struct Head {
-    front: Datatype,
-    true_upper_bound: isize,
-    lower_bound: isize,
-    upper_bound: isize,
+pub struct Head {
+    pub front: Datatype,
+    pub true_upper_bound: isize,
+    pub lower_bound: isize,
+    pub upper_bound: isize,
 }
 
 /// The end of `opal_datatype_t`, which follows a name whose length depends on the build.
 #[repr(C)]
-struct Tail {
-    optimized_elements: usize,
-    optimized: *const Element,
-    basic_counts: usize,
+pub struct Tail {
+    pub optimized_elements: usize,
+    pub optimized: *const Element,
+    pub basic_counts: usize,
 }
 
 /// One line of a description: blocks of a basic type, or the start or the end of a loop.
 #[repr(C)]
-struct Element {
-    flags: u16,
-    kind: u16,
-    blocks: u32,
+pub struct Element {
+    pub flags: u16,
+    pub kind: u16,
+    pub blocks: u32,
     /// For a loop, the low half is the number of turns.
-    block_length: usize,
-    stride: isize,
+    pub block_length: usize,
+    pub stride: isize,
     /// For a loop, its stride.
-    displacement: isize,
+    pub displacement: isize,
 }
-
-const _: () = assert!(offset_of!(Head, lower_bound) == 48 && size_of::<Element>() == 32);
 
 /// Reads up to the end of the current loop.
 fn read_list(ompi: &Ompi, elements: &mut std::slice::Iter<Element>, depth: usize) -> Option<Vec<Part>> {

@@ -5,7 +5,8 @@ use super::abi::SUCCESS;
 use super::datatype::Handle;
 
 /// MPI_MAX_DATAREP_STRING is configurable, and at most this.
-const MOST_NAME_BYTES: usize = 256;
+pub const MOST_NAME_BYTES: usize = 256;
+const NATIVE: &[u8] = b"native\0";
 
 impl Ompi {
     /// The size of the view's etype, unless the file converts its data or is in atomic mode.
@@ -22,7 +23,7 @@ impl Ompi {
             for mut datatype in [etype, filetype].into_iter().filter(|datatype| !Handle(*datatype).is_predefined()) {
                 (self.type_free)(&mut datatype);
             }
-            (bytes > 0 && name[..7].eq_ignore_ascii_case(b"native\0")).then_some(bytes)
+            (bytes > 0 && name[..NATIVE.len()].eq_ignore_ascii_case(NATIVE)).then_some(bytes)
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The globals through which Open MPI finds components, and says which accelerator it has.
 
-use super::abi::{Component, padded};
+use super::abi::{Component, List, ListItem, padded};
 use super::{Ompi, Release};
 use crate::device::Backend;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -16,6 +16,15 @@ pub struct Framework {
     pub built_in: *const *const c_void,
     /// That list. It is null or comes from malloc.
     pub selection: *mut c_char,
+    verbosity_and_output: [c_int; 2],
+    /// Of `Listed` items.
+    pub components: List,
+}
+
+#[repr(C)]
+pub struct Listed {
+    item: ListItem,
+    pub component: *const Component,
 }
 
 pub type Register = unsafe extern "C" fn(c_int) -> c_int;

@@ -1,9 +1,10 @@
 //! Finds the Open MPI that loaded ferry, and checks that it is one whose layouts ferry knows.
 
-use super::Release;
-use super::abi::{AcceleratorModule, AcceleratorModule6, Class, List, Object};
-use super::btl::{Bml, Descriptor, Trigger};
+use super::abi::{AcceleratorModule, AcceleratorModule6, Class, List, ListItem, Object};
+use super::btl::{self, Bml, Descriptor, Trigger};
+use super::framework::{self, Framework};
 use super::ob1::{Convertor, RdmaFragment, Request};
+use super::{Release, coll, datatype, part, pieces, pml};
 use crate::{loaded, report};
 use libloading::os::unix::Library;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -67,7 +68,8 @@ symbols! {
     btl_modules "mca_btl_base_modules_initialized": *const List,
     triggers "mca_btl_base_active_message_trigger": *mut Trigger,
     bml "mca_bml": *mut Bml,
-    pml "mca_pml": *const usize,
+    pml "mca_pml": *mut pml::Table,
+    part "mca_part": *mut part::Table,
     byte "ompi_mpi_byte": *const c_void,
     pack "opal_convertor_pack": Convert,
     unpack "opal_convertor_unpack": Convert,
@@ -78,12 +80,13 @@ symbols! {
     commit_datatype "opal_datatype_commit": unsafe extern "C" fn(usize) -> c_int,
     basic_datatypes "opal_datatype_basicDatatypes": *const *const super::ob1::Datatype,
     progress "opal_progress": extern "C" fn() -> c_int,
-    osc_framework "ompi_osc_base_framework": *const u8,
+    osc_framework "ompi_osc_base_framework": *const Framework,
     set_info "opal_info_set": unsafe extern "C" fn(usize, Text, Text) -> c_int,
     get_info "opal_info_get": unsafe extern "C" fn(usize, Text, &mut *mut Object, &mut c_int) -> c_int,
     delete_info "opal_info_delete": unsafe extern "C" fn(usize, Text) -> c_int,
     info_class "opal_info_t_class": *const Class,
     subscriber_class "opal_infosubscriber_t_class": *const Class,
+    mutex_class "opal_mutex_t_class": *const Class,
     list_class "opal_list_t_class": *const Class,
     own_process "ompi_proc_local_proc": *const usize,
     single_element "ompi_datatype_get_single_predefined_type_from_args": unsafe extern "C" fn(usize) -> usize,
@@ -121,7 +124,7 @@ symbols! {
     isend "PMPI_Isend" or "PMPI_Isend_c": StartMessage,
     irecv "PMPI_Irecv" or "PMPI_Irecv_c": StartMessage,
     wait "PMPI_Wait": unsafe extern "C" fn(&mut usize, usize) -> c_int,
-    request_status "PMPI_Request_get_status": unsafe extern "C" fn(usize, &mut c_int, &mut super::coll::Status) -> c_int,
+    request_status "PMPI_Request_get_status": unsafe extern "C" fn(usize, &mut c_int, &mut coll::Status) -> c_int,
     cancel "PMPI_Cancel": OnHandle,
     grequest_start "PMPI_Grequest_start": unsafe extern "C" fn(*const (), *const (), *const (), usize, &mut usize) -> c_int,
     grequest_complete "PMPI_Grequest_complete": unsafe extern "C" fn(usize) -> c_int,
@@ -141,6 +144,8 @@ struct Size {
     symbol: &'static str,
     found: usize,
     known: usize,
+    /// ferry uses only the front of it, so it may be longer.
+    is_front: bool,
 }
 
 impl Ompi {
@@ -152,17 +157,37 @@ impl Ompi {
         let class = |symbol, known| {
             // SAFETY: `Class` has had this layout in every release.
             let found = self.symbol(symbol).map_or(0, |class| unsafe { (*class.cast::<Class>()).size });
-            Size { symbol, known, found }
+            Size { symbol, known, found, is_front: false }
         };
-        let vtable = self.symbol("opal_accelerator").map_or(0, symbol_size);
-        let entries = release.pick(size_of::<AcceleratorModule>(), size_of::<AcceleratorModule6>());
+        let variable =
+            |symbol, known| Size { symbol, known, found: self.symbol(symbol).map_or(0, symbol_size), is_front: false };
         let mut sizes = vec![
-            Size { symbol: "opal_accelerator", found: vtable, known: entries },
+            variable("opal_accelerator", release.pick(size_of::<AcceleratorModule>(), size_of::<AcceleratorModule6>())),
             class("opal_object_t_class", size_of::<Object>()),
+            class("opal_list_item_t_class", size_of::<ListItem>()),
+            class("opal_list_t_class", size_of::<List>()),
             class("opal_convertor_t_class", Convertor::size(release)),
             class("mca_btl_base_descriptor_t_class", size_of::<Descriptor>()),
             class("mca_pml_base_request_t_class", Request::size(release)),
+            class("ompi_request_t_class", size_of::<coll::request::Request>()),
         ];
+        let request_up_to = |word| Request::size(release) + (word + 1) * size_of::<usize>();
+        let fronts = [
+            variable("mca_pml", size_of::<pml::Table>()),
+            variable("mca_bml", size_of::<Bml>()),
+            variable("mca_part", size_of::<part::Table>()),
+            variable("mca_btl_base_active_message_trigger", size_of::<[Trigger; pieces::TAG_NOTICE as usize + 1]>()),
+            variable("ompi_osc_base_framework", size_of::<Framework>()),
+            class("mca_base_component_list_item_t_class", size_of::<framework::Listed>()),
+            class("mca_btl_base_selected_module_t_class", size_of::<btl::Selected>()),
+            class("mca_coll_base_avail_coll_t_class", size_of::<coll::table::Enabled>()),
+            class("mca_pml_base_recv_request_t_class", request_up_to(pieces::MATCHED_BYTES_WORD)),
+            class("mca_pml_base_send_request_t_class", request_up_to(pieces::SEND_MODE_WORD)),
+            class("opal_cstring_t_class", coll::preference::TEXT_OFFSET),
+            class("opal_datatype_t_class", size_of::<datatype::Head>() + size_of::<datatype::Tail>()),
+            class("ompi_communicator_t_class", self.assertions_offset() + size_of::<u32>()),
+        ];
+        sizes.extend(fronts.map(|size| Size { is_front: true, ..size }));
         // Not visible where ob1 is a plug-in; `RdmaFragment::identify` looks at each fragment's class as well.
         sizes.extend(Some(class("mca_pml_ob1_rdma_frag_t_class", RdmaFragment::SIZE)).filter(|size| size.found != 0));
         sizes
@@ -192,8 +217,10 @@ fn library_version(library: &Library) -> Option<String> {
 }
 
 fn check_sizes(sizes: &[Size]) -> Result<(), String> {
-    match sizes.iter().find(|size| size.found != size.known) {
-        Some(Size { symbol, found, known }) => Err(format!("its {symbol} has {found} bytes where ferry knows {known}")),
+    match sizes.iter().find(|size| size.found < size.known || (size.found > size.known && !size.is_front)) {
+        Some(Size { symbol, found, known, .. }) => {
+            Err(format!("its {symbol} has {found} bytes where ferry knows {known}"))
+        }
         None => Ok(()),
     }
 }
@@ -243,9 +270,15 @@ mod tests {
 
     #[test]
     fn a_debug_build_is_declined_by_name() {
-        let object = Size { symbol: "opal_object_t_class", found: 16, known: 16 };
+        let object = Size { symbol: "opal_object_t_class", found: 16, known: 16, is_front: false };
         assert!(check_sizes(&[object]).is_ok());
         let reason = check_sizes(&[object, Size { found: 40, ..object }]).unwrap_err();
         assert_eq!(reason, "its opal_object_t_class has 40 bytes where ferry knows 16");
+    }
+
+    #[test]
+    fn a_struct_whose_front_is_used_may_only_be_longer() {
+        let check = |found| check_sizes(&[Size { symbol: "mca_pml", found, known: 160, is_front: true }]);
+        assert!(check(160).is_ok() && check(192).is_ok() && check(152).is_err());
     }
 }

@@ -4,8 +4,9 @@ pub mod abi;
 pub mod btl;
 pub mod coll;
 pub mod datatype;
-mod file;
+pub mod file;
 pub mod framework;
+pub mod interposed;
 mod library;
 pub mod ob1;
 pub mod object;
@@ -15,7 +16,6 @@ pub mod parameters;
 pub mod part;
 pub mod pieces;
 pub mod pml;
-
 mod release;
 
 pub use library::{Ompi, get, is_loaded};

@@ -13,8 +13,9 @@ pub const TAG_ACK: u8 = 68;
 pub const TAG_FRAGMENT: u8 = 70;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
-/// Where a communicator of 6.0 keeps its hints. 5.0 accepts this one but never acts on it.
-pub const ASSERTIONS_OFFSET: usize = 228;
+/// From the end of a communicator's mutex to its hints, in 6.0.
+pub const ASSERTIONS_AFTER_MUTEX: usize = 68;
+/// 5.0 accepts this hint but never acts on it.
 pub const ALLOWS_OVERTAKING: u32 = 8;
 
 #[derive(Clone, Copy)]
@@ -30,7 +31,9 @@ pub struct RendezvousHeader {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct AckHeader {
-    pub tag: [u8; 8],
+    tag: u8,
+    pub flags: u8,
+    padding: [u8; 6],
     pub send_request: u64,
     /// Null if the communicator was revoked.
     pub receive_request: *mut Request,
@@ -45,12 +48,6 @@ pub struct FragmentHeader {
     pub offset: u64,
     pub send_request: u64,
     pub receive_request: *mut Request,
-}
-
-impl FragmentHeader {
-    pub fn new(receive_request: *mut Request, offset: u64) -> Self {
-        FragmentHeader { tag: [TAG_FRAGMENT, 0, 0, 0, 0, 0, 0, 0], offset, send_request: 0, receive_request }
-    }
 }
 
 /// The front of `opal_datatype_t`.
@@ -165,9 +162,9 @@ impl Request {
     /// is that of a collective or a piece, is then ever matched.
     #[inline]
     pub fn may_be_overtaken(&self) -> bool {
-        let assertions = (self.communicator + ASSERTIONS_OFFSET) as *const u32;
-        // SAFETY: a request holds a reference to its communicator.
-        Release::current() == Release::V6 && unsafe { *assertions } & ALLOWS_OVERTAKING != 0
+        // SAFETY: a request holds a reference to its communicator, whose size was checked at start-up.
+        let assertions = |ompi: &Ompi| unsafe { *((self.communicator + ompi.assertions_offset()) as *const u32) };
+        Release::current() == Release::V6 && super::get().map_or(0, assertions) & ALLOWS_OVERTAKING != 0
     }
 
     /// The size of the message, or the room in the receive.
@@ -209,13 +206,6 @@ impl RdmaFragment {
         }
     }
 }
-
-const _: () = {
-    assert!(size_of::<Convertor>() == Convertor::size(Release::V6) && Request::size(Release::V5) == 512);
-    assert!(offset_of!(Request, error) == 72 && offset_of!(Request, datatype) == 184);
-    assert!(offset_of!(RdmaFragment, request) == 168);
-    assert!(offset_of!(Datatype, size) == 24 && offset_of!(Datatype, true_lower_bound) == 32);
-};
 
 /// A send whose first descriptor ob1 has handed over and not yet heard back about.
 #[derive(Clone, Copy)]
@@ -265,6 +255,12 @@ impl HeldSend {
 }
 
 impl Ompi {
+    /// A communicator starts with a subscriber and a mutex, whose size is the C library's choice.
+    pub(super) fn assertions_offset(&self) -> usize {
+        // SAFETY: they are Open MPI's classes.
+        unsafe { (*self.subscriber_class).size + (*self.mutex_class).size + ASSERTIONS_AFTER_MUTEX }
+    }
+
     /// Gives ob1 a header as if a BTL had received it, with `data_bytes` that ob1 will count and not read.
     ///
     /// # Safety
@@ -292,10 +288,11 @@ impl Ompi {
             let bytes = (*send.request).bytes();
             send.report_sent(bytes);
             if !send.is_eager {
-                let (tag, send_request) = ([TAG_ACK, 0, 0, 0, 0, 0, 0, 0], send.request as u64);
                 let mut ack = AckHeader {
-                    tag,
-                    send_request,
+                    tag: TAG_ACK,
+                    flags: 0,
+                    padding: [0; _],
+                    send_request: send.request as u64,
                     receive_request: ptr::dangling_mut(),
                     offset: bytes as u64,
                     bytes: 0,
@@ -311,7 +308,8 @@ impl Ompi {
     /// Called once for a receive.
     pub unsafe fn complete_receive(&self, receive: &MatchedReceive, succeeded: bool) {
         // ob1 counts a fragment that lies past the end of the buffer, and copies none of it.
-        let mut header = FragmentHeader::new(receive.request, u64::MAX);
+        let tag = [TAG_FRAGMENT, 0, 0, 0, 0, 0, 0, 0];
+        let mut header = FragmentHeader { tag, offset: u64::MAX, send_request: 0, receive_request: receive.request };
         // SAFETY: the request lives until it is completed here.
         unsafe {
             if !succeeded {

@@ -2,7 +2,7 @@
 
 use super::Ompi;
 use super::abi::{Class, Object};
-use std::ffi::CStr;
+use super::interposed::ClassName;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 /// A subclass of one of Open MPI's classes. A `Value` follows the parent's fields, and is dropped with the object.
 pub struct Subclass<Value> {
-    name: &'static CStr,
+    name: ClassName,
     /// The address of the leaked `Class`, which Open MPI writes to.
     class: OnceLock<usize>,
     adds_field: bool,
@@ -18,12 +18,12 @@ pub struct Subclass<Value> {
 }
 
 impl<Value> Subclass<Value> {
-    pub const fn new(name: &'static CStr) -> Self {
+    pub const fn new(name: ClassName) -> Self {
         Subclass { name, class: OnceLock::new(), adds_field: true, value: PhantomData }
     }
 
     /// A subclass no larger than its parent, whose last field the value takes.
-    pub const fn in_last_field(name: &'static CStr) -> Self {
+    pub const fn in_last_field(name: ClassName) -> Self {
         const { assert!(size_of::<Value>() == size_of::<usize>()) };
         Subclass { name, class: OnceLock::new(), adds_field: false, value: PhantomData }
     }
@@ -50,7 +50,7 @@ impl<Value> Subclass<Value> {
         let inherited = unsafe { (*parent).size }.next_multiple_of(align_of::<Value>());
         *self.class.get_or_init(|| {
             Box::into_raw(Box::new(Class {
-                name: self.name.as_ptr(),
+                name: self.name.0.as_ptr(),
                 parent,
                 construct: None,
                 destruct: Some(Self::destruct),
@@ -81,12 +81,8 @@ impl<Value> Subclass<Value> {
     /// # Safety
     /// `parent` is one of Open MPI's classes, the same in every call.
     pub unsafe fn create(&self, ompi: &Ompi, parent: *const Class, value: Value) -> Option<*mut Object> {
-        // SAFETY: the caller's promise. Open MPI frees objects with `free`.
-        unsafe {
-            let object = ptr::NonNull::new(libc::calloc(1, (*self.class(parent)).size).cast::<Object>())?.as_ptr();
-            self.construct(ompi, parent, object, value);
-            Some(object)
-        }
+        // SAFETY: the caller's promise.
+        unsafe { create(ompi, self.class(parent)).inspect(|object| Self::place_of_value(*object).write(value)) }
     }
 
     /// `None` for null and for an object of another class.

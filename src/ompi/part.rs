@@ -1,10 +1,10 @@
 //! part/persist, which makes a partitioned send of one persistent send for each partition.
 
+use super::Release;
 use super::abi::Object;
 use super::coll::request::Request;
 use super::datatype::Handle;
 use super::ob1::{self, Convertor};
-use super::{Ompi, Release};
 use memoffset::offset_of;
 use std::ffi::{CStr, c_int};
 
@@ -12,20 +12,21 @@ use std::ffi::{CStr, c_int};
 pub type SendInit =
     unsafe extern "C" fn(usize, usize, usize, Handle, c_int, c_int, usize, usize, &mut *mut Request) -> c_int;
 
-pub const SEND_INIT: usize = 2;
+pub type Start = unsafe extern "C" fn(usize, *mut *mut Request) -> c_int;
+
+/// The front of `mca_part`.
+#[repr(C)]
+pub struct Table {
+    progress_and_receive: [usize; 2],
+    pub send_init: Option<SendInit>,
+}
+
 /// The bytes of a send request after its convertor, and how far before its end `first_send` lies. Early 5.0s have the second.
 pub const TAILS: [(usize, usize); 2] = [(240, 112), (216, 96)];
 
 /// The front of a request is laid out as the PML's.
 pub const fn tail_offset(release: Release) -> usize {
     offset_of!(ob1::Request, convertor) + Convertor::size(release)
-}
-
-impl Ompi {
-    /// The entry of `mca_part` behind MPI_Psend_init.
-    pub fn partitioned_send_entry(&self) -> Option<*mut Option<SendInit>> {
-        Some(self.symbol("mca_part")?.cast::<Option<SendInit>>().wrapping_add(SEND_INIT))
-    }
 }
 
 /// The flag that makes a start treat every partition as not yet ready. `None` for a request of an unknown layout.

@@ -2,12 +2,12 @@
 
 use super::abi::SUCCESS;
 use super::btl::{Descriptor, Endpoint, FLAG_BTL_OWNS, Module, NO_ORDER, SendCallback};
+use super::coll::{Status, request};
+use super::datatype::Handle;
 use super::ob1::{FragmentHeader, HeldSend, RendezvousHeader, Request};
-use super::osc::COMPLETE_OFFSET;
-use super::pml::{IRECV, ISEND};
 use super::{Ompi, Release};
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
+use std::sync::atomic::Ordering::Acquire;
 
 /// Flags of an ACK that ob1 neither sets nor reads. The receiver can take pieces, and its buffer is on a device.
 pub const ACK_TAKES_PIECES: u8 = 0x80;
@@ -22,13 +22,6 @@ pub const FIRST_PIECE_TAG: c_int = -c_int::MAX;
 
 pub const SEND_BUFFERED: c_int = 2;
 pub const SEND_STANDARD: c_int = 4;
-
-#[derive(Default)]
-#[repr(C)]
-pub struct Status {
-    source_tag_error_and_cancelled: [c_int; 4],
-    pub bytes: usize,
-}
 
 /// The rank at the other end of a request, and the communicator on which it has that rank.
 #[derive(Clone, Copy)]
@@ -48,7 +41,7 @@ impl Piece {
     pub unsafe fn test(&mut self, ompi: &Ompi) -> Option<usize> {
         // SAFETY: the request is live. Waiting for a complete one only frees it, where MPI_Test would enter progress.
         unsafe {
-            ((*((self.0 + COMPLETE_OFFSET) as *const AtomicUsize)).load(Acquire) == 1).then(|| {
+            ((*(self.0 as *const request::Request)).complete.load(Acquire) == request::COMPLETED).then(|| {
                 let mut status = Status::default();
                 if (ompi.wait)(&mut self.0, (&raw mut status) as usize) == SUCCESS { status.bytes } else { 0 }
             })
@@ -96,25 +89,19 @@ impl Channel {
     /// # Safety
     /// The communicator is live, and so are the bytes until the piece is complete.
     pub unsafe fn send(self, ompi: &Ompi, address: usize, bytes: usize, tag: c_int) -> Option<Piece> {
-        type Entry = unsafe extern "C" fn(usize, usize, usize, c_int, c_int, c_int, usize, &mut usize) -> c_int;
-        let mut request = 0;
-        // SAFETY: that is the entry's type. MPI_Isend would refuse the tag.
-        let status = unsafe {
-            let isend = std::mem::transmute::<usize, Entry>(*ompi.pml.add(ISEND));
-            isend(address, bytes, ompi.byte as usize, self.rank, tag, SEND_STANDARD, self.communicator, &mut request)
-        };
+        let (Channel { communicator, rank }, byte, mut request) = (self, Handle(ompi.byte as usize), 0);
+        // SAFETY: the caller's promise. MPI_Isend would refuse the tag.
+        let status =
+            unsafe { ((*ompi.pml).isend)(address, bytes, byte, rank, tag, SEND_STANDARD, communicator, &mut request) };
         (status == SUCCESS).then_some(Piece(request))
     }
 
     /// # Safety
     /// As for `send`.
     pub unsafe fn receive(self, ompi: &Ompi, address: usize, bytes: usize, tag: c_int) -> Option<Piece> {
-        let mut request = 0;
-        // SAFETY: as in `send`.
-        let status = unsafe {
-            let irecv = std::mem::transmute::<usize, super::library::StartMessage>(*ompi.pml.add(IRECV));
-            irecv(address, bytes, ompi.byte as usize, self.rank, tag, self.communicator, &mut request)
-        };
+        let (Channel { communicator, rank }, byte, mut request) = (self, Handle(ompi.byte as usize), 0);
+        // SAFETY: the caller's promise.
+        let status = unsafe { ((*ompi.pml).irecv)(address, bytes, byte, rank, tag, communicator, &mut request) };
         (status == SUCCESS).then_some(Piece(request))
     }
 }

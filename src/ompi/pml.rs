@@ -2,30 +2,31 @@
 
 use super::Ompi;
 use super::abi::Component;
-use super::btl::Module;
+use super::datatype::Handle;
 use std::ffi::{CStr, c_int};
 
-pub const ADD_COMM: usize = 4;
-/// Indices of the entries that take a buffer, a count and a datatype, which are their first three arguments.
-pub const IRECV_INIT: usize = 7;
-pub const IRECV: usize = 8;
-pub const RECV: usize = 9;
-pub const ISEND_INIT: usize = 10;
-pub const ISEND: usize = 11;
-pub const SEND: usize = 12;
-pub const IMRECV: usize = 18;
-pub const MRECV: usize = 19;
-pub const ENTRIES: usize = 20;
+pub type AddComm = unsafe extern "C" fn(usize) -> c_int;
+/// Each starts with a buffer, a count and a datatype. All but a blocking send end in the place for a request or a status.
+pub type Receive = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, usize, *mut usize) -> c_int;
+pub type StartSend = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, c_int, usize, *mut usize) -> c_int;
+pub type BlockingSend = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, c_int, usize) -> c_int;
+pub type ReceiveProbed = unsafe extern "C" fn(usize, usize, Handle, usize, *mut usize) -> c_int;
 
-pub type AddCommFn = unsafe extern "C" fn(usize) -> c_int;
-pub type AddProcsFn = unsafe extern "C" fn(*mut Module, usize, usize, usize, usize) -> c_int;
-
-impl Module {
-    /// Its first call comes inside MPI_Init, after the PML has been selected.
-    pub fn add_procs(&mut self) -> &mut AddProcsFn {
-        // SAFETY: that word is the entry, which every BTL has.
-        unsafe { &mut *(&raw mut self.limits_and_set_up[16]).cast() }
-    }
+/// The front of `mca_pml`.
+#[repr(C)]
+pub struct Table {
+    set_up: [usize; 4],
+    pub add_comm: AddComm,
+    end_of_comm: [usize; 2],
+    pub irecv_init: Receive,
+    pub irecv: Receive,
+    pub recv: Receive,
+    pub isend_init: StartSend,
+    pub isend: StartSend,
+    pub send: BlockingSend,
+    probes_and_start: [usize; 5],
+    pub imrecv: ReceiveProbed,
+    pub mrecv: ReceiveProbed,
 }
 
 impl Ompi {
@@ -34,14 +35,5 @@ impl Ompi {
         // SAFETY: every framework's component starts with `Component`.
         let selected = unsafe { &*self.symbol("mca_pml_base_selected_component")?.cast::<Component>() };
         CStr::from_bytes_until_nul(&selected.name).ok().filter(|name| !name.is_empty())
-    }
-
-    pub fn add_comm_entry(&self) -> *mut AddCommFn {
-        self.pml.wrapping_add(ADD_COMM).cast_mut().cast()
-    }
-
-    /// The entries of `mca_pml`.
-    pub fn pml_entries(&self) -> *mut [usize; ENTRIES] {
-        self.pml.cast_mut().cast()
     }
 }

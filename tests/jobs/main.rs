@@ -1,6 +1,10 @@
 //! Real MPI jobs, run through `ferry run`. One binary with a module per topic, as linking is slow.
 //! See docs/testing.md.
 
+// Its `#[test]` takes the place of Rust's own in every module.
+#[macro_use]
+extern crate ferry_test_attribute;
+
 #[macro_use]
 mod harness;
 
@@ -26,5 +30,8 @@ mod rocm;
 mod routes;
 mod self_test;
 mod semantics;
+mod structure;
 mod valgrind;
 mod vtable;
+
+use harness::runner::main;

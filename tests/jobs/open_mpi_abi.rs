@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, coll, datatype, framework, ob1, osc, part, pieces, pml};
+use ferry::ompi::{Release, abi, btl, coll, datatype, file, framework, ob1, osc, part, pieces, pml};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -61,24 +61,74 @@ macro_rules! layouts {
     };
 }
 
-#[track_caller]
-fn assert_of_open_mpi(name: &str, include: &Path, facts: &[String]) {
-    let headers = [
-        "opal/mca/accelerator/accelerator.h",
-        "opal/mca/btl/base/base.h",
-        "ompi/mca/pml/base/pml_base_recvreq.h",
-        "ompi/mca/pml/ob1/pml_ob1.h",
-        "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
-        "ompi/mca/part/persist/part_persist_sendreq.h",
-        "opal/datatype/opal_datatype_internal.h",
-        "ompi/win/win.h",
-    ];
-    assert_in_c(name, &headers, open_mpi_flags(include), facts);
+/// `name == value` for each pair.
+macro_rules! values {
+    ($($name:expr => $value:expr),* $(,)?) => { [$(format!("{} == {}", $name, $value)),*] };
 }
 
-#[test]
-fn the_accelerators_layouts_agree() {
-    let facts = layouts! {
+/// Headers that both series install.
+const INSTALLED: [&str; 13] = [
+    "opal/mca/accelerator/accelerator.h",
+    "opal/mca/btl/base/base.h",
+    "opal/datatype/opal_datatype_internal.h",
+    "ompi/datatype/ompi_datatype.h",
+    "ompi/mca/bml/bml.h",
+    "ompi/mca/coll/base/coll_base_util.h",
+    "ompi/mca/osc/osc.h",
+    "ompi/mca/part/part.h",
+    "ompi/mca/pml/base/pml_base_recvreq.h",
+    "ompi/mca/pml/base/pml_base_sendreq.h",
+    "ompi/mca/pml/pml.h",
+    "ompi/request/request.h",
+    "ompi/win/win.h",
+];
+
+/// Defines a test for each series, from the facts about it.
+macro_rules! in_both_series {
+    ($($facts:ident $(with $headers:expr)?;)*) => {$(
+        mod $facts {
+            use super::*;
+
+            fn check(release: Release, flags: Vec<String>) {
+                let name = format!("{}-{release:?}", stringify!($facts));
+                assert_in_c(&name, &[&INSTALLED[..] $(, &$headers)?].concat(), flags, &super::$facts(release));
+            }
+
+            #[test]
+            fn agree_with_5() {
+                check(Release::V5, open_mpi_flags(&reference!(HEADERS)));
+            }
+
+            #[test]
+            fn agree_with_6() {
+                let include = reference!(HEADERS_OF_6);
+                $(reference!(format!("{HEADERS_OF_6}/{}", $headers[0]));)?
+                check(Release::V6, flags_of_6(&include, &reference!(HEADERS)));
+            }
+        }
+    )*};
+}
+
+in_both_series! {
+    objects;
+    accelerator;
+    datatypes;
+    transports;
+    collectives;
+    windows;
+    components with COMPONENTS;
+}
+
+/// Headers that are only in the source package.
+const COMPONENTS: [&str; 4] = [
+    "ompi/mca/pml/ob1/pml_ob1.h",
+    "ompi/mca/pml/ob1/pml_ob1_rdmafrag.h",
+    "ompi/mca/part/persist/part_persist_sendreq.h",
+    "ompi/mca/coll/libnbc/coll_libnbc.h",
+];
+
+fn objects(_: Release) -> Vec<String> {
+    let mut facts = layouts! {
         whole (abi::Object, "opal_object_t") { class: "obj_class", references: "obj_reference_count" }
         whole (abi::Class, "opal_class_t") {
             name: "cls_name", parent: "cls_parent", construct: "cls_construct", destruct: "cls_destruct",
@@ -91,6 +141,57 @@ fn the_accelerators_layouts_agree() {
             version: "mca_component_major_version", open: "mca_open_component", close: "mca_close_component",
             query: "mca_query_component", register: "mca_register_component_params", flags: "mca_component_flags"
         }
+        whole (abi::ListItem, "opal_list_item_t") { next: "opal_list_next", previous: "opal_list_prev" }
+        whole (abi::List, "opal_list_t") { sentinel: "opal_list_sentinel", length: "opal_list_length" }
+        (framework::Framework, "mca_base_framework_t") {
+            register: "framework_register", built_in: "framework_static_components", selection: "framework_selection",
+            components: "framework_components"
+        }
+        whole (framework::Listed, "mca_base_component_list_item_t") { component: "cli_component" }
+        whole (coll::Status, "MPI_Status") { error: "MPI_ERROR", bytes: "_ucount" }
+        whole (coll::request::Request, "ompi_request_t") {
+            kind: "req_type", status: "req_status", complete: "req_complete", state: "req_state",
+            is_persistent: "req_persistent", fortran_index: "req_f_to_c_index", start: "req_start", free: "req_free",
+            cancel: "req_cancel", comm: "req_mpi_object"
+        }
+    };
+    facts.extend(values! {
+        "offsetof(opal_cstring_t, string)" => coll::preference::TEXT_OFFSET,
+        "sizeof(opal_infosubscriber_t) - offsetof(opal_infosubscriber_t, s_info)" => size_of::<usize>(),
+        "offsetof(ompi_communicator_t, super)" => 0,
+        "OPAL_SUCCESS" => abi::SUCCESS,
+        "OPAL_ERROR" => abi::ERROR,
+        "OPAL_ERR_OUT_OF_RESOURCE" => abi::ERR_OUT_OF_RESOURCE,
+        "OPAL_ERR_RESOURCE_BUSY" => abi::ERR_RESOURCE_BUSY,
+        "OPAL_ERR_BAD_PARAM" => abi::ERR_BAD_PARAM,
+        "OPAL_ERR_WOULD_BLOCK" => abi::ERR_WOULD_BLOCK,
+        "OPAL_ERR_NOT_AVAILABLE" => abi::ERR_NOT_AVAILABLE,
+        "MPI_ERR_COUNT" => abi::MPI_ERR_COUNT,
+        "MPI_ERR_OTHER" => abi::MPI_ERR_OTHER,
+        "MPI_ERR_NO_MEM" => coll::MPI_ERR_NO_MEM,
+        "MPI_ERR_REQUEST" => coll::request::MPI_ERR_REQUEST,
+        "MPI_UNDEFINED" => coll::request::MPI_UNDEFINED,
+        "OMPI_REQUEST_IO" => coll::request::TYPE_FILE,
+        "OMPI_REQUEST_COLL" => coll::request::TYPE_COLLECTIVE,
+        "OMPI_REQUEST_INVALID" => coll::request::STATE_INVALID,
+        "OMPI_REQUEST_INACTIVE" => coll::request::STATE_INACTIVE,
+        "OMPI_REQUEST_ACTIVE" => coll::request::STATE_ACTIVE,
+        "(size_t)REQUEST_COMPLETED" => coll::request::COMPLETED,
+    });
+    facts.push(format!("MPI_MAX_DATAREP_STRING <= {}", file::MOST_NAME_BYTES));
+    facts
+}
+
+fn accelerator(release: Release) -> Vec<String> {
+    macro_rules! same_names {
+        ($table:ty: $($entry:ident)*) => {
+            values! {
+                "sizeof(opal_accelerator_base_module_t)" => size_of::<$table>(),
+                $(concat!("offsetof(opal_accelerator_base_module_t, ", stringify!($entry), ")") => offset_of!($table, $entry)),*
+            }
+        };
+    }
+    let mut facts = layouts! {
         whole (abi::AcceleratorComponent, "opal_accelerator_base_component_t") {
             data: "base_data", init: "accelerator_init", finalize: "accelerator_finalize"
         }
@@ -99,113 +200,68 @@ fn the_accelerators_layouts_agree() {
         whole (abi::PciAttributes, "opal_accelerator_pci_attr_t") {
             domain: "domain_id", bus: "bus_id", device: "device_id", function: "function_id"
         }
-        whole (abi::AcceleratorModule, "opal_accelerator_base_module_t") {
-            check_addr: "check_addr", create_stream: "create_stream", create_event: "create_event",
-            record_event: "record_event", query_event: "query_event", mem_copy_async: "mem_copy_async",
-            mem_copy: "mem_copy", mem_move: "mem_move", mem_alloc: "mem_alloc", mem_release: "mem_release",
-            get_address_range: "get_address_range", host_register: "host_register", host_unregister: "host_unregister",
-            get_device: "get_device", get_device_pci_attr: "get_device_pci_attr",
-            device_can_access_peer: "device_can_access_peer", get_buffer_id: "get_buffer_id"
-        }
     };
-    assert_of_open_mpi("accelerator-layouts", &reference!(HEADERS), &facts);
-}
-
-/// About the structs that 6.0 has rearranged.
-fn facts_that_vary(release: Release) -> Vec<String> {
-    let mut facts = layouts! {
-        (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
-        (ob1::Request, "mca_pml_base_request_t") {
-            source: "req_ompi.req_status.MPI_SOURCE", error: "req_ompi.req_status.MPI_ERROR",
-            communicator: "req_comm", datatype: "req_datatype", convertor: "req_convertor"
-        }
-        whole (pieces::Status, "MPI_Status") {
-            bytes: "_ucount"
-        }
-        (btl::Bml, "mca_bml_base_module_t") { subscribe: "bml_register" }
-        (framework::Framework, "mca_base_framework_t") {
-            register: "framework_register", built_in: "framework_static_components", selection: "framework_selection"
-        }
-    };
-    let word_after = |index| ob1::Request::size(release) + 8 * index;
-    let values = [
-        ("sizeof(opal_convertor_t)", ob1::Convertor::size(release)),
-        ("offsetof(opal_convertor_t, flags)", ob1::Convertor::flags_offset(release)),
-        ("CONVERTOR_ACCELERATOR", ob1::Convertor::on_device_flag(release) as usize),
-        ("sizeof(mca_pml_base_request_t)", ob1::Request::size(release)),
-        ("offsetof(mca_pml_base_request_t, req_addr)", ob1::Request::address_offset(release)),
-        ("offsetof(mca_pml_base_request_t, req_count)", ob1::Request::address_offset(release) + 8),
-        ("offsetof(mca_pml_base_request_t, req_peer)", ob1::Request::address_offset(release) + 16),
-        ("offsetof(mca_pml_base_request_t, req_proc)", ob1::Request::address_offset(release) + 24),
-        ("offsetof(mca_pml_base_recv_request_t, req_bytes_packed)", word_after(pieces::MATCHED_BYTES_WORD)),
-        ("offsetof(mca_pml_base_send_request_t, req_send_mode)", word_after(pieces::SEND_MODE_WORD)),
-        ("MCA_PML_BASE_SEND_BUFFERED", pieces::SEND_BUFFERED as usize),
-        ("MCA_PML_BASE_SEND_STANDARD", pieces::SEND_STANDARD as usize),
-        ("offsetof(mca_btl_base_module_t, btl_eager_limit)", 8 + 8 * btl::Module::EAGER_BYTES_WORD),
-        ("offsetof(mca_btl_base_module_t, btl_max_send_size)", 8 + 8 * btl::Module::FRAGMENT_BYTES_WORD),
-        ("offsetof(mca_btl_base_module_t, btl_flags)", 12 + 8 * btl::Module::FLAGS_WORD),
-        ("offsetof(mca_btl_base_module_t, btl_register_mem)", offset_of!(btl::Module, register)),
-        ("MCA_BTL_FLAGS_ACCELERATOR_RDMA", btl::Module::ACCELERATOR_RDMA),
-        ("offsetof(mca_pml_base_module_t, pml_add_comm)", 8 * pml::ADD_COMM),
-        ("offsetof(opal_cstring_t, string)", coll::preference::TEXT_OFFSET),
-        ("sizeof(opal_infosubscriber_t) - offsetof(opal_infosubscriber_t, s_info)", 8),
-        ("offsetof(ompi_communicator_t, super)", 0),
-        ("OPAL_DATATYPE_FLAG_COMMITTED", ob1::DATATYPE_COMMITTED.into()),
-        ("OMPI_DATATYPE_FLAG_PREDEFINED", datatype::predefined_flag(release) as usize),
-        ("OMPI_REQUEST_IO", coll::request::TYPE_FILE as usize),
-        ("MPI_CART", coll::comm::TOPOLOGY_CARTESIAN as usize),
-        ("MPI_GRAPH", coll::comm::TOPOLOGY_GRAPH as usize),
-        ("MPI_ERR_COUNT", abi::MPI_ERR_COUNT as usize),
-    ];
-    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
-    facts
-}
-
-#[test]
-fn the_layouts_of_6_agree() {
-    macro_rules! same_names {
-        ($($entry:ident)*) => {
-            [$((stringify!($entry), offset_of!(abi::AcceleratorModule6, $entry))),*]
-        };
+    facts.extend(values! {
+        "MCA_ACCELERATOR_NO_DEVICE_ID" => abi::NO_DEVICE_ID,
+        "MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY" => abi::ADDRESS_IS_UNIFIED,
+        "MCA_ACCELERATOR_TRANSFER_DTOD" => abi::TRANSFER_TYPES.end(),
+    });
+    if release == Release::V5 {
+        facts.extend(same_names! { abi::AcceleratorModule:
+            check_addr create_stream create_event record_event query_event mem_copy_async mem_copy mem_move mem_alloc
+            mem_release get_address_range host_register host_unregister get_device get_device_pci_attr
+            device_can_access_peer get_buffer_id
+        });
+        return facts;
     }
-    let entries: [_; 33] = same_names! {
+    facts.extend(same_names! { abi::AcceleratorModule6:
         check_addr create_stream sync_stream create_event record_event query_event wait_event mem_copy_async mem_copy
         mem_move_async mem_move mem_alloc mem_release mem_alloc_stream mem_release_stream get_address_range
         is_ipc_enabled get_ipc_handle import_ipc_handle open_ipc_handle compare_ipc_handles get_ipc_event_handle
         import_ipc_event_handle open_ipc_event_handle host_register host_unregister get_device get_device_pci_attr
         device_can_access_peer get_buffer_id num_devices get_mem_bw get_memkind
-    };
-    let mut facts = layouts! {
+    });
+    facts.extend(layouts! {
         whole (abi::IpcObject, "opal_accelerator_ipc_event_handle_t") { size: "size", bytes: "handle" }
         (abi::IpcObject, "opal_accelerator_ipc_handle_t") { size: "size", bytes: "handle" }
         whole (abi::MemoryKind, "ompi_memkind_t") {
             name: "im_name", is_unrestricted: "im_no_restrictors", restrictor_count: "im_num_restrictors",
             restrictors: "im_restrictors"
         }
-    };
-    facts.extend(entries.map(|(name, at)| format!("offsetof(opal_accelerator_base_module_t, {name}) == {at}")));
-    facts.extend(facts_that_vary(Release::V6));
-    let values = [
-        ("offsetof(ompi_communicator_t, c_assertions)", ob1::ASSERTIONS_OFFSET),
-        ("OMPI_COMM_ASSERT_ALLOW_OVERTAKE", ob1::ALLOWS_OVERTAKING as usize),
-    ];
-    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
-    let headers = [
-        "opal/mca/accelerator/accelerator.h",
-        "opal/mca/btl/btl.h",
-        "ompi/mca/bml/bml.h",
-        "ompi/mca/pml/base/pml_base_recvreq.h",
-        "ompi/mca/pml/base/pml_base_sendreq.h",
-        "ompi/datatype/ompi_datatype.h",
-    ];
-    assert_in_c("layouts-of-6", &headers, flags_of_6(&reference!(HEADERS_OF_6), &reference!(HEADERS)), &facts);
+    });
+    facts
 }
 
-#[test]
-fn the_transports_layouts_agree() {
+fn datatypes(release: Release) -> Vec<String> {
     let mut facts = layouts! {
-        whole (abi::ListItem, "opal_list_item_t") { next: "opal_list_next", previous: "opal_list_prev" }
-        whole (abi::List, "opal_list_t") { sentinel: "opal_list_sentinel", length: "opal_list_length" }
+        (ob1::Datatype, "opal_datatype_t") { flags: "flags", size: "size", true_lower_bound: "true_lb" }
+        (datatype::Head, "opal_datatype_t") { true_upper_bound: "true_ub", lower_bound: "lb", upper_bound: "ub" }
+        whole (datatype::Element, "dt_elem_desc_t") {
+            flags: "elem.common.flags", kind: "elem.common.type", blocks: "elem.count", block_length: "elem.blocklen",
+            stride: "elem.extent", displacement: "elem.disp", block_length: "loop.loops", displacement: "loop.extent"
+        }
+    };
+    let in_tail = |field| {
+        format!("offsetof(opal_datatype_t, {field}) + {} - sizeof(opal_datatype_t)", size_of::<datatype::Tail>())
+    };
+    facts.extend(values! {
+        in_tail("opt_desc.used") => offset_of!(datatype::Tail, optimized_elements),
+        in_tail("opt_desc.desc") => offset_of!(datatype::Tail, optimized),
+        "sizeof(opal_convertor_t)" => ob1::Convertor::size(release),
+        "offsetof(opal_convertor_t, flags)" => ob1::Convertor::flags_offset(release),
+        "CONVERTOR_ACCELERATOR" => ob1::Convertor::on_device_flag(release),
+        "OPAL_DATATYPE_LOOP" => datatype::LOOP,
+        "OPAL_DATATYPE_END_LOOP" => datatype::END_LOOP,
+        "OPAL_DATATYPE_FLAG_COMMITTED" => ob1::DATATYPE_COMMITTED,
+        "OPAL_DATATYPE_FLAG_CONTIGUOUS" => ob1::DATATYPE_CONTIGUOUS,
+        "OPAL_DATATYPE_FLAG_NO_GAPS" => ob1::DATATYPE_NO_GAPS,
+        "OMPI_DATATYPE_FLAG_PREDEFINED" => datatype::predefined_flag(release),
+    });
+    facts
+}
+
+fn transports(release: Release) -> Vec<String> {
+    let mut facts = layouts! {
         whole (btl::Segment, "mca_btl_base_segment_t") { address: "seg_addr", length: "seg_len" }
         whole (btl::Descriptor, "mca_btl_base_descriptor_t") {
             segments: "des_segments", segment_count: "des_segment_count", callback: "des_cbfunc",
@@ -216,7 +272,120 @@ fn the_transports_layouts_agree() {
             callback_data: "cbdata"
         }
         whole (btl::Trigger, "mca_btl_active_message_callback_t") { callback: "cbfunc", callback_data: "cbdata" }
-        (btl::Module, "mca_btl_base_module_t") { component: "btl_component", allocate: "btl_alloc", free: "btl_free" }
+        (btl::Module, "mca_btl_base_module_t") {
+            component: "btl_component", eager_bytes: "btl_eager_limit", fragment_bytes: "btl_max_send_size",
+            flags: "btl_flags", add_procs: "btl_add_procs", allocate: "btl_alloc", free: "btl_free",
+            register: "btl_register_mem"
+        }
+        (btl::Selected, "mca_btl_base_selected_module_t") { component: "btl_component", module: "btl_module" }
+        (btl::Bml, "mca_bml_base_module_t") { subscribe: "bml_register" }
+        (pml::Table, "mca_pml_base_module_t") {
+            add_comm: "pml_add_comm", irecv_init: "pml_irecv_init", irecv: "pml_irecv", recv: "pml_recv",
+            isend_init: "pml_isend_init", isend: "pml_isend", send: "pml_send", imrecv: "pml_imrecv", mrecv: "pml_mrecv"
+        }
+        (part::Table, "mca_part_base_module_t") { send_init: "part_psend_init" }
+        (ob1::Request, "mca_pml_base_request_t") {
+            source: "req_ompi.req_status.MPI_SOURCE", error: "req_ompi.req_status.MPI_ERROR",
+            communicator: "req_comm", datatype: "req_datatype", convertor: "req_convertor"
+        }
+    };
+    let word_after = |index| ob1::Request::size(release) + 8 * index;
+    facts.extend(values! {
+        "offsetof(mca_btl_base_module_t, btl_prepare_src)" => offset_of!(btl::Module, data_path.prepare_source),
+        "offsetof(mca_btl_base_module_t, btl_send)" => offset_of!(btl::Module, data_path.send),
+        "offsetof(mca_btl_base_module_t, btl_sendi)" => offset_of!(btl::Module, data_path.send_inline),
+        "offsetof(mca_btl_base_module_t, btl_get)" => offset_of!(btl::Module, data_path.get),
+        "sizeof(mca_pml_base_request_t)" => ob1::Request::size(release),
+        "offsetof(mca_pml_base_request_t, req_addr)" => ob1::Request::address_offset(release),
+        "offsetof(mca_pml_base_request_t, req_count)" => ob1::Request::address_offset(release) + 8,
+        "offsetof(mca_pml_base_request_t, req_peer)" => ob1::Request::address_offset(release) + 16,
+        "offsetof(mca_pml_base_request_t, req_proc)" => ob1::Request::address_offset(release) + 24,
+        "offsetof(mca_pml_base_recv_request_t, req_bytes_packed)" => word_after(pieces::MATCHED_BYTES_WORD),
+        "offsetof(mca_pml_base_send_request_t, req_send_mode)" => word_after(pieces::SEND_MODE_WORD),
+        "MCA_PML_BASE_SEND_BUFFERED" => pieces::SEND_BUFFERED,
+        "MCA_PML_BASE_SEND_STANDARD" => pieces::SEND_STANDARD,
+        "MCA_BTL_FLAGS_ACCELERATOR_RDMA" => btl::ACCELERATOR_RDMA,
+        "MCA_BTL_DES_FLAGS_BTL_OWNERSHIP" => btl::FLAG_BTL_OWNS,
+        "MCA_BTL_DES_SEND_ALWAYS_CALLBACK" => btl::FLAG_ALWAYS_CALL_BACK,
+        "MCA_BTL_NO_ORDER" => btl::NO_ORDER,
+    });
+    if release == Release::V6 {
+        facts.extend(values! {
+            "offsetof(ompi_communicator_t, c_assertions) - sizeof(opal_infosubscriber_t) - sizeof(opal_mutex_t)"
+                => ob1::ASSERTIONS_AFTER_MUTEX,
+            "OMPI_COMM_ASSERT_ALLOW_OVERTAKE" => ob1::ALLOWS_OVERTAKING,
+        });
+    }
+    facts
+}
+
+fn collectives(_: Release) -> Vec<String> {
+    use coll::table::*;
+    const TABLE: &str = "mca_coll_base_comm_coll_t";
+    let mut facts = layouts! {
+        whole (CollComponent, "mca_coll_base_component_t") { init: "collm_init_query", query: "collm_comm_query" }
+        (Module, "mca_coll_base_module_t") { enable: "coll_module_enable" }
+        (Enabled, "mca_coll_base_avail_coll_t") { module: "ac_module" }
+    };
+    for (kind, place) in PLACES {
+        let word = |letter: char| letter.is_uppercase().then_some('_').into_iter().chain(letter.to_lowercase());
+        let name = &format!("{kind:?}").chars().flat_map(word).collect::<String>()[1..];
+        let (forms, is_local) = ([name.into(), format!("i{name}"), format!("{name}_init")], name == "reduce_local");
+        for (form, name) in forms.iter().enumerate().take(if is_local { 1 } else { 3 }) {
+            let index = place + form * functions_per_form(kind);
+            let in_module = if is_local { REDUCE_LOCAL_IN_MODULE } else { index };
+            facts.extend(values! {
+                format!("offsetof({TABLE}, coll_{name})") => index * size_of::<Entry>(),
+                format!("offsetof({TABLE}, coll_{name}_module)") => index * size_of::<Entry>() + offset_of!(Entry, module),
+                format!("offsetof(mca_coll_base_module_t, coll_{name})") => offset_of!(Module, functions) + 8 * in_module,
+            });
+        }
+    }
+    let (first, last) = MODULE_LIST_WORDS.into_inner();
+    facts
+        .push(format!("offsetof({TABLE}, module_list) / 8 >= {first} && offsetof({TABLE}, module_list) / 8 <= {last}"));
+    facts.push(MODULE_SIZES.map(|size| format!("sizeof(mca_coll_base_module_t) == {size}")).join(" || "));
+    facts.extend(values! {
+        "offsetof(ompi_communicator_t, c_coll) - offsetof(ompi_communicator_t, error_handler)" => 8 * TABLE_AFTER_ERROR_HANDLER,
+        "(size_t)MPI_IN_PLACE" => coll::IN_PLACE,
+        "MPI_ROOT" => coll::ROOT,
+        "MPI_PROC_NULL" => coll::PROC_NULL,
+        "MPI_CART" => coll::comm::TOPOLOGY_CARTESIAN,
+        "MPI_GRAPH" => coll::comm::TOPOLOGY_GRAPH,
+    });
+    facts
+}
+
+fn windows(_: Release) -> Vec<String> {
+    let mut facts = layouts! {
+        whole (osc::OscComponent, "ompi_osc_base_component_t") {
+            init: "osc_init", query: "osc_query", select: "osc_select", finalize: "osc_finalize"
+        }
+        whole (osc::Table, "ompi_osc_base_module_t") {
+            attach: "osc_win_attach", detach: "osc_win_detach", free: "osc_free", put: "osc_put", get: "osc_get",
+            accumulate: "osc_accumulate", compare_and_swap: "osc_compare_and_swap", fetch_and_op: "osc_fetch_and_op",
+            get_accumulate: "osc_get_accumulate", rput: "osc_rput", rget: "osc_rget", raccumulate: "osc_raccumulate",
+            rget_accumulate: "osc_rget_accumulate", fence: "osc_fence", complete: "osc_complete", post: "osc_post",
+            wait: "osc_wait", test: "osc_test", unlock: "osc_unlock", lock_all: "osc_lock_all",
+            unlock_all: "osc_unlock_all", sync: "osc_sync", flush: "osc_flush", flush_all: "osc_flush_all",
+            flush_local: "osc_flush_local", flush_local_all: "osc_flush_local_all"
+        }
+    };
+    facts.extend(values! {
+        "sizeof(ompi_win_t) - offsetof(ompi_win_t, w_osc_module)" => osc::MODULE_FROM_END,
+        "offsetof(ompi_request_t, req_complete)" => osc::COMPLETE_OFFSET,
+        "MPI_WIN_FLAVOR_CREATE" => osc::FLAVOR_CREATE,
+        "MPI_WIN_FLAVOR_DYNAMIC" => osc::FLAVOR_DYNAMIC,
+        "MPI_ERR_COUNT" => osc::ERR_COUNT,
+        "MPI_ERR_OP" => osc::ERR_OP,
+        "MPI_ERR_NO_MEM" => osc::ERR_NO_MEM,
+    });
+    facts
+}
+
+/// pml/ob1, part/persist and coll/libnbc.
+fn components(release: Release) -> Vec<String> {
+    let mut facts = layouts! {
         whole (ob1::RendezvousHeader, "mca_pml_ob1_rendezvous_hdr_t") {
             message_bytes: "hdr_msg_length", send_request: "hdr_src_req"
         }
@@ -229,90 +398,25 @@ fn the_transports_layouts_agree() {
         }
         (ob1::RdmaFragment, "mca_pml_ob1_rdma_frag_t") { request: "rdma_req" }
     };
-    facts.extend(facts_that_vary(Release::V5));
-    let data_path = [
-        ("prepare_src", offset_of!(btl::Module, data_path.prepare_source)),
-        ("send", offset_of!(btl::Module, data_path.send)),
-        ("sendi", offset_of!(btl::Module, data_path.send_inline)),
-        ("get", offset_of!(btl::Module, data_path.get)),
-    ];
-    facts.extend(data_path.map(|(name, at)| format!("offsetof(mca_btl_base_module_t, btl_{name}) == {at}")));
-    assert_of_open_mpi("transport-layouts", &reference!(HEADERS), &facts);
-}
-
-#[test]
-fn the_windows_layouts_agree() {
-    let mut facts = layouts! {
-        whole (osc::OscComponent, "ompi_osc_base_component_t") {
-            init: "osc_init", query: "osc_query", select: "osc_select", finalize: "osc_finalize"
-        }
-        whole (osc::Table, "ompi_osc_base_module_t") {
-            attach: "osc_win_attach", detach: "osc_win_detach", free: "osc_free", put: "osc_put", get: "osc_get",
-            accumulate: "osc_accumulate", compare_and_swap: "osc_compare_and_swap", fetch_and_op: "osc_fetch_and_op",
-            get_accumulate: "osc_get_accumulate", rput: "osc_rput", rget: "osc_rget", raccumulate: "osc_raccumulate",
-            rget_accumulate: "osc_rget_accumulate", fence: "osc_fence", complete: "osc_complete", test: "osc_test",
-            unlock: "osc_unlock", lock_all: "osc_lock_all", unlock_all: "osc_unlock_all", sync: "osc_sync",
-            flush: "osc_flush", flush_all: "osc_flush_all", flush_local: "osc_flush_local",
-            flush_local_all: "osc_flush_local_all"
-        }
-    };
-    let values = [
-        ("sizeof(ompi_win_t) - offsetof(ompi_win_t, w_osc_module)", osc::MODULE_FROM_END as i32),
-        ("offsetof(mca_base_framework_t, framework_components)", osc::COMPONENTS_OFFSET as i32),
-        ("offsetof(ompi_request_t, req_complete)", osc::COMPLETE_OFFSET as i32),
-        ("MPI_WIN_FLAVOR_CREATE", osc::FLAVOR_CREATE),
-        ("MPI_WIN_FLAVOR_DYNAMIC", osc::FLAVOR_DYNAMIC),
-        ("MPI_ERR_COUNT", osc::ERR_COUNT),
-        ("MPI_ERR_OP", osc::ERR_OP),
-        ("MPI_ERR_NO_MEM", osc::ERR_NO_MEM),
-    ];
-    facts.extend(values.map(|(name, value)| format!("{name} == {value}")));
-    assert_of_open_mpi("window-layouts", &reference!(HEADERS), &facts);
-}
-
-#[test]
-fn the_layouts_of_partitions_agree() {
-    // These headers are of an early 5.0. The jobs on newer builds try the other.
-    let (tail, from_end) = part::TAILS[1];
-    let size = part::tail_offset(Release::V5) + tail;
-    let values = [
-        ("offsetof(mca_part_base_module_t, part_psend_init)", 8 * part::SEND_INIT),
-        ("sizeof(mca_part_persist_psend_request_t)", size),
-        ("offsetof(mca_part_persist_request_t, first_send)", size - from_end),
-    ];
-    assert_of_open_mpi(
-        "wrapped-layouts",
-        &reference!(HEADERS),
-        &values.map(|(name, value)| format!("{name} == {value}")),
-    );
-}
-
-#[test]
-fn the_constants_agree() {
-    let constants = [
-        ("OPAL_SUCCESS", abi::SUCCESS.into()),
-        ("OPAL_ERROR", abi::ERROR.into()),
-        ("OPAL_ERR_OUT_OF_RESOURCE", abi::ERR_OUT_OF_RESOURCE.into()),
-        ("OPAL_ERR_RESOURCE_BUSY", abi::ERR_RESOURCE_BUSY.into()),
-        ("OPAL_ERR_BAD_PARAM", abi::ERR_BAD_PARAM.into()),
-        ("OPAL_ERR_WOULD_BLOCK", abi::ERR_WOULD_BLOCK.into()),
-        ("OPAL_ERR_NOT_AVAILABLE", abi::ERR_NOT_AVAILABLE.into()),
-        ("MPI_ERR_OTHER", abi::MPI_ERR_OTHER.into()),
-        ("MCA_ACCELERATOR_NO_DEVICE_ID", abi::NO_DEVICE_ID.into()),
-        ("MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY", abi::ADDRESS_IS_UNIFIED as i64),
-        ("MCA_ACCELERATOR_TRANSFER_DTOD", (*abi::TRANSFER_TYPES.end()).into()),
-        ("MCA_BTL_DES_FLAGS_BTL_OWNERSHIP", btl::FLAG_BTL_OWNS.into()),
-        ("MCA_BTL_DES_SEND_ALWAYS_CALLBACK", btl::FLAG_ALWAYS_CALL_BACK.into()),
-        ("MCA_BTL_NO_ORDER", btl::NO_ORDER.into()),
-        ("MCA_PML_OB1_HDR_TYPE_MATCH", ob1::TAG_MATCH.into()),
-        ("MCA_PML_OB1_HDR_TYPE_RNDV", ob1::TAG_RENDEZVOUS.into()),
-        ("MCA_PML_OB1_HDR_FLAGS_NBO", pieces::FLAG_FOREIGN.into()),
-        ("MCA_PML_OB1_HDR_TYPE_ACK", ob1::TAG_ACK.into()),
-        ("MCA_PML_OB1_HDR_TYPE_FRAG", ob1::TAG_FRAGMENT.into()),
-        ("OMPI_PML_OB1_MATCH_HDR_LEN", ob1::MATCH_HEADER_BYTES as i64),
-        ("sizeof(mca_pml_ob1_rdma_frag_t)", ob1::RdmaFragment::SIZE as i64),
-        ("OPAL_DATATYPE_FLAG_CONTIGUOUS", ob1::DATATYPE_CONTIGUOUS.into()),
-        ("OPAL_DATATYPE_FLAG_NO_GAPS", ob1::DATATYPE_NO_GAPS.into()),
-    ];
-    assert_of_open_mpi("constants", &reference!(HEADERS), &constants.map(|(name, value)| format!("{name} == {value}")));
+    // The headers of 5.0 are those of an early one.
+    let (tail, from_end) = part::TAILS[release.pick(1, 0)];
+    let size = part::tail_offset(release) + tail;
+    let in_schedule =
+        |field| format!("offsetof(ompi_coll_libnbc_request_t, {field}) - sizeof(ompi_coll_base_nbc_request_t)");
+    facts.extend(values! {
+        "MCA_PML_OB1_HDR_TYPE_MATCH" => ob1::TAG_MATCH,
+        "MCA_PML_OB1_HDR_TYPE_RNDV" => ob1::TAG_RENDEZVOUS,
+        "MCA_PML_OB1_HDR_TYPE_ACK" => ob1::TAG_ACK,
+        "MCA_PML_OB1_HDR_TYPE_FRAG" => ob1::TAG_FRAGMENT,
+        "MCA_PML_OB1_HDR_FLAGS_NBO" => pieces::FLAG_FOREIGN,
+        "offsetof(mca_pml_ob1_common_hdr_t, hdr_flags)" => offset_of!(ob1::AckHeader, flags),
+        "OMPI_PML_OB1_MATCH_HDR_LEN" => ob1::MATCH_HEADER_BYTES,
+        "sizeof(mca_pml_ob1_rdma_frag_t)" => ob1::RdmaFragment::SIZE,
+        "sizeof(mca_part_persist_psend_request_t)" => size,
+        "offsetof(mca_part_persist_request_t, first_send)" => size - from_end,
+        "sizeof(ompi_coll_libnbc_request_t) - sizeof(ompi_coll_base_nbc_request_t)" => size_of::<coll::request::Schedule>(),
+        in_schedule("schedule") => offset_of!(coll::request::Schedule, rounds),
+        in_schedule("tmpbuf") => offset_of!(coll::request::Schedule, scratch),
+    });
+    facts
 }

@@ -47,7 +47,7 @@ static void fortran_types(void) {
     int size;
     MPI_Type_size(MPI_INTEGER, &size);
     if (size != 4) {
-        if (rank == 0) fputs("skipped fortran_types: this Open MPI has no 4-byte INTEGER\n", stderr);
+        if (rank == 0) puts("skipped fortran_types: this Open MPI has no 4-byte INTEGER");
         return;
     }
     const element types[] = {

@@ -5,11 +5,11 @@ mod site;
 pub mod tasks;
 mod typed;
 
-use super::{component, guard, guard_or_abort};
+use super::{component, guard, guard_or_abort, support};
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, ERROR, Object, SUCCESS};
 use crate::ompi::coll::preference::{self, Original};
 use crate::ompi::coll::{Call, CollComponent, Form, Handler, Stock, framework_version, module_class, mpi};
-use crate::ompi::object::Subclass;
+use crate::ompi::{interposed, object::Subclass};
 use crate::{ompi, settings, warn};
 use parking_lot::Mutex;
 use site::Site;
@@ -17,15 +17,17 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
 #[unsafe(export_name = "mca_coll_ferry_component")]
 pub static mut COMPONENT: CollComponent = CollComponent::new(register, init, query, close);
 
-static MODULE: Subclass<OnceLock<Site>> = Subclass::new(c"ferry_coll_module_t");
+static MODULE: Subclass<OnceLock<Site>> = Subclass::new(interposed::COLL_MODULE_CLASS);
 
 /// Of the communicators whose collectives are about to be selected.
 static PREFERENCES: Mutex<BTreeMap<usize, Original>> = Mutex::new(BTreeMap::new());
+static HAS_MET_COMM: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn register() -> c_int {
     if guard(None, ompi::get).is_none() {
@@ -39,9 +41,9 @@ extern "C" fn register() -> c_int {
 extern "C" fn init(_has_progress_threads: bool, _has_threads: bool) -> c_int {
     if component::is_selected() {
         guard((), component::note_transports);
-
+        HAS_MET_COMM.store(false, Relaxed);
         // SAFETY: this is inside MPI_Init, after the PML has been selected and before it meets a communicator.
-        guard((), || unsafe { super::pml::watch_communicators() });
+        guard((), || interposed::ADD_COMM.replace(unsafe { &mut (*mpi().pml).add_comm }, add_comm));
     }
     if is_on() { SUCCESS } else { ERR_NOT_AVAILABLE }
 }
@@ -50,11 +52,17 @@ fn is_on() -> bool {
     component::is_selected() && settings::COLL_PRIORITY.is_on()
 }
 
-/// # Safety
-/// As for `prefer_ferry`.
-pub unsafe fn before_selection(comm: usize) {
-    // SAFETY: the caller's promise.
-    PREFERENCES.lock().extend(is_on().then(|| Some((comm, unsafe { preference::prefer_ferry(comm) }?))).flatten());
+/// Open MPI calls it for each communicator before its collectives are selected.
+unsafe extern "C" fn add_comm(comm: usize) -> c_int {
+    guard((), || {
+        if !HAS_MET_COMM.swap(true, Relaxed) {
+            support::note_pml();
+        }
+        // SAFETY: the communicator is being set up.
+        PREFERENCES.lock().extend(is_on().then(|| Some((comm, unsafe { preference::prefer_ferry(comm) }?))).flatten());
+    });
+    // SAFETY: this function has replaced that one, and the argument is its own.
+    unsafe { interposed::ADD_COMM.stock()(comm) }
 }
 
 extern "C" fn close() -> c_int {

@@ -7,8 +7,7 @@
 use crate::collective::report_failure;
 use crate::datatype::Elements;
 
-use crate::mca::pml;
-use crate::mca::stand_in::StandIn;
+use crate::mca::{component, stand_in::StandIn};
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, Outcome, OwnCounts};
 
 /// Elements, at their stand-in if they have one.
@@ -75,7 +74,7 @@ impl Rewritten {
 
     /// Only ob1 leaves every access to ferry. Another PML would follow a stand-in's address.
     fn veil(elements: Elements) -> Option<Side> {
-        (elements.is_contiguous() || pml::is_ob1()).then(|| Side::new(elements))
+        (elements.is_contiguous() || component::is_ob1()).then(|| Side::new(elements))
     }
 
     /// # Safety

@@ -4,7 +4,6 @@
 //! retries in full at every progress call, leaking a little each time: gigabytes for a hundred thousand sends. Nothing
 //! may overtake them, since ob1's sequence numbers have only 16 bits.
 
-use super::with_transport;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::btl::{DataPath, Descriptor, Endpoint, FLAG_BTL_OWNS, Module, NO_ORDER};
 use crate::ompi::ob1::{RendezvousHeader, TAG_RENDEZVOUS};
@@ -21,6 +20,8 @@ pub struct Link {
     pub stock: &'static DataPath,
     pub module: *mut Module,
     pub endpoint: Endpoint,
+    /// Is told when an offer starts and stops waiting here.
+    pub hold: fn(Token, bool),
 }
 
 pub enum Outgoing {
@@ -28,15 +29,6 @@ pub enum Outgoing {
     Offer(RendezvousHeader, Vec<u8>),
     /// With its tag.
     Descriptor(*mut Descriptor, u8),
-}
-
-impl Outgoing {
-    /// A send that completed while its offer waits here would need its rank to call MPI again.
-    fn hold(&self, is_held: bool) {
-        if let Outgoing::Offer(header, _) = self {
-            with_transport(|transport| transport.hold(Token(header.send_request), is_held));
-        }
-    }
 }
 
 struct Queue(Link, VecDeque<Outgoing>);
@@ -59,9 +51,15 @@ pub fn holds_up(endpoint: Endpoint) -> bool {
 }
 
 impl Link {
+    fn report(self, outgoing: &Outgoing, is_held: bool) {
+        if let Outgoing::Offer(header, _) = outgoing {
+            (self.hold)(Token(header.send_request), is_held);
+        }
+    }
+
     #[inline]
     fn try_send(self, outgoing: &Outgoing) -> bool {
-        let Link { stock, module, endpoint } = self;
+        let Link { stock, module, endpoint, .. } = self;
         // SAFETY: the promise made to `send`. An offer is a whole message.
         let status = unsafe {
             match *outgoing {
@@ -103,7 +101,7 @@ impl Link {
     #[cold]
     fn queue(self, outgoing: Outgoing) {
         let mut queues = QUEUES.lock();
-        outgoing.hold(true);
+        self.report(&outgoing, true);
         queues.entry(self.endpoint.0).or_insert(Queue(self, VecDeque::new())).1.push_back(outgoing);
         HAS_QUEUES.store(true, Relaxed);
     }
@@ -137,7 +135,7 @@ pub unsafe fn has_room(module: *mut Module, endpoint: Endpoint) -> bool {
 unsafe fn has_descriptors(module: *mut Module, endpoint: Endpoint) -> bool {
     // SAFETY: the caller's promise, and a descriptor that was never sent may be freed.
     unsafe {
-        [size_of::<RendezvousHeader>(), (*module).eager_bytes()].into_iter().all(|bytes| {
+        [size_of::<RendezvousHeader>(), (*module).eager_bytes].into_iter().all(|bytes| {
             let descriptor = ((*module).allocate)(module, endpoint, NO_ORDER, bytes, FLAG_BTL_OWNS);
             !descriptor.is_null() && ((*module).free)(module, descriptor) == SUCCESS
         })
@@ -155,7 +153,7 @@ pub fn send_queued() -> bool {
     let mut has_moved = false;
     queues.retain(|_, Queue(link, waiting)| {
         while let Some(sent) = waiting.pop_front_if(|outgoing| link.try_send(outgoing)) {
-            sent.hold(false);
+            link.report(&sent, false);
             has_moved = true;
         }
         !waiting.is_empty()

@@ -6,63 +6,39 @@ use crate::mca::{guard, guard_or_abort, stand_in};
 use crate::ompi::Ompi;
 use crate::ompi::abi::ERROR;
 use crate::ompi::btl::*;
+use crate::ompi::interposed::{NETWORK_GET, NETWORK_REGISTER, NETWORK_SEND, UCT_PREPARE_SOURCE};
 use crate::ompi::ob1::*;
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering::Acquire, Ordering::Release};
 
-const NETWORKS: [&CStr; 6] = [c"tcp", c"ofi", c"uct", c"usnic", c"ugni", c"portals4"];
-const UCT: usize = 2;
 const LOCAL: [&CStr; 3] = [c"self", c"sm", c"smcuda"];
 
-/// A BTL's own entries. Its modules share them, though some may lack one.
-struct Stock {
-    path: DataPath,
-    register: Option<RegisterFn>,
-}
-
-static STOCK: [AtomicPtr<Stock>; NETWORKS.len()] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
-
-/// Returns whether every network in use is now hooked.
-///
 /// # Safety
 /// Called inside MPI_Init, after the BTLs are chosen and before they meet any peer.
-pub unsafe fn install(ompi: &Ompi) -> bool {
-    const INSTALLERS: [unsafe fn(&mut Module); NETWORKS.len()] =
+pub unsafe fn install(ompi: &Ompi) {
+    const INSTALLERS: [fn(&mut Module); NETWORKS.len()] =
         [hook::<0>, hook::<1>, hook::<2>, hook::<3>, hook::<4>, hook::<5>];
     let networks = ompi.btls().filter(|(name, _)| !LOCAL.contains(name));
     let hooked = networks.map(|(name, module)| {
         // SAFETY: the caller's promise means that nothing else uses the module.
-        NETWORKS.iter().position(|known| *known == name).map(|index| unsafe { INSTALLERS[index](&mut *module) })
+        NETWORKS.iter().position(|known| *known == name).map(|index| INSTALLERS[index](unsafe { &mut *module }))
     });
-    hooked.filter(Option::is_none).count() == 0
+    // SAFETY: the caller's promise.
+    unsafe { super::start(ompi, hooked.filter(Option::is_none).count() == 0) };
 }
 
-unsafe fn hook<const BTL: usize>(module: &mut Module) {
-    module.forget_accelerator_rdma();
-    let path = &mut module.data_path;
-    // A module may outlive one start of MPI and serve the next.
-    if std::ptr::fn_addr_eq(path.send, send::<BTL> as SendFn) {
-        return;
+/// The modules of a BTL share their entries, though some may lack one.
+fn hook<const BTL: usize>(module: &mut Module) {
+    module.flags &= !ACCELERATOR_RDMA;
+    NETWORK_SEND[BTL].replace(&mut module.data_path.send, send::<BTL>);
+    if let Some(entry) = &mut module.data_path.get {
+        NETWORK_GET[BTL].replace(entry, get::<BTL>);
     }
-    // SAFETY: it is null or was leaked below.
-    let other = unsafe { STOCK[BTL].load(Acquire).as_ref() };
-    let stock = Box::leak(Box::new(Stock {
-        path: DataPath { get: path.get.or(other.and_then(|other| other.path.get)), ..*path },
-        register: module.register.or(other.and_then(|other| other.register)),
-    }));
-    STOCK[BTL].store(stock, Release);
-    path.send = send::<BTL>;
-    path.get = path.get.and(Some(get::<BTL>));
-    if BTL == UCT {
-        path.prepare_source = prepare_source::<BTL>;
+    if let Some(entry) = &mut module.register {
+        NETWORK_REGISTER[BTL].replace(entry, register::<BTL>);
     }
-    module.register = module.register.and(Some(register::<BTL>));
-}
-
-#[inline(always)]
-fn stock<const BTL: usize>() -> &'static Stock {
-    // SAFETY: it is set before the hooks that call this are installed, and never freed.
-    unsafe { &*STOCK[BTL].load(Acquire) }
+    if NETWORKS[BTL] == c"uct" {
+        UCT_PREPARE_SOURCE.replace(&mut module.data_path.prepare_source, prepare_source);
+    }
 }
 
 unsafe extern "C" fn send<const BTL: usize>(
@@ -78,12 +54,12 @@ unsafe extern "C" fn send<const BTL: usize>(
             TAG_FRAGMENT => _ = guard_or_abort(|| super::see_fragment(module, endpoint, &*descriptor)),
             _ => {}
         }
-        (stock::<BTL>().path.send)(module, endpoint, descriptor, tag)
+        NETWORK_SEND[BTL].stock()(module, endpoint, descriptor, tag)
     }
 }
 
 /// btl/uct sends short contiguous data in place, wherever it is.
-unsafe extern "C" fn prepare_source<const BTL: usize>(
+unsafe extern "C" fn prepare_source(
     module: *mut Module,
     endpoint: Endpoint,
     convertor: *mut Convertor,
@@ -95,10 +71,10 @@ unsafe extern "C" fn prepare_source<const BTL: usize>(
     // SAFETY: the arguments are ob1's, which asks for no more than a fragment holds.
     unsafe {
         if (*convertor).is_on_device() && (*convertor).is_contiguous() && *data_bytes > 0 {
-            let packed = crate::mca::hooks::with_host_data;
-            return packed(module, endpoint, convertor, order, header_bytes, *data_bytes, flags).unwrap_or_default();
+            return with_host_data(module, endpoint, convertor, order, header_bytes, *data_bytes, flags)
+                .unwrap_or_default();
         }
-        (stock::<BTL>().path.prepare_source)(module, endpoint, convertor, order, header_bytes, data_bytes, flags)
+        UCT_PREPARE_SOURCE.stock()(module, endpoint, convertor, order, header_bytes, data_bytes, flags)
     }
 }
 
@@ -114,11 +90,11 @@ unsafe extern "C" fn register<const BTL: usize>(
     bytes: usize,
     flags: u32,
 ) -> usize {
-    match stock::<BTL>().register.filter(|_| !is_on_device(address)) {
-        // SAFETY: the caller's arguments.
-        Some(register) => unsafe { register(module, endpoint, address, bytes, flags) },
-        None => 0,
+    if is_on_device(address) {
+        return 0;
     }
+    // SAFETY: this function has replaced that one, and the arguments are its own.
+    unsafe { NETWORK_REGISTER[BTL].stock()(module, endpoint, address, bytes, flags) }
 }
 
 /// The same, for a network that needs no registration.
@@ -134,24 +110,14 @@ unsafe extern "C" fn get<const BTL: usize>(
     order: c_int,
     callback: GetCallback,
     context: usize,
-    callback_data: *mut c_void,
+    data: *mut c_void,
 ) -> c_int {
-    let Some(get) = stock::<BTL>().path.get.filter(|_| !is_on_device(local)) else { return ERROR };
-    // SAFETY: the caller's arguments.
+    if is_on_device(local) {
+        return ERROR;
+    }
+    // SAFETY: this function has replaced that one, and the arguments are its own.
     unsafe {
-        get(
-            module,
-            endpoint,
-            local,
-            remote,
-            local_handle,
-            remote_handle,
-            bytes,
-            flags,
-            order,
-            callback,
-            context,
-            callback_data,
-        )
+        let get = NETWORK_GET[BTL].stock();
+        get(module, endpoint, local, remote, local_handle, remote_handle, bytes, flags, order, callback, context, data)
     }
 }

@@ -3,7 +3,7 @@
 //! The receiver marks its ACK. A sender that knows the mark shortens the range in the ACK, so that ob1 sends only a
 //! head, and then tells the receiver in a notice how the rest will come. Without ferry at either end nothing changes.
 
-mod btls;
+pub mod btls;
 
 use super::{guard_or_abort, messages};
 use crate::network::{Owner, Pipeline, Plan, Transfer};
@@ -47,13 +47,11 @@ static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 
 /// # Safety
 /// Called inside MPI_Init, after the BTLs are chosen and before they meet any peer.
-pub unsafe fn install(ompi: &Ompi) {
+unsafe fn start(ompi: &Ompi, is_every_btl_hooked: bool) {
+    IS_USABLE.store(is_every_btl_hooked, Relaxed);
     // SAFETY: the caller's promise, and the table has an entry for every tag.
-    unsafe {
-        IS_USABLE.store(btls::install(ompi), Relaxed);
-        (*ompi.triggers.add(TAG_NOTICE.into())).callback = Some(on_notice);
-    }
-    if !IS_USABLE.load(Relaxed) {
+    unsafe { (*ompi.triggers.add(TAG_NOTICE.into())).callback = Some(on_notice) };
+    if !is_every_btl_hooked {
         explain!("device messages between nodes go as Open MPI's own fragments, since ferry does not know every BTL");
     }
 }
@@ -88,13 +86,13 @@ unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
     // SAFETY: the caller's promise. ob1 has matched the request, and waits for its data.
     unsafe {
         let mut ack = header.read_unaligned();
-        if let Some(request) = ack.receive_request.as_ref().filter(|_| ack.tag[1] & FLAG_FOREIGN == 0)
+        if let Some(request) = ack.receive_request.as_ref().filter(|_| ack.flags & FLAG_FOREIGN == 0)
             && IS_USABLE.load(Relaxed)
             && !request.may_be_overtaken()
             && matched_bytes(request) <= request.bytes()
             && let Some(buffer) = buffer_of(ack.receive_request)
         {
-            ack.tag[1] |= ACK_TAKES_PIECES | if buffer.device().is_some() { ACK_TO_DEVICE } else { 0 };
+            ack.flags |= ACK_TAKES_PIECES | if buffer.device().is_some() { ACK_TO_DEVICE } else { 0 };
             header.write_unaligned(ack);
         }
     }
@@ -106,10 +104,10 @@ unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
 /// The ACK has arrived on this module, and ob1 has not seen it yet.
 #[inline]
 pub unsafe fn take_over(module: *mut Module, ack: &mut AckHeader) -> Option<()> {
-    let (flags, request) = (ack.tag[1], ack.send_request as *mut Request);
+    let (flags, request) = (ack.flags, ack.send_request as *mut Request);
     let ompi = ompi::get().filter(|_| flags & ACK_TAKES_PIECES != 0 && IS_USABLE.load(Relaxed))?;
     // SAFETY: the request waits for this ACK.
-    let (send, fragment_bytes) = unsafe { (&*request, (*module).fragment_bytes()) };
+    let (send, fragment_bytes) = unsafe { (&*request, (*module).fragment_bytes) };
     let offset = ack.offset as usize;
     let bytes = if ack.bytes == 0 { send.bytes().saturating_sub(offset) } else { ack.bytes as usize };
     let is_long = bytes > settings::NETWORK_FRAGMENTS.bytes().saturating_mul(fragment_bytes).max(HEAD_BYTES);

@@ -3,8 +3,8 @@
 //!
 //! A read's copy starts with the buffer's data too, since not every read says how much of it the file has filled.
 
-use super::next::Abi;
-use super::{Call, download, report_failure};
+use super::copies::{download, report_failure};
+use super::next::*;
 use crate::collective::wait_for;
 use crate::datatype::{Elements, HostCopy};
 use crate::mca::coll::tasks::spawn;
@@ -16,6 +16,10 @@ use std::ffi::c_int;
 
 /// Bounds the host memory of an access that can be cut up.
 const PIECE_BYTES: usize = 32 << 20;
+
+/// Places among the arguments. A function without an offset has its buffer there.
+const FILE: usize = 0;
+const OFFSET: usize = 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -47,9 +51,9 @@ impl Access {
         Access { timing, has_offset: true }
     }
 
-    /// The place of the buffer among the arguments. A status or request is the third after it.
+    /// The place of the buffer among the arguments.
     fn data(self) -> usize {
-        1 + usize::from(self.has_offset)
+        OFFSET + usize::from(self.has_offset)
     }
 }
 
@@ -69,13 +73,13 @@ impl Staged {
     /// # Safety
     /// The call is valid with these elements, which outlive the result.
     unsafe fn begin(call: Call, access: Access, elements: Elements, direction: Direction) -> Outcome<Staged> {
-        let (data, count) = (access.data(), access.data() + 1);
+        let (data, count) = (access.data(), access.data() + COUNT);
         // SAFETY: the caller's promise.
         unsafe {
             let copy = download(&elements).or_else(|code| {
                 // The other ranks of a collective wait for this one.
                 checked(call.with(count, 0).forward())?;
-                Err(raise(call.arguments[0], code))
+                Err(raise(call.arguments[FILE], code))
             })?;
             checked(call.with(data, copy.address_for(elements.address)).with(count, elements.count).forward())?;
             Ok(Staged { copy, elements, direction, _datatype: Retained::new(elements.datatype.0) })
@@ -98,7 +102,7 @@ fn raise(file: usize, code: c_int) -> c_int {
 /// # Safety
 /// The call is a valid one of that kind.
 pub unsafe fn serve(call: Call, direction: Direction, access: Access) -> Option<c_int> {
-    let (file, result) = (call.arguments[0], call.arguments[access.data() + 3]);
+    let (file, result) = (call.arguments[FILE], call.arguments[access.data() + AFTER_BUFFER]);
     // SAFETY: the caller's promise. After a non-blocking call that succeeded, `result` points to its request.
     unsafe {
         let elements = call.elements(access.data()).filter(|elements| elements.allocation().is_some())?;
@@ -131,15 +135,15 @@ pub unsafe fn serve(call: Call, direction: Direction, access: Access) -> Option<
 unsafe fn in_pieces(call: Call, access: Access, all: Elements, direction: Direction, etype_bytes: usize) -> Outcome {
     // A piece must be whole etypes.
     let step = (PIECE_BYTES / (all.bytes() / all.count)).max(1).next_multiple_of(etype_bytes);
-    let (status_place, mut moved) = (access.data() + 3, 0);
+    let (status_place, mut moved) = (access.data() + AFTER_BUFFER, 0);
     for first in (0..all.count).step_by(step) {
         let piece = Elements { address: all.address_of(first), count: step.min(all.count - first), ..all };
         let mut status = Status::default();
         let mut next = call.with(status_place, &raw mut status as usize);
-        next.arguments[1] += if access.has_offset { moved / etype_bytes } else { 0 };
+        next.arguments[OFFSET] += if access.has_offset { moved / etype_bytes } else { 0 };
         // SAFETY: the piece is part of the caller's buffer.
         let staged = unsafe { Staged::begin(next, access, piece, direction) }?;
-        staged.finish().map_err(|code| raise(call.arguments[0], code))?;
+        staged.finish().map_err(|code| raise(call.arguments[FILE], code))?;
         moved += status.bytes;
         if status.bytes < piece.bytes() {
             break;
@@ -155,9 +159,11 @@ unsafe fn in_pieces(call: Call, access: Access, all: Elements, direction: Direct
 /// # Safety
 /// The call is a valid one that ends a split collective.
 pub unsafe fn end(call: Call) -> Option<c_int> {
-    let file = call.arguments[0];
+    let file = call.arguments[FILE];
     let staged = BEGUN.lock().remove(&file)?;
     // SAFETY: the caller's promise, and the copy is what the first half was given.
-    let ended = checked(unsafe { call.with(1, staged.copy.address_for(staged.elements.address)).forward() });
+    let ended = checked(unsafe {
+        call.with(Access::new(Timing::Split).data(), staged.copy.address_for(staged.elements.address)).forward()
+    });
     Some(ended.and_then(|()| staged.finish().map_err(|code| raise(file, code))).err().unwrap_or(SUCCESS))
 }

@@ -3,20 +3,15 @@
 //! Each passes its call on to the next definition. Only if that is Open MPI's own does ferry look at the buffers, so a
 //! profiler sees the application's arguments, and its PMPI call comes back here. So does Fortran's.
 
+mod copies;
 mod files;
 mod next;
 mod packing;
 
-use super::coll::tasks::block_on;
 use super::guard;
-use crate::collective::follow;
-use crate::datatype::{Elements, HostCopy};
-use crate::device;
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::coll::Outcome;
-use crate::transport::EarlierWork;
 use files::{Access, Direction::*, Timing::*};
-use next::{Argument, Call, Next};
+use next::{Argument, Next};
 use std::ffi::c_int;
 
 macro_rules! define {
@@ -90,26 +85,4 @@ interpose_files! {
     "File_iread_at" "File_iwrite_at" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
     "File_iread_at_all" "File_iwrite_at_all" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
     "File_read_at_all_begin" "File_write_at_all_begin" (file, offset, data, count: Count, datatype) => Access::at(Split);
-}
-
-fn follow_default_stream(buffers: &[Elements]) -> Outcome {
-    block_on(follow(&EarlierWork::on(buffers.iter().filter_map(Elements::gpu))))
-}
-
-fn report_failure(error: device::Error) -> c_int {
-    crate::warn!(
-        "copying device data to pack it, or for a file: {error}. Check that the buffers are allocated and that long."
-    );
-    MPI_ERR_OTHER
-}
-
-/// A host copy that holds the elements' data.
-///
-/// # Safety
-/// They are a valid buffer.
-unsafe fn download(elements: &Elements) -> Outcome<HostCopy> {
-    follow_default_stream(&[*elements])?;
-    let copy = HostCopy::new([*elements]).map_err(report_failure)?;
-    // SAFETY: the caller's promise.
-    unsafe { copy.download(elements) }.map(|()| copy).map_err(report_failure)
 }

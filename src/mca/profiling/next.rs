@@ -9,6 +9,10 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 
 const MOST_ARGUMENTS: usize = 9;
+/// Places among the arguments, counted from a buffer's address.
+pub const COUNT: usize = 1;
+pub const DATATYPE: usize = 2;
+pub const AFTER_BUFFER: usize = 3;
 const LIBRARY: &str = "libmpi";
 /// In the standard ABI. The one before them is MPI_DATATYPE_NULL.
 const PREDEFINED_DATATYPES: std::ops::Range<usize> = 0x201..0x400;

@@ -2,19 +2,24 @@
 //!
 //! Each is unsafe as the MPI function that it serves is. A call that must fail is passed on, for Open MPI's own error.
 
-use super::next::call_by_name;
-use super::{Call, download, follow_default_stream, report_failure};
+use super::copies::{download, follow_default_stream, report_failure};
+use super::next::{COUNT, Call, DATATYPE, call_by_name};
 use crate::datatype::Elements;
-use crate::mca::pml;
-use crate::mca::stand_in::StandIn;
+use crate::mca::{component, stand_in::StandIn};
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{checked, mpi};
 use std::ffi::c_int;
 
+/// The communicator of MPI_Pack, the format of MPI_Pack_external and the buffer of MPI_Sendrecv_replace, as arguments.
+const COMM: usize = 6;
+const FORMAT: usize = 0;
+const REPLACED: usize = 0;
+/// Counted from the packed buffer, whose size lies between.
+const POSITION: usize = 2;
+
 /// Where a function has its arguments.
 struct Places {
     data: usize,
-    /// Its size follows it, and then the position.
     packed: usize,
     is_packing: bool,
 }
@@ -69,12 +74,12 @@ fn raise(comm: usize, code: c_int) -> c_int {
 /// # Safety
 /// The call is one of MPI_Pack or MPI_Unpack, with these places.
 unsafe fn native(call: Call, places: Places) -> Option<c_int> {
-    let (position, comm) = (call.arguments[places.packed + 2], call.arguments[6]);
+    let (position, comm) = (call.arguments[places.packed + POSITION], call.arguments[COMM]);
     // SAFETY: the caller's promise. Open MPI checks the other arguments in a call that moves nothing.
     unsafe {
         let data = call.elements(places.data)?;
         let (packed, end) = next_bytes(&call, &places, &data, data.bytes(), call.has_large_counts)?;
-        if let Err(code) = checked(call.with(places.data + 1, 0).forward()) {
+        if let Err(code) = checked(call.with(places.data + COUNT, 0).forward()) {
             return Some(code);
         }
         let (to, from) = if places.is_packing { (packed, data) } else { (data, packed) };
@@ -96,7 +101,7 @@ unsafe fn external(call: Call, places: Places) -> Option<c_int> {
     // SAFETY: the caller's promise. A copy stands for its buffer, until the call has returned.
     unsafe {
         let (data, mut bytes) = (call.elements(places.data)?, 0);
-        checked((mpi().external_size)(call.arguments[0], data.count, data.datatype.0, &mut bytes)).ok()?;
+        checked((mpi().external_size)(call.arguments[FORMAT], data.count, data.datatype.0, &mut bytes)).ok()?;
         let (packed, _) = next_bytes(&call, &places, &data, bytes, true)?;
         let convert = || {
             let (data_copy, packed_copy) = (download(&data)?, download(&packed)?);
@@ -113,9 +118,9 @@ unsafe fn external(call: Call, places: Places) -> Option<c_int> {
 pub unsafe fn replace(call: Call) -> Option<c_int> {
     // SAFETY: both start with their buffer.
     unsafe {
-        let data = call.elements(0).filter(|data| !data.is_contiguous() && pml::is_ob1())?;
+        let data = call.elements(REPLACED).filter(|data| !data.is_contiguous() && component::is_ob1())?;
         let stand_in = StandIn::new(data.address, data.count, data.datatype)?;
         let (address, datatype) = stand_in.buffer();
-        Some(call.with(0, address).with(2, datatype.0).forward())
+        Some(call.with(REPLACED, address).with(REPLACED + DATATYPE, datatype.0).forward())
     }
 }

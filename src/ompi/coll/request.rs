@@ -1,10 +1,9 @@
 //! `ompi_request_t`: the stock modules' requests, and ferry's own.
 
 use super::{Call, Form, Kind, MPI_ERR_NO_MEM, Outcome, Stock, checked, mpi};
-use crate::ompi::Release;
 use crate::ompi::abi::{Object, SUCCESS};
 use crate::ompi::object::{self, Subclass};
-use memoffset::offset_of;
+use crate::ompi::{Release, interposed};
 use std::ffi::{CStr, c_int};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -17,7 +16,7 @@ pub const STATE_INVALID: c_int = 0;
 pub const STATE_INACTIVE: c_int = 1;
 pub const STATE_ACTIVE: c_int = 2;
 const PENDING: usize = 0;
-const COMPLETED: usize = 1;
+pub const COMPLETED: usize = 1;
 pub const MPI_UNDEFINED: c_int = -32766;
 pub const MPI_ERR_REQUEST: c_int = 7;
 
@@ -47,8 +46,6 @@ pub struct Status {
     is_cancelled: c_int,
     pub bytes: usize,
 }
-
-const _: () = assert!(size_of::<Request>() == 160 && offset_of!(Request, complete) == 88);
 
 /// A request of a stock module. It must not be active when it is dropped.
 pub struct StockRequest(*mut Request);
@@ -154,7 +151,7 @@ impl Drop for StockRequest {
 pub type Start = Box<dyn Fn(OwnRequest) -> c_int>;
 
 /// MPI's entry points write to the fields that the non-blocking collectives' class adds, so that is the parent.
-static CLASS: Subclass<Start> = Subclass::new(c"ferry_coll_request_t");
+static CLASS: Subclass<Start> = Subclass::new(interposed::COLL_REQUEST_CLASS);
 
 /// One of ferry's requests, from its start to its completion.
 pub struct OwnRequest(*mut Request);

@@ -84,9 +84,9 @@ pub struct Module {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Entry {
+pub struct Entry {
     function: usize,
-    module: *mut Object,
+    pub module: *mut Object,
 }
 
 /// Which word of a communicator points to its table. Releases and build options move it, along with the error handler,
@@ -100,6 +100,7 @@ fn table_word() -> Option<usize> {
             std::slice::from_raw_parts(null as *const usize, (*mpi().communicator_class).size / size_of::<usize>())
         };
         Some(words.iter().position(|word| *word == handler)? + TABLE_AFTER_ERROR_HANDLER)
+            .filter(|word| *word < words.len())
     })
 }
 
@@ -143,10 +144,9 @@ unsafe fn entry_beneath_staging(table: *const Entry, index: usize) -> Entry {
     unsafe {
         let entry = *table.add(index);
         let staging = Release::current().pick(c"mca_coll_cuda_module_t", c"mca_coll_accelerator_module_t");
-        if entry.class_name() != staging {
-            return entry;
-        }
-        *entry.module.byte_add((*mpi().coll_module_class).size).cast::<Entry>().add(index)
+        let offset = (*mpi().coll_module_class).size + index * size_of::<Entry>();
+        let has_entry = entry.class_name() == staging && offset + size_of::<Entry>() <= (*(*entry.module).class).size;
+        if has_entry { *entry.module.byte_add(offset).cast() } else { entry }
     }
 }
 

@@ -11,7 +11,7 @@ pub use access::{Access, Kind, Operator};
 pub use calls::{COMPLETE_OFFSET, Comm, Requests, drain, has_ended, progress};
 pub use data::{Data, HeldType, Type};
 pub use promise::Promise;
-pub use stock::{COMPONENTS_OFFSET, Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
+pub use stock::{Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
 pub use table::{Count, OscComponent, Table, framework_version};
 
 use super::Ompi;

@@ -1,15 +1,14 @@
 //! A window of a stock component, with ferry's entries and state laid over it.
 
 use super::{Access, Comm, Count, Data, Kind, OscComponent, Outcome, Promise, Table, checked, mpi};
-use crate::ompi::abi::{Class, ERR_NOT_AVAILABLE, List, ListItem, Object};
+use crate::ompi::abi::{Class, ERR_NOT_AVAILABLE, Object};
+use crate::ompi::framework::Listed;
 use crate::warn;
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub const FLAVOR_CREATE: c_int = 1;
 pub const FLAVOR_DYNAMIC: c_int = 3;
-/// Of the list of components in a framework.
-pub const COMPONENTS_OFFSET: usize = 80;
 /// The module is the last field but one of a window, whatever comes before.
 pub const MODULE_FROM_END: usize = 16;
 
@@ -134,17 +133,12 @@ fn name(component: &OscComponent) -> &CStr {
     CStr::from_bytes_until_nul(&component.base.name).unwrap_or_default()
 }
 
-#[repr(C)]
-struct Listed {
-    item: ListItem,
-    component: &'static OscComponent,
-}
-
 /// Without osc/monitoring, which would select ferry in turn.
 fn stock_components() -> impl Iterator<Item = &'static OscComponent> {
-    // SAFETY: the list does not change while windows can be made, and a component follows each item.
-    let items = unsafe { (*mpi().osc_framework.add(COMPONENTS_OFFSET).cast::<List>()).items::<Listed>() };
-    let components = items.map(|listed| listed.component);
+    // SAFETY: the list does not change while windows can be made.
+    let items = unsafe { (*mpi().osc_framework).components.items::<Listed>() };
+    // SAFETY: it holds that framework's components.
+    let components = items.map(|listed| unsafe { &*listed.component.cast::<OscComponent>() });
     components.filter(|component| ![c"ferry", c"monitoring"].contains(&name(component)))
 }
 

@@ -74,5 +74,3 @@ pub struct Table {
     pub flush_local: entry!(c_int, Win),
     pub flush_local_all: entry!(Win),
 }
-
-const _: () = assert!(size_of::<OscComponent>() == 296 && size_of::<Table>() == 232);

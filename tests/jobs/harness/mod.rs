@@ -5,12 +5,14 @@ pub mod api;
 pub mod build;
 mod job;
 mod outcome;
+#[macro_use]
+pub mod runner;
 
-use std::io::Write;
-use std::{env, io, thread};
+use std::env;
 
 pub use job::Job;
 pub use outcome::Outcome;
+pub use runner::announce_skip;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -19,12 +21,6 @@ pub const GIB: u64 = 1 << 30;
 /// `hip` or `cuda` when the jobs run on a real GPU.
 pub fn real_runtime() -> Option<String> {
     env::var("FERRY_TEST_RUNTIME").ok().filter(|name| name != "emulator")
-}
-
-/// Goes past the test runner's capture, so that a skip shows in every run.
-pub fn announce_skip(reason: &str) {
-    let line = format!("skipped {}: {reason}\n", thread::current().name().unwrap());
-    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Starts a test that needs the emulator, or the source tree and its tools.
@@ -61,7 +57,7 @@ macro_rules! reference {
         emulator_only!();
         let path = $crate::harness::build::repository().join(".deps").join($name);
         if !path.exists() {
-            return $crate::harness::announce_skip("needs tests/fetch-references");
+            return $crate::harness::announce_skip(&format!("needs .deps/{}, from tests/fetch-references", $name));
         }
         path
     }};

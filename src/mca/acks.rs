@@ -4,20 +4,13 @@
 //! goes as ob1's own fragments, and later ones to that rank are not offered. One without a receive means only that its
 //! communicator was revoked.
 
-use super::with_transport;
-use crate::mca::replaced::replaced;
-use crate::mca::{guard_or_abort, network};
-use crate::ompi::abi::ERROR;
+use super::{guard_or_abort, messages::with_transport, network};
 use crate::ompi::btl::*;
+use crate::ompi::interposed::{BML_SUBSCRIBE, ON_ACK};
 use crate::ompi::ob1::*;
 use crate::ompi::{self, Ompi};
 use crate::transport::Token;
 use std::ffi::c_int;
-
-replaced! {
-    STOCK_SUBSCRIBE: SubscribeFn;
-    STOCK_ON_ACK: ReceiveCallback;
-}
 
 /// ob1 registers its callback again whenever it meets new processes, so it is swapped on its way into the table.
 ///
@@ -25,16 +18,15 @@ replaced! {
 /// Called inside MPI_Init, after the BML is chosen and before ob1 meets any process.
 pub unsafe fn watch(ompi: &Ompi) {
     // SAFETY: the caller's promise means that nothing else uses the module.
-    let entry = unsafe { &mut (*ompi.bml).subscribe };
-    STOCK_SUBSCRIBE.replace(entry, subscribe);
+    BML_SUBSCRIBE.replace(unsafe { &mut (*ompi.bml).subscribe }, subscribe);
 }
 
 unsafe extern "C" fn subscribe(tag: u8, mut callback: Option<ReceiveCallback>, callback_data: usize) -> c_int {
     if let Some(entry) = callback.as_mut().filter(|_| tag == TAG_ACK) {
-        STOCK_ON_ACK.replace(entry, on_ack);
+        ON_ACK.replace(entry, on_ack);
     }
     // SAFETY: the entry's own arguments, or a callback that stands in for the given one.
-    STOCK_SUBSCRIBE.get().map_or(ERROR, |stock| unsafe { stock(tag, callback, callback_data) })
+    unsafe { BML_SUBSCRIBE.stock()(tag, callback, callback_data) }
 }
 
 unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
@@ -48,7 +40,7 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
         } else if network::take_over(module, &mut ack).is_some() {
             (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
         }
-        STOCK_ON_ACK.get().inspect(|stock| stock(module, arrival));
+        ON_ACK.stock()(module, arrival);
     });
 }
 

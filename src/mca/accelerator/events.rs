@@ -1,10 +1,10 @@
 //! The accelerator module's events, which like streams get their handles at their first use.
 
-use super::accelerator::{BAD_PARAM, Failure, Outcome, check_device, chosen_gpu, entry, required_gpu};
+use super::entry::{BAD_PARAM, Failure, Outcome, check_device, chosen_gpu, entry, required_gpu};
 use super::streams::{AnyStream, Lazy, create};
 use crate::device::{self, Event, Gpu, Runtime};
 use crate::ompi::abi::*;
-use crate::ompi::object::Subclass;
+use crate::ompi::{interposed, object::Subclass};
 use std::ffi::c_int;
 
 pub struct EventState {
@@ -15,7 +15,7 @@ pub struct EventState {
 }
 
 /// An event opened from another process lives in the caller's storage, which has room for one pointer.
-pub static EVENTS: Subclass<Box<EventState>> = Subclass::in_last_field(c"ferry_event_t");
+pub static EVENTS: Subclass<Box<EventState>> = Subclass::in_last_field(interposed::EVENT_CLASS);
 
 impl EventState {
     fn new(ordinal: c_int, is_shared: bool) -> Box<Self> {

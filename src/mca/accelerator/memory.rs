@@ -1,124 +1,18 @@
-//! The accelerator module: Open MPI's view of device memory. Streams, events and IPC have files of their own.
+//! The accelerator module's entries for device memory and for the devices themselves.
 
-use super::{events, guard, ipc, stand_in, streams, support};
-use crate::device::{self, Allocation, Error, Gpu, Runtime};
+use super::entry::*;
+use crate::device::{self, Allocation, Gpu, Runtime};
+use crate::mca::{guard, stand_in};
 use crate::ompi::abi::*;
-use crate::{explain, stats, warn};
+use crate::{stats, warn};
 use std::ffi::c_int;
-
-pub static MODULE: AcceleratorModule = AcceleratorModule {
-    check_addr,
-    create_stream: streams::create_stream,
-    create_event: events::create_local_event,
-    record_event: events::record_event,
-    query_event: events::query_event,
-    mem_copy_async: streams::mem_copy_async,
-    mem_copy,
-    mem_move,
-    mem_alloc,
-    mem_release,
-    get_address_range,
-    host_register,
-    host_unregister,
-    get_device,
-    get_device_pci_attr,
-    device_can_access_peer,
-    get_buffer_id,
-};
-
-pub static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
-    check_addr,
-    create_stream: streams::create_stream,
-    sync_stream: streams::sync_stream,
-    create_event: events::create_event,
-    record_event: events::record_event,
-    query_event: events::query_event,
-    wait_event: events::wait_event,
-    mem_copy_async: streams::mem_copy_async,
-    mem_copy,
-    mem_move_async: streams::mem_move_async,
-    mem_move,
-    mem_alloc,
-    mem_release,
-    mem_alloc_stream: streams::mem_alloc_stream,
-    mem_release_stream: streams::mem_release_stream,
-    get_address_range,
-    is_ipc_enabled: ipc::is_ipc_enabled,
-    get_ipc_handle: ipc::get_ipc_handle,
-    import_ipc_handle: ipc::import_ipc_handle,
-    open_ipc_handle: ipc::open_ipc_handle,
-    compare_ipc_handles: ipc::compare_ipc_handles,
-    get_ipc_event_handle: ipc::get_ipc_event_handle,
-    import_ipc_event_handle: ipc::import_ipc_event_handle,
-    open_ipc_event_handle: ipc::open_ipc_event_handle,
-    host_register,
-    host_unregister,
-    get_device,
-    get_device_pci_attr,
-    device_can_access_peer,
-    get_buffer_id,
-    num_devices,
-    get_mem_bw,
-    get_memkind: support::get_memkind,
-};
 
 /// Below this distance between its ends, an overlapping move goes through the host rather than in many small copies.
 const MOVE_CHUNK_BYTES: usize = 1 << 20;
 
-/// An OPAL error code.
-pub struct Failure(pub c_int);
-pub type Outcome<Value = ()> = Result<Value, Failure>;
-pub const BAD_PARAM: Failure = Failure(ERR_BAD_PARAM);
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Failure {
-        explain!("{error}");
-        Failure(ERROR)
-    }
-}
-
-#[inline]
-pub fn entry(body: impl FnOnce() -> Outcome) -> c_int {
-    guard(ERROR, || body().map_or_else(|Failure(code)| code, |()| SUCCESS))
-}
-
-pub fn require(condition: bool) -> Outcome {
-    condition.then_some(()).ok_or(BAD_PARAM)
-}
-
-/// The runtime that has this device.
-fn runtime_of(ordinal: c_int) -> Outcome<&'static dyn Runtime> {
-    let has_device = |runtime: &&dyn Runtime| runtime.device_count().is_ok_and(|count| (0..count).contains(&ordinal));
-    device::any_runtime().filter(has_device).ok_or(BAD_PARAM)
-}
-
-/// Touches no runtime unless a device is named.
-pub fn check_device(ordinal: c_int) -> Outcome {
-    if ordinal == NO_DEVICE_ID { Ok(()) } else { runtime_of(ordinal).map(drop) }
-}
-
-/// The GPU named, or else the one that the application is using, if any.
-pub fn chosen_gpu(ordinal: c_int) -> Outcome<Option<&'static Gpu>> {
-    if ordinal == NO_DEVICE_ID {
-        return Ok(Gpu::current());
-    }
-    let runtime = runtime_of(ordinal)?;
-    let current = runtime.current_device().filter(|device| device.ordinal == ordinal);
-    Ok(Some(Gpu::on(current.map_or_else(|| runtime.open_device(ordinal), Ok)?)?))
-}
-
-pub fn required_gpu(ordinal: c_int) -> Outcome<&'static Gpu> {
-    chosen_gpu(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))
-}
-
-pub fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {
-    check_device(ordinal)?;
-    device::locate(address).ok_or(BAD_PARAM)
-}
-
 /// A null address is host memory and no error: Open MPI asks about MPI_BOTTOM and empty windows, and takes any answer
 /// but zero to mean a device.
-extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
+pub extern "C" fn check_addr(address: usize, ordinal: Option<&mut c_int>, flags: Option<&mut u64>) -> c_int {
     let (Some(ordinal), Some(flags)) = (ordinal, flags) else { return ERR_BAD_PARAM };
     if device::is_plainly_host(address) {
         (*ordinal, *flags) = (NO_DEVICE_ID, 0);
@@ -207,7 +101,7 @@ pub unsafe fn copy_with_stand_in(to: usize, from: usize, bytes: usize) -> Option
     has_stand_in.then(|| report_copy(unsafe { stand_in::copy(to, from, bytes) }, bytes))
 }
 
-unsafe extern "C" fn mem_copy(
+pub unsafe extern "C" fn mem_copy(
     to_ordinal: c_int,
     from_ordinal: c_int,
     to: usize,
@@ -269,7 +163,7 @@ fn move_overlapping(gpu: &Gpu, to: usize, from: usize, bytes: usize) -> device::
     Ok(())
 }
 
-extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usize) -> c_int {
+pub extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usize) -> c_int {
     entry(|| {
         let address = address.filter(|_| bytes > 0).ok_or(BAD_PARAM)?;
         let gpu = required_gpu(ordinal)?;
@@ -279,7 +173,7 @@ extern "C" fn mem_alloc(ordinal: c_int, address: Option<&mut usize>, bytes: usiz
     })
 }
 
-extern "C" fn mem_release(ordinal: c_int, address: usize) -> c_int {
+pub extern "C" fn mem_release(ordinal: c_int, address: usize) -> c_int {
     entry(|| {
         // The framework promises that this is no error.
         if address == 0 {
@@ -291,7 +185,7 @@ extern "C" fn mem_release(ordinal: c_int, address: usize) -> c_int {
     })
 }
 
-extern "C" fn get_address_range(
+pub extern "C" fn get_address_range(
     ordinal: c_int,
     address: usize,
     base: Option<&mut usize>,
@@ -311,18 +205,18 @@ fn change_pinning(ordinal: c_int, change: impl FnOnce(&dyn Runtime) -> device::R
     Ok(gpu.map_or(Ok(()), |gpu| gpu.enter().and_then(|_entered| change(gpu.runtime)))?)
 }
 
-extern "C" fn host_register(ordinal: c_int, address: usize, bytes: usize) -> c_int {
+pub extern "C" fn host_register(ordinal: c_int, address: usize, bytes: usize) -> c_int {
     entry(|| {
         require(address != 0 && bytes > 0)
             .and_then(|()| change_pinning(ordinal, |runtime| runtime.pin(address, bytes).map(drop)))
     })
 }
 
-extern "C" fn host_unregister(ordinal: c_int, address: usize) -> c_int {
+pub extern "C" fn host_unregister(ordinal: c_int, address: usize) -> c_int {
     entry(|| require(address != 0).and_then(|()| change_pinning(ordinal, |runtime| runtime.unpin(address))))
 }
 
-extern "C" fn get_device(ordinal: Option<&mut c_int>) -> c_int {
+pub extern "C" fn get_device(ordinal: Option<&mut c_int>) -> c_int {
     entry(|| {
         let ordinal = ordinal.ok_or(BAD_PARAM)?;
         *ordinal =
@@ -331,7 +225,7 @@ extern "C" fn get_device(ordinal: Option<&mut c_int>) -> c_int {
     })
 }
 
-extern "C" fn get_device_pci_attr(ordinal: c_int, attributes: Option<&mut PciAttributes>) -> c_int {
+pub extern "C" fn get_device_pci_attr(ordinal: c_int, attributes: Option<&mut PciAttributes>) -> c_int {
     entry(|| {
         let (attributes, pci) = (attributes.ok_or(BAD_PARAM)?, runtime_of(ordinal)?.describe(ordinal)?.pci);
         pci.is_known().then_some(()).ok_or(Failure(ERR_NOT_AVAILABLE))?;
@@ -341,7 +235,7 @@ extern "C" fn get_device_pci_attr(ordinal: c_int, attributes: Option<&mut PciAtt
     })
 }
 
-extern "C" fn device_can_access_peer(can_access: Option<&mut c_int>, ordinal: c_int, peer: c_int) -> c_int {
+pub extern "C" fn device_can_access_peer(can_access: Option<&mut c_int>, ordinal: c_int, peer: c_int) -> c_int {
     entry(|| {
         let can_access = can_access.ok_or(BAD_PARAM)?;
         *can_access = runtime_of(peer).and(runtime_of(ordinal))?.can_access_peer(ordinal, peer)?.into();
@@ -349,21 +243,21 @@ extern "C" fn device_can_access_peer(can_access: Option<&mut c_int>, ordinal: c_
     })
 }
 
-extern "C" fn get_buffer_id(ordinal: c_int, address: usize, id: Option<&mut u64>) -> c_int {
+pub extern "C" fn get_buffer_id(ordinal: c_int, address: usize, id: Option<&mut u64>) -> c_int {
     entry(|| {
         *id.ok_or(BAD_PARAM)? = allocation_at(ordinal, address)?.id;
         Ok(())
     })
 }
 
-extern "C" fn num_devices(count: Option<&mut c_int>) -> c_int {
+pub extern "C" fn num_devices(count: Option<&mut c_int>) -> c_int {
     entry(|| {
         *count.ok_or(BAD_PARAM)? = device::any_runtime().map_or(Ok(0), |runtime| runtime.device_count())?;
         Ok(())
     })
 }
 
-extern "C" fn get_mem_bw(ordinal: c_int, gigabytes_per_second: Option<&mut f32>) -> c_int {
+pub extern "C" fn get_mem_bw(ordinal: c_int, gigabytes_per_second: Option<&mut f32>) -> c_int {
     entry(|| {
         *gigabytes_per_second.ok_or(BAD_PARAM)? = runtime_of(ordinal)?.memory_bandwidth(ordinal)? as f32 / 1e9;
         Ok(())

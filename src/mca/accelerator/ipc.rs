@@ -1,12 +1,12 @@
 //! 6.0's entries for sharing memory and events between processes. They serve Open MPI's own components, such as smcuda;
 //! ferry's transport does not go through them. The caller provides each object's storage, and destructs it.
 
-use super::accelerator::{BAD_PARAM, Failure, Outcome, allocation_at, check_device, entry, required_gpu};
+use super::entry::{BAD_PARAM, Failure, Outcome, allocation_at, check_device, entry, required_gpu};
 use super::events::{EVENTS, EventState};
 use crate::device::{self, Backend, Gpu, IpcHandle, Release, Urgency};
 use crate::ompi::abi::*;
-use crate::ompi::object::Subclass;
 use crate::ompi::{self, Ompi};
+use crate::ompi::{interposed, object::Subclass};
 use crate::settings;
 use parking_lot::Mutex;
 use std::ffi::c_int;
@@ -15,8 +15,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// A memory handle's `dev_ptr`: the address at which it is open, or zero.
 struct Mapping(AtomicUsize);
 
-static MEMORY_HANDLES: Subclass<Mapping> = Subclass::in_last_field(c"ferry_ipc_handle_t");
-static EVENT_HANDLES: Subclass<()> = Subclass::new(c"ferry_ipc_event_handle_t");
+static MEMORY_HANDLES: Subclass<Mapping> = Subclass::in_last_field(interposed::MEMORY_HANDLE_CLASS);
+static EVENT_HANDLES: Subclass<()> = Subclass::new(interposed::EVENT_HANDLE_CLASS);
 /// The GPU on which each mapping was opened, for which its handle has no room.
 static OPENED_ON: Mutex<Vec<(usize, &'static Gpu, IpcHandle)>> = Mutex::new(Vec::new());
 

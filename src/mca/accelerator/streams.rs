@@ -1,16 +1,13 @@
 //! The accelerator module's streams. ob1 makes its streams and hundreds of events inside MPI_Init, before the application
 //! has chosen a device, so each gets its handle at its first use.
 
-use super::accelerator::{
-    BAD_PARAM, Failure, Outcome, Transfer, allocation_at, check_device, chosen_gpu, copy_with_stand_in, entry,
-    mem_move, pieces, required_gpu,
-};
-use super::hooks::Installed;
-use super::support;
+use super::entry::*;
+use super::memory::{Transfer, copy_with_stand_in, mem_move, pieces};
 use crate::device::{self, Gpu, Runtime, Stream};
+use crate::mca::{hooks::Installed, support};
 use crate::ompi::abi::*;
-use crate::ompi::object::Subclass;
 use crate::ompi::{self, Ompi};
+use crate::ompi::{interposed, object::Subclass};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 
@@ -74,7 +71,7 @@ pub struct StreamState {
     _hooks: Option<Installed>,
 }
 
-static STREAMS: Subclass<StreamState> = Subclass::new(c"ferry_stream_t");
+static STREAMS: Subclass<StreamState> = Subclass::new(interposed::STREAM_CLASS);
 
 #[derive(Clone, Copy)]
 pub enum AnyStream<'a> {

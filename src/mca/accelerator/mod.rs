@@ -1,0 +1,101 @@
+//! The accelerator component: its tables, registration, selection and finalize.
+
+mod entry;
+mod events;
+mod ipc;
+mod memory;
+mod streams;
+
+use super::{component, frameworks, guard, messages, network, support};
+use crate::ompi::{Release, abi::*};
+use crate::{ompi, report, settings, stats, transport};
+use std::ffi::{c_int, c_void};
+
+/// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
+#[unsafe(export_name = "mca_accelerator_ferry_component")]
+pub static mut COMPONENT: AcceleratorComponent = AcceleratorComponent {
+    base: Component::new("opal", "accelerator", [1, 0, 0], register),
+    data: [0; _],
+    init,
+    finalize,
+};
+
+static MODULE: AcceleratorModule = AcceleratorModule {
+    check_addr: memory::check_addr,
+    create_stream: streams::create_stream,
+    create_event: events::create_local_event,
+    record_event: events::record_event,
+    query_event: events::query_event,
+    mem_copy_async: streams::mem_copy_async,
+    mem_copy: memory::mem_copy,
+    mem_move: memory::mem_move,
+    mem_alloc: memory::mem_alloc,
+    mem_release: memory::mem_release,
+    get_address_range: memory::get_address_range,
+    host_register: memory::host_register,
+    host_unregister: memory::host_unregister,
+    get_device: memory::get_device,
+    get_device_pci_attr: memory::get_device_pci_attr,
+    device_can_access_peer: memory::device_can_access_peer,
+    get_buffer_id: memory::get_buffer_id,
+};
+
+static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
+    check_addr: memory::check_addr,
+    create_stream: streams::create_stream,
+    sync_stream: streams::sync_stream,
+    create_event: events::create_event,
+    record_event: events::record_event,
+    query_event: events::query_event,
+    wait_event: events::wait_event,
+    mem_copy_async: streams::mem_copy_async,
+    mem_copy: memory::mem_copy,
+    mem_move_async: streams::mem_move_async,
+    mem_move: memory::mem_move,
+    mem_alloc: memory::mem_alloc,
+    mem_release: memory::mem_release,
+    mem_alloc_stream: streams::mem_alloc_stream,
+    mem_release_stream: streams::mem_release_stream,
+    get_address_range: memory::get_address_range,
+    is_ipc_enabled: ipc::is_ipc_enabled,
+    get_ipc_handle: ipc::get_ipc_handle,
+    import_ipc_handle: ipc::import_ipc_handle,
+    open_ipc_handle: ipc::open_ipc_handle,
+    compare_ipc_handles: ipc::compare_ipc_handles,
+    get_ipc_event_handle: ipc::get_ipc_event_handle,
+    import_ipc_event_handle: ipc::import_ipc_event_handle,
+    open_ipc_event_handle: ipc::open_ipc_event_handle,
+    host_register: memory::host_register,
+    host_unregister: memory::host_unregister,
+    get_device: memory::get_device,
+    get_device_pci_attr: memory::get_device_pci_attr,
+    device_can_access_peer: memory::device_can_access_peer,
+    get_buffer_id: memory::get_buffer_id,
+    num_devices: memory::num_devices,
+    get_mem_bw: memory::get_mem_bw,
+    get_memkind: support::get_memkind,
+};
+
+extern "C" fn register() -> c_int {
+    guard(None, || ompi::get().inspect(|ompi| frameworks::join(ompi)).map(ompi::parameters::register_all))
+        .map_or(ERR_NOT_AVAILABLE, |()| SUCCESS)
+}
+
+/// ferry is selected even without a GPU, since the application may load its runtime later.
+extern "C" fn init() -> *const c_void {
+    guard((), || crate::loaded::check_for_twin().unwrap_or_else(|message| crate::warn!("{message}.")));
+    transport::set_lender(messages::lend_node);
+    component::note_selection();
+    Release::current().pick((&raw const MODULE).cast(), (&raw const MODULE_6).cast())
+}
+
+extern "C" fn finalize(_: *mut c_void) {
+    guard((), || {
+        // Before the last mappings are closed, so that the count is of those closed while the job ran.
+        if settings::STATS.is_on() {
+            report::say(format_args!("{}", stats::line(ompi::launch_rank())));
+        }
+        network::shut_down();
+        messages::shut_down();
+    });
+}
