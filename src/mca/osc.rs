@@ -7,7 +7,6 @@ use crate::ompi::osc::*;
 use crate::window::Window;
 use crate::{ompi, window};
 use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Above every component that moves data. It is the same on all ranks, whatever memory they bring.
@@ -35,7 +34,7 @@ extern "C" fn register() -> c_int {
     SUCCESS
 }
 
-/// Orders rely on device messages, so ferry's windows need its accelerator.
+/// Active messages rely on device messages, so ferry's windows need its accelerator.
 extern "C" fn init(_: bool, _: bool) -> c_int {
     if super::component::is_selected() { SUCCESS } else { ERR_NOT_AVAILABLE }
 }
@@ -115,66 +114,57 @@ unsafe fn data(address: usize, count: Count, datatype: Type) -> Data {
     unsafe { Data::new(address, count.get(), datatype) }
 }
 
-/// Put, Get and Accumulate, which have one buffer.
-#[inline]
-fn transfer(kind: Kind, buffer: Data, rank: c_int, target: Data, request: *mut usize) -> Access {
-    let access = Access { request, ..Access::new(kind, rank, target) };
-    if let Kind::Get = kind { Access { result: buffer, ..access } } else { Access { origin: buffer, ..access } }
-}
-
-/// MPI_NO_OP ignores the origin's arguments, which may be anything.
-fn fetch(kind: Kind, origin: Data, result: Data, rank: c_int, target: Data, request: *mut usize) -> Access {
-    let access = Access { result, request, ..Access::new(kind, rank, target) };
-    if access.operator().map(Operator::number) == Some(Operator::NO_OP) { access } else { Access { origin, ..access } }
-}
-
 entries! {
     window;
     fn put(from: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type; win) {
-        window.access(&transfer(Kind::Put, data(from, n, own), rank, data(at as usize, count, theirs), null_mut()))
+        window.access(&Access::transfer(Kind::Put, data(from, n, own), rank, data(at as usize, count, theirs)))
     }
     fn rput(from: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type; win, request: *mut usize) {
-        window.access(&transfer(Kind::Put, data(from, n, own), rank, data(at as usize, count, theirs), request))
+        let target = data(at as usize, count, theirs);
+        window.access(&Access::transfer(Kind::Put, data(from, n, own), rank, target).with_request(request))
     }
     fn get(to: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type; win) {
-        window.access(&transfer(Kind::Get, data(to, n, own), rank, data(at as usize, count, theirs), null_mut()))
+        window.access(&Access::transfer(Kind::Get, data(to, n, own), rank, data(at as usize, count, theirs)))
     }
     fn rget(to: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type; win, request: *mut usize) {
-        window.access(&transfer(Kind::Get, data(to, n, own), rank, data(at as usize, count, theirs), request))
+        let target = data(at as usize, count, theirs);
+        window.access(&Access::transfer(Kind::Get, data(to, n, own), rank, target).with_request(request))
     }
     fn accumulate(from: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type, op: Operator; win) {
-        let target = data(at as usize, count, theirs);
-        window.access(&transfer(Kind::Accumulate(op), data(from, n, own), rank, target, null_mut()))
+        window.access(&Access::transfer(Kind::Accumulate(op), data(from, n, own), rank, data(at as usize, count, theirs)))
     }
     fn raccumulate(
         from: usize, n: Count, own: Type, rank: c_int, at: isize, count: Count, theirs: Type, op: Operator;
         win, request: *mut usize
     ) {
         let target = data(at as usize, count, theirs);
-        window.access(&transfer(Kind::Accumulate(op), data(from, n, own), rank, target, request))
+        window.access(&Access::transfer(Kind::Accumulate(op), data(from, n, own), rank, target).with_request(request))
     }
     fn get_accumulate(
         from: usize, from_count: Count, from_type: Type, to: usize, to_count: Count, to_type: Type,
         rank: c_int, at: isize, count: Count, theirs: Type, op: Operator; win
     ) {
         let (origin, result) = (data(from, from_count, from_type), data(to, to_count, to_type));
-        window.access(&fetch(Kind::GetAccumulate(op), origin, result, rank, data(at as usize, count, theirs), null_mut()))
+        window.access(&Access::fetch(Kind::GetAccumulate(op), origin, result, rank, data(at as usize, count, theirs)))
     }
     fn rget_accumulate(
         from: usize, from_count: Count, from_type: Type, to: usize, to_count: Count, to_type: Type,
         rank: c_int, at: isize, count: Count, theirs: Type, op: Operator; win, request: *mut usize
     ) {
         let (origin, result) = (data(from, from_count, from_type), data(to, to_count, to_type));
-        window.access(&fetch(Kind::GetAccumulate(op), origin, result, rank, data(at as usize, count, theirs), request))
+        let access = Access::fetch(Kind::GetAccumulate(op), origin, result, rank, data(at as usize, count, theirs));
+        window.access(&access.with_request(request))
     }
     fn fetch_and_op(from: usize, to: usize, datatype: Type, rank: c_int, at: isize, op: Operator; win) {
         let [origin, result, target] = [from, to, at as usize].map(|address| Data::new(address, 1, datatype));
-        window.access(&fetch(Kind::FetchAndOp(op), origin, result, rank, target, null_mut()))
+        window.access(&Access::fetch(Kind::FetchAndOp(op), origin, result, rank, target))
     }
     fn compare_and_swap(from: usize, compare: usize, to: usize, datatype: Type, rank: c_int, at: isize; win) {
         let [origin, compare, result, target] =
             [from, compare, to, at as usize].map(|address| Data::new(address, 1, datatype));
-        window.access(&Access { origin, compare, result, ..Access::new(Kind::CompareAndSwap, rank, target) })
+        let mut access = Access::fetch(Kind::CompareAndSwap, origin, result, rank, target);
+        access.compare = compare;
+        window.access(&access)
     }
 
     fn fence(assertions: c_int; win) {
@@ -203,7 +193,7 @@ entries! {
         window.follow_default_stream().and(checked((window.stock.table.sync)(win)))
     }
     fn wait(; win) {
-        // osc/ucx's wait makes only its own progress, so it would serve no order.
+        // osc/ucx's wait makes only its own progress, so it would serve no active message.
         let (stock, mut has_ended) = (&window.stock.table, 0);
         while has_ended == 0 && window::has_servers() {
             window.serve();

@@ -5,17 +5,19 @@ use super::staging::{self, Staging, report};
 use crate::datatype::{Layout, Packer, Side};
 use crate::device::{Gpu, Reach, Status};
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::osc::{Access, Data, Kind, Outcome, Promise, Type};
+use crate::ompi::osc::{Access, Data, Kind, Outcome, RmaRequest, Type};
 use crate::transport::with_node;
 use crate::transport::{Completion, DeviceAddress, Lease, Node, SharedAddress};
 use crate::{settings, stats};
+use parking_lot::MappedMutexGuard;
 use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::mem::take;
 use std::sync::Arc;
 
 /// Well within the copy kernel's ring, which messages use too.
 const MOST_COPIES: usize = 512;
-/// So much data is worth a launch of its own.
+/// A batch starts once it has this much data.
 const BATCH_BYTES: usize = 4 << 20;
 
 struct Flat {
@@ -27,20 +29,20 @@ struct Flat {
 }
 
 enum State {
-    Gathered(Flat),
+    Batched(Flat),
     Started(Outcome<Completion>),
 }
 
 struct Copy {
     state: State,
     lease: Lease,
-    promise: Option<Promise>,
+    request: RmaRequest,
     /// The kernel reads their tables, though the application may free its types.
     _layouts: Option<[Arc<Layout>; 2]>,
 }
 
 /// One Put or Get.
-struct Transfer<'a> {
+pub struct Transfer<'a> {
     access: &'a Access,
     shared: &'a SharedAddress,
     is_put: bool,
@@ -54,13 +56,38 @@ struct Transfer<'a> {
 pub struct Copies {
     /// Oldest first.
     queue: VecDeque<Copy>,
-    /// So many at the end of the queue, with so many bytes, have not been started.
-    gathered: usize,
-    gathered_bytes: usize,
+    /// The number and the size of the copies at the end of the queue that have not been started.
+    batched: usize,
+    batched_bytes: usize,
     ended: u64,
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    #[inline]
+    pub fn new(access: &'a Access, shared: &'a SharedAddress) -> Option<Self> {
+        let (is_put, own, bytes) = match access.kind {
+            Kind::Put => (true, &access.origin, access.origin.bytes()),
+            Kind::Get => (false, &access.result, access.target.bytes()),
+            _ => return None,
+        };
+        Some(Transfer { access, shared, is_put, own, bytes })
+    }
+
+    /// `None` leaves it, and the request, to an active message. A copy that blocks does not lock the queue.
+    #[inline]
+    pub fn start<'b>(
+        &self,
+        request: &mut RmaRequest,
+        lock: impl FnOnce() -> MappedMutexGuard<'b, Copies>,
+    ) -> Option<()> {
+        match self.own.contiguous_start().zip(self.access.target.contiguous_start()) {
+            Some((start, _)) => lock().add_flat(self, start, request),
+            None if is_on_device(self.own) => lock().add_typed(self, request),
+            None => self.copy_through_host().map(|()| _ = request.complete(Ok(()))),
+        }
+        .inspect(|()| stats::IPC_BYTES.add(self.bytes))
+    }
+
     /// A lease that starts at the lowest byte of the target's data.
     #[inline]
     fn map(&self, node: &mut Node, gpu: &'static Gpu) -> Option<Lease> {
@@ -104,7 +131,7 @@ impl Transfer<'_> {
             }
         };
         with_node(|node| node.release(lease));
-        copied.then(|| _ = Promise::settle(Promise::new(self.access), Ok(())))
+        copied.then_some(())
     }
 }
 
@@ -124,23 +151,8 @@ impl Copies {
         self.queue.len() < MOST_COPIES
     }
 
-    /// `false` leaves a Put or Get to the target.
     #[inline]
-    pub fn add(&mut self, access: &Access, shared: &SharedAddress) -> bool {
-        let is_put = matches!(access.kind, Kind::Put);
-        let (own, bytes) =
-            if is_put { (&access.origin, access.origin.bytes()) } else { (&access.result, access.target.bytes()) };
-        let transfer = Transfer { access, shared, is_put, own, bytes };
-        let added = match own.contiguous_start().zip(access.target.contiguous_start()) {
-            Some((start, _)) => self.add_flat(&transfer, start),
-            None if is_on_device(own) => self.add_typed(&transfer),
-            None => transfer.copy_through_host(),
-        };
-        added.inspect(|()| stats::IPC_BYTES.add(bytes)).is_some()
-    }
-
-    #[inline]
-    fn add_flat(&mut self, transfer: &Transfer, own: usize) -> Option<()> {
+    fn add_flat(&mut self, transfer: &Transfer, own: usize, request: &mut RmaRequest) -> Option<()> {
         let bytes = transfer.bytes;
         // A kernel that strays from an allocation takes the application's context down; the runtime's copy only fails.
         let (gpu, own_suits_kernels) = match DeviceAddress::locate(own) {
@@ -157,11 +169,11 @@ impl Copies {
             } else {
                 Reach::IntoOwnMemory
             };
-            let state = State::Gathered(Flat { gpu, to, from, bytes, reach });
-            self.queue.push_back(Copy { state, lease, promise: Promise::new(transfer.access), _layouts: None });
-            self.gathered += 1;
-            self.gathered_bytes += bytes;
-            let is_batch_full = self.gathered >= settings::WINDOW_BATCH.bytes() || self.gathered_bytes >= BATCH_BYTES;
+            let state = State::Batched(Flat { gpu, to, from, bytes, reach });
+            self.queue.push_back(Copy { state, lease, request: take(request), _layouts: None });
+            self.batched += 1;
+            self.batched_bytes += bytes;
+            let is_batch_full = self.batched >= settings::WINDOW_BATCH.bytes() || self.batched_bytes >= BATCH_BYTES;
             if is_batch_full || self.queue.len() == 1 {
                 self.start(node);
             }
@@ -169,7 +181,7 @@ impl Copies {
         })?
     }
 
-    fn add_typed(&mut self, transfer: &Transfer) -> Option<()> {
+    fn add_typed(&mut self, transfer: &Transfer, request: &mut RmaRequest) -> Option<()> {
         let (own, layout) = (staging::device_array(transfer.own)?, staging::layout(&transfer.access.target)?);
         let (packer, own_side) = own.kernel()?;
         with_node(|node| {
@@ -183,43 +195,44 @@ impl Copies {
                 node.release(lease);
                 return None;
             };
-            let (state, promise) = (State::Started(Ok(completion)), Promise::new(transfer.access));
-            self.queue.push_back(Copy { state, lease, promise, _layouts: Some([own.layout, layout]) });
+            let (state, request) = (State::Started(Ok(completion)), take(request));
+            self.queue.push_back(Copy { state, lease, request, _layouts: Some([own.layout, layout]) });
             Some(())
         })?
     }
 
     fn start(&mut self, node: &mut Node) {
-        for copy in self.queue.range_mut(self.queue.len() - self.gathered..) {
-            if let State::Gathered(Flat { gpu, to, from, bytes, reach }) = copy.state {
+        for copy in self.queue.range_mut(self.queue.len() - self.batched..) {
+            if let State::Batched(Flat { gpu, to, from, bytes, reach }) = copy.state {
                 // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
                 copy.state = State::Started(unsafe { node.copy(gpu, to, from, bytes, reach) }.map_err(report));
             }
         }
-        (self.gathered, self.gathered_bytes) = (0, 0);
+        (self.batched, self.batched_bytes) = (0, 0);
     }
 
-    /// Starts what has gathered, and returns whether any copy has ended. An error that no request reports goes to `error`.
+    /// Starts the batch, and returns whether any copy has ended. An error that no request reports goes to `error`.
     pub fn poll(&mut self, error: &mut Option<c_int>) -> bool {
         if self.queue.is_empty() {
             return false;
         }
         let ended_before = self.ended;
-        let mut promised = Vec::new();
+        let mut requests = Vec::new();
         with_node(|node| {
             self.start(node);
             while let Some(outcome) = self.queue.front().and_then(|copy| copy.outcome(node)) {
-                let Some(Copy { lease, promise, .. }) = self.queue.pop_front() else { break };
+                let Some(Copy { lease, request, .. }) = self.queue.pop_front() else { break };
                 node.release(lease);
                 self.ended += 1;
-                match promise {
-                    Some(promise) => promised.push((promise, outcome)),
-                    None => *error = outcome.err().or(*error),
+                if request.is_empty() {
+                    *error = outcome.err().or(*error);
+                } else {
+                    requests.push((request, outcome));
                 }
             }
         });
-        // Not while the node is lent: the application may act on a request at once.
-        promised.into_iter().for_each(|(promise, outcome)| _ = Promise::settle(Some(promise), outcome));
+        // Not inside `with_node`: the application may act on a request at once.
+        requests.into_iter().for_each(|(mut request, outcome)| _ = request.complete(outcome));
         self.ended > ended_before
     }
 }
@@ -227,7 +240,7 @@ impl Copies {
 impl Copy {
     fn outcome(&self, node: &mut Node) -> Option<Outcome> {
         match &self.state {
-            State::Gathered(_) => None,
+            State::Batched(_) => None,
             State::Started(Err(error)) => Some(Err(*error)),
             State::Started(Ok(completion)) => match node.status(completion) {
                 Status::Pending => None,

@@ -33,18 +33,28 @@ struct Listing {
 
 /// One version of a listing, sorted by address.
 #[derive(Default)]
-struct Edition {
+struct Snapshot {
     version: usize,
     entries: Vec<Entry>,
+}
+
+impl Snapshot {
+    fn find(&self, target: &Data) -> Option<SharedAddress> {
+        let (address, span) = (target.address() as i128, target.span());
+        let after = self.entries.partition_point(|entry| entry.region.base as i128 <= address + span.start);
+        let found = self.entries[..after].iter().rfind(|entry| entry.region.bytes > 0)?;
+        found.region.holds(address, &span).then_some(found.shared)
+    }
 }
 
 pub struct Directory {
     listings: Stock,
     /// The address of this rank's `Listing`.
     listing: usize,
-    own: Mutex<Edition>,
-    seen: Mutex<FxHashMap<c_int, Edition>>,
-    has_met_device: AtomicBool,
+    own: Mutex<Snapshot>,
+    /// By target rank.
+    cached: Mutex<FxHashMap<c_int, Snapshot>>,
+    has_device: AtomicBool,
 }
 
 impl Directory {
@@ -53,8 +63,8 @@ impl Directory {
         let (win, listing) = comm.allocate_window(size_of::<Listing>())?;
         // SAFETY: ferry is selected for every window, as it was for the one that this serves.
         let listings = unsafe { Window::of(win) }.stock;
-        let (own, seen, has_met_device) = Default::default();
-        let directory = Directory { listings, listing, own, seen, has_met_device };
+        let (own, cached, has_device) = Default::default();
+        let directory = Directory { listings, listing, own, cached, has_device };
         directory.publish(&mut directory.own.lock(), 0);
         listings.open_all().and(comm.barrier()).and(Ok(directory))
     }
@@ -66,12 +76,12 @@ impl Directory {
     }
 
     #[inline]
-    pub fn has_met_device(&self) -> bool {
-        self.has_met_device.load(Relaxed)
+    pub fn has_device(&self) -> bool {
+        self.has_device.load(Relaxed)
     }
 
-    /// Shows the entries from `first_changed` on.
-    fn publish(&self, own: &mut Edition, first_changed: usize) {
+    /// Writes the entries from `first_changed` on.
+    fn publish(&self, own: &mut Snapshot, first_changed: usize) {
         let (listing, changed) = (self.listing as *mut Listing, &own.entries[first_changed..]);
         // SAFETY: only this rank writes its listing, under the lock on `own`, and the entries fit.
         unsafe {
@@ -101,7 +111,7 @@ impl Directory {
         let index = own.entries.partition_point(|other| other.region.base <= base);
         own.entries.insert(index, entry);
         self.publish(&mut own, index);
-        self.has_met_device.store(true, Relaxed);
+        self.has_device.store(true, Relaxed);
         Ok(())
     }
 
@@ -120,35 +130,31 @@ impl Directory {
         Ok(word[0])
     }
 
-    /// A copy is current if the version is the same, and even, before and after it was read.
-    fn refresh(&self, rank: c_int, seen: &mut Edition) -> Outcome {
+    /// The attached device memory that holds all of a target buffer.
+    pub fn find(&self, rank: c_int, target: &Data) -> Outcome<Option<SharedAddress>> {
+        let mut read = None;
         loop {
             let version = self.read_word(rank, offset_of!(Listing, version))?;
-            if version == seen.version {
-                return Ok(());
-            } else if version % 2 == 1 {
+            let mut all = self.cached.lock();
+            let cached = all.entry(rank).or_default();
+            // What was read is whole if the version is the same before and after.
+            if let Some(snapshot) = read.take_if(|read: &mut Snapshot| read.version == version) {
+                *cached = snapshot;
+            }
+            if cached.version == version {
+                return Ok(cached.find(target).inspect(|_| self.has_device.store(true, Relaxed)));
+            }
+            drop(all);
+            if version % 2 == 1 {
                 osc::progress();
                 continue;
             }
             let length = self.read_word(rank, offset_of!(Listing, length))?.min(MOST_ATTACHMENTS);
             let blank = Entry { region: Region { base: 0, bytes: 0 }, shared: SharedAddress::nowhere(SegmentKey(0)) };
-            let mut entries = vec![blank; length];
-            self.listings.read(rank, offset_of!(Listing, entries), &mut entries)?;
+            let snapshot = read.insert(Snapshot { version, entries: vec![blank; length] });
+            self.listings.read(rank, offset_of!(Listing, entries), &mut snapshot.entries)?;
             fence(SeqCst);
-            *seen = Edition { version, entries };
         }
-    }
-
-    /// The attached device memory that holds all of a target buffer.
-    pub fn find(&self, rank: c_int, target: &Data) -> Outcome<Option<SharedAddress>> {
-        let mut seen = self.seen.lock();
-        let seen = seen.entry(rank).or_default();
-        self.refresh(rank, seen)?;
-        let (address, span) = (target.address() as i128, target.span());
-        let after = seen.entries.partition_point(|entry| entry.region.base as i128 <= address + span.start);
-        let found = seen.entries[..after].iter().rfind(|entry| entry.region.bytes > 0);
-        let found = found.filter(|entry| entry.region.holds(address, &span));
-        Ok(found.inspect(|_| self.has_met_device.store(true, Relaxed)).map(|entry| entry.shared))
     }
 
     pub fn lists(&self, access: &Access) -> bool {

@@ -1,15 +1,15 @@
 //! Where an access lands: what every rank knows of the others' memory.
 
 use super::directory::Directory;
-use crate::ompi::osc::{Access, Comm, Creation, Data, ERR_RMA_RANGE, Outcome};
+use crate::ompi::osc::{Access, Comm, Creation, Data, ERR_RANK, ERR_RMA_RANGE, Outcome};
 use crate::transport::with_node;
 use crate::transport::{DeviceAddress, SegmentKey, SharedAddress};
 use crate::warn;
-use std::ffi::c_int;
+use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
 
 /// A rank's part of a window, or one attachment.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Region {
     pub base: usize,
@@ -30,12 +30,12 @@ pub fn share(address: usize) -> SharedAddress {
     at.and_then(|at| with_node(|node| node.share(&at))).unwrap_or(SharedAddress::nowhere(SegmentKey(0)))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Part {
     region: Region,
     unit: u32,
-    is_on_device: bool,
+    is_on_device: u32,
 }
 
 /// By rank, and empty in a dynamic window.
@@ -45,26 +45,26 @@ impl Parts {
     /// Collective.
     pub fn gather(creation: &Creation, is_on_device: bool) -> Outcome<Parts> {
         let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
-        let own = Part { region, unit: creation.unit.get() as u32, is_on_device };
+        let own = Part { region, unit: creation.unit.get() as u32, is_on_device: is_on_device.into() };
         if creation.is_dynamic() { Ok(Vec::new()) } else { creation.comm.gather_all(own) }.map(Parts)
     }
 
     pub fn has_device(&self) -> bool {
-        self.0.iter().any(|part| part.is_on_device)
+        self.0.iter().any(|part| part.is_on_device != 0)
     }
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Neighbour {
-    rank: c_int,
+    rank: i64,
     /// Of its part.
     start: SharedAddress,
 }
 
 /// For windows that have device memory, or may get some.
 struct Peers {
-    /// Carries the orders.
+    /// Carries the active messages.
     comm: Comm,
     /// The ranks of this node, in ascending order.
     neighbours: Vec<Neighbour>,
@@ -97,7 +97,8 @@ impl Memory {
         }
         let start = share(creation.given_base().unwrap_or(0));
         let comm = creation.comm.private_copy()?;
-        let neighbours = comm.gather_on_node(Neighbour { rank: comm.rank(), start })?;
+        // SAFETY: it is integers without padding.
+        let neighbours = unsafe { comm.gather_on_node(Neighbour { rank: comm.rank().into(), start }) }?;
         memory.peers = Some(Peers { comm, neighbours });
         if creation.is_dynamic() {
             memory.directory = Some(Directory::new(comm)?);
@@ -123,8 +124,8 @@ impl Memory {
 
     /// Whether any rank is known to have, or to have had, device memory in the window.
     #[inline]
-    pub fn has_met_device(&self) -> bool {
-        self.directory.as_ref().map_or(self.peers.is_some(), Directory::has_met_device)
+    pub fn has_device(&self) -> bool {
+        self.directory.as_ref().map_or(self.peers.is_some(), Directory::has_device)
     }
 
     #[inline]
@@ -136,7 +137,7 @@ impl Memory {
                 (target.address(), attachment.is_some(), attachment)
             }
             None => {
-                let Part { region, unit, is_on_device } = self.parts.0[rank as usize];
+                let Part { region, unit, is_on_device } = *self.parts.0.get(rank as usize).ok_or(ERR_RANK)?;
                 let offset = target.address() as isize as i128 * i128::from(unit);
                 let (address, span) = (region.base as i128 + offset, target.span());
                 if !region.holds(address, &span) {
@@ -147,13 +148,13 @@ impl Memory {
                     );
                     return Err(ERR_RMA_RANGE);
                 }
-                (address as usize, is_on_device, None)
+                (address as usize, is_on_device != 0, None)
             }
         };
         let Some(Peers { comm, neighbours }) = self.peers.as_ref().filter(|_| is_on_device) else {
             return Ok(Place::Host);
         };
-        let index = neighbours.binary_search_by_key(&rank, |neighbour| neighbour.rank).ok();
+        let index = neighbours.binary_search_by_key(&rank.into(), |neighbour| neighbour.rank).ok();
         let shared = index.map(|index| SharedAddress { address, ..attachment.unwrap_or(neighbours[index].start) });
         // SAFETY: it is in the target's window, and is only used there or through a mapping.
         Ok(Place::Device { comm: *comm, data: unsafe { target.at(address) }, shared })

@@ -1,12 +1,12 @@
 //! One-sided communication with device memory. docs/one-sided.md has the design.
 //!
 //! Every window belongs to a stock component, which keeps the epochs and the locks and serves targets in host memory.
-//! ferry lies over it: it serves targets in device memory, and stages device buffers for the stock component.
+//! ferry adds to it: it serves targets in device memory, and stages device buffers for the stock component.
 
 mod copies;
 mod directory;
 mod memory;
-mod order;
+mod message;
 mod origin;
 mod reduce;
 mod server;
@@ -21,22 +21,26 @@ use origin::Origin;
 use parking_lot::{Mutex, Once};
 use server::Server;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
 /// How many windows have a server.
 static SERVERS: AtomicUsize = AtomicUsize::new(0);
-/// The windows that have ever needed progress. Whoever holds the lock makes it, so that it never nests.
-static WATCHED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
+/// How many windows are active: they have work for `progress`.
+static ACTIVE: AtomicUsize = AtomicUsize::new(0);
+/// The active windows that `progress` has not seen yet.
+static ACTIVATED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
 
 pub struct Window {
     pub stock: Stock,
     memory: Memory,
     origin: Mutex<Origin>,
-    /// Once this rank has device memory in the window.
+    /// Once this rank has device memory in the window. While the window is active, only `progress` uses it.
     server: Mutex<Option<Server>>,
-    /// Until then, synchronisation is the stock component's alone.
-    is_watched: AtomicBool,
-    anchored: Once,
+    server_started: Once,
+    /// Whether this rank has used device memory with it. Until then, synchronisation is the stock component's alone.
+    uses_device: AtomicBool,
+    /// The calls of `activate` since it was last idle.
+    activations: AtomicUsize,
     /// Those that this rank's part of the window is on.
     gpus: Mutex<Vec<&'static Gpu>>,
     /// Has `progress` called from then on.
@@ -56,21 +60,38 @@ fn follow(earlier: EarlierWork) -> Outcome {
     }
 }
 
-/// Whether other ranks may send this one orders.
+/// Whether other ranks may send this one active messages.
 #[inline]
 pub fn has_servers() -> bool {
     SERVERS.load(Relaxed) > 0
 }
 
-/// Moves every window's work on, and returns whether any did.
+/// Moves the active windows' work on, and returns whether any did.
 pub fn progress() -> bool {
-    WATCHED.try_lock().is_some_and(|watched| {
-        watched.iter().fold(false, |has_moved, window| {
-            let has_served =
-                window.server.try_lock().is_some_and(|mut server| server.as_mut().is_some_and(Server::poll));
-            has_moved | has_served | window.origin.try_lock().is_some_and(|mut origin| origin.poll())
-        })
-    })
+    // Nobody waits for this lock. A nested call or another thread's returns at once, so accumulates run one at a time.
+    static POLLED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
+    let Some(mut windows) = (ACTIVE.load(Relaxed) > 0).then(|| POLLED.try_lock()).flatten() else { return false };
+    windows.append(&mut ACTIVATED.lock());
+    let mut has_moved = false;
+    windows.retain(|window| {
+        let activations = window.activations.load(Acquire);
+        let is_server_idle = window.server.lock().as_mut().is_none_or(|server| {
+            has_moved |= server.poll();
+            server.is_idle()
+        });
+        let is_origin_idle = window.origin.try_lock().is_some_and(|mut origin| {
+            has_moved |= Origin::poll(&mut origin);
+            origin.is_idle()
+        });
+        // The exchange fails if work has come meanwhile. After a success, another thread may free the window.
+        let is_idle = is_server_idle && is_origin_idle;
+        let stays = !is_idle || window.activations.compare_exchange(activations, 0, Release, Relaxed).is_err();
+        if !stays {
+            ACTIVE.fetch_sub(1, Relaxed);
+        }
+        stays
+    });
+    has_moved
 }
 
 impl Window {
@@ -85,20 +106,13 @@ impl Window {
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
         let memory = Memory::new(creation, parts).inspect_err(undo)?;
-        let (origin, server, is_watched, anchored) = Default::default();
+        let (origin, server, server_started, uses_device, activations) = Default::default();
         let gpus = Mutex::new(Vec::from_iter(gpu));
+        let window =
+            Window { stock, memory, origin, server, server_started, uses_device, activations, gpus, start_progress };
         // SAFETY: as above.
         let window = unsafe {
-            stock.win.set_state(Box::new(Window {
-                stock,
-                memory,
-                origin,
-                server,
-                is_watched,
-                anchored,
-                gpus,
-                start_progress,
-            }));
+            stock.win.set_state(Box::new(window));
             Window::of(stock.win)
         };
         if is_on_device {
@@ -122,42 +136,59 @@ impl Window {
     pub unsafe fn close(win: Win) -> (Stock, Outcome) {
         // SAFETY: the caller's promise.
         let window = unsafe { Window::of(win) };
-        let unwatch = || WATCHED.lock().retain(|watched| !std::ptr::eq(*watched, window));
         if osc::has_ended() {
-            unwatch();
-            // SAFETY: the list held the last other reference. The state stays, since a receive may be posted into it.
+            // MPI can no longer end the requests, so they and the window stay. `progress` will find it idle.
+            std::mem::forget((window.server.lock().take(), std::mem::take(&mut *window.origin.lock())));
+            // SAFETY: the state is leaked, so references to it stay valid.
             return (Box::leak(unsafe { win.take_state::<Window>() }).stock, Ok(()));
         }
-        // Past the barrier, every order has been answered.
+        // Past the barrier, every active message has its reply.
         let outcome = window.synchronize(None, |_| Ok(())).and(window.memory.comm().map_or(Ok(()), Comm::barrier));
-        while window.server.lock().as_ref().is_some_and(Server::is_busy) {
-            osc::progress();
-        }
-        unwatch();
-        // SAFETY: the list held the last other reference.
-        let Window { stock, memory, server, .. } = *unsafe { win.take_state() };
-        if server.into_inner().is_some() {
-            SERVERS.fetch_sub(1, Relaxed);
-        }
+        window.wait_until_idle();
+        let server = window.server.lock().take();
+        SERVERS.fetch_sub(server.is_some().into(), Relaxed);
+        // Cancelling the listener activates the window once more.
+        drop(server);
+        window.wait_until_idle();
+        // SAFETY: nothing refers to an idle window without a server.
+        let Window { stock, memory, .. } = *unsafe { win.take_state() };
         (stock, outcome.and(memory.free()))
     }
 
+    /// Has `progress` visit the window until it is idle.
+    fn activate(&'static self) {
+        if self.activations.fetch_add(1, AcqRel) == 0 {
+            ACTIVE.fetch_add(1, Relaxed);
+            ACTIVATED.lock().push(self);
+        }
+    }
+
+    fn wait_until_idle(&self) {
+        while self.activations.load(Acquire) > 0 {
+            osc::progress();
+        }
+    }
+
     #[inline]
-    fn watch(&'static self) {
-        if !self.is_watched.load(Relaxed) && !self.is_watched.swap(true, Relaxed) {
-            WATCHED.lock().push(self);
+    fn use_device(&self) {
+        if !self.uses_device.load(Relaxed) && !self.uses_device.swap(true, Relaxed) {
             (self.start_progress)();
         }
     }
 
     fn start_serving(&'static self) {
-        if let Some(comm) = self.memory.comm() {
-            self.server.lock().get_or_insert_with(|| {
-                SERVERS.fetch_add(1, Relaxed);
-                Server::new(comm)
-            });
-            self.watch();
-        }
+        let Some(comm) = self.memory.comm() else { return };
+        self.server_started.call_once(|| {
+            if self.memory.directory().is_some() {
+                self.stock.attach_anchor();
+            }
+            let listener = Listener::new(message::HEADER_TAG, comm, Box::new(|| self.activate()));
+            *self.server.lock() = Some(Server::new(comm, listener.unwrap_or_else(|code| end_job(code))));
+            SERVERS.fetch_add(1, Relaxed);
+            self.use_device();
+            // A header may have come before `progress` could see the server.
+            self.activate();
+        });
     }
 
     /// `None` leaves the region to the stock component.
@@ -165,10 +196,11 @@ impl Window {
         let (directory, allocation) = self.memory.directory().zip(device::locate(base))?;
         if let Ok(gpu) = Gpu::of(&allocation) {
             let mut gpus = self.gpus.lock();
-            gpus.retain(|known| !std::ptr::eq(*known, gpu) && !known.was_reset());
-            gpus.push(gpu);
+            gpus.retain(|known| !known.was_reset());
+            if !gpus.iter().any(|known| std::ptr::eq(*known, gpu)) {
+                gpus.push(gpu);
+            }
         }
-        self.anchored.call_once(|| self.stock.attach_anchor());
         self.start_serving();
         Some(self.follow_default_stream().and_then(|()| directory.attach(base, bytes)))
     }
@@ -176,11 +208,11 @@ impl Window {
     /// For the calls that open this rank's memory to others.
     #[inline]
     pub fn follow_default_stream(&self) -> Outcome {
-        if !self.is_watched.load(Relaxed) {
+        if !self.uses_device.load(Relaxed) {
             return Ok(());
         }
-        let earlier = EarlierWork::on(self.gpus.lock().iter().copied());
-        follow(earlier)
+        // `on` may wait, so the lock is held only to read each entry.
+        follow(EarlierWork::on((0..).map_while(|index| self.gpus.lock().get(index).copied())))
     }
 
     pub fn is_own_rank(&self, rank: c_int) -> bool {
@@ -197,7 +229,7 @@ impl Window {
         if access.target.bytes() == 0 {
             return self.stock.issue_empty(access);
         }
-        if !self.memory.has_met_device() && !access.buffers().into_iter().any(is_on_device) {
+        if !self.memory.has_device() && !access.buffers().into_iter().any(is_on_device) {
             // A dynamic window looks for device memory only once the stock component has not found an address.
             let outcome = self.stock.issue(access);
             if outcome.is_ok() || !self.memory.directory().is_some_and(|directory| directory.lists(access)) {
@@ -212,37 +244,32 @@ impl Window {
             if !access.buffers().into_iter().any(is_on_device) {
                 return self.stock.issue(access);
             }
-            self.watch();
-            return origin::stage(&self.origin, &self.stock, access);
+            self.use_device();
+            return self.stage(*access, RmaRequest::start(access)?);
         };
         self.stock.check_epoch(access)?;
         check_buffers(access)?;
-        self.watch();
-        let access = Access { target: data, ..*access };
-        if let Some(shared) = shared
-            && origin::copy(&self.origin, &access, &shared)
-        {
-            return Ok(());
-        }
-        origin::send_order(&self.origin, comm, &access)
+        self.use_device();
+        let (mut access, mut request) = (*access, RmaRequest::start(access)?);
+        access.target = data;
+        let copied = shared.and_then(|shared| self.copy(&access, &shared, &mut request));
+        if copied.is_some() { Ok(()) } else { self.send(comm, &access, request) }
     }
 
     /// Completes the operations on one rank, or on all, around the stock call that does the same for its own.
     #[inline]
     pub fn synchronize(&self, rank: Option<c_int>, stock_call: impl FnOnce(&Table) -> Outcome) -> Outcome {
-        if !self.is_watched.load(Relaxed) {
+        if !self.uses_device.load(Relaxed) {
             self.serve();
             return stock_call(&self.stock.table);
         }
-        let horizon = origin::wait_for(&self.origin, rank);
-        stock_call(&self.stock.table)?;
-        self.origin.lock().finish(rank, horizon)
+        self.flush(rank, || stock_call(&self.stock.table))
     }
 
-    /// For calls with which a rank may poll a window. What it waits for may depend on an order in another one.
+    /// For calls with which a rank may poll a window. What it waits for may depend on an active message in another one.
     #[inline]
     pub fn serve(&self) {
-        if self.is_watched.load(Relaxed) || has_servers() {
+        if self.uses_device.load(Relaxed) || has_servers() {
             osc::progress();
         }
     }
@@ -256,7 +283,7 @@ fn check_buffers(access: &Access) -> Outcome {
         Err(ERR_TRUNCATE)
     } else if access.buffers().iter().any(|data| data.first_byte() == Some(0)) {
         Err(ERR_BUFFER)
-    } else if access.operator().is_some_and(|operator| !(1..=Operator::NO_OP).contains(&operator.number())) {
+    } else if access.operator().is_some_and(|operator| Operator::predefined(operator.number()).is_none()) {
         Err(ERR_OP)
     } else {
         Ok(())

@@ -1,43 +1,34 @@
 //! The operations that this rank has started on a window, until they complete.
 
-use super::copies::Copies;
-use super::is_on_device;
-use super::order::{Message, ORDER_TAG, Order, SLOTS, Task};
+use super::copies::{Copies, Transfer};
+use super::message::{HEADER_TAG, Header, Opcode, Payload, SLOTS};
 use super::reduce::SCRATCH_BYTES;
-use super::staging::{self, Delivery, Staging};
-use crate::ompi::osc::{self, Access, Comm, Data, HeldType, Kind, Outcome, Promise, Requests, Stock, checked};
+use super::staging::{self, StagedResult, Staging};
+use super::{Window, is_on_device};
+use crate::ompi::osc::{self, Access, Comm, Data, ERR_COUNT, HeldType, Kind, Outcome, Requests, RmaRequest, checked};
 use crate::transport::SharedAddress;
 use crate::warn;
 use arrayvec::ArrayVec;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
+use slab::Slab;
 use std::ffi::c_int;
-use std::slice;
+use std::mem::take;
 
-/// An order to a target, or a stock operation on staged buffers. It is boxed, since MPI holds addresses in it.
+/// An active message, or a stock operation on staged buffers. It is boxed, since MPI holds addresses in it.
+#[derive(Default)]
 struct Operation {
-    /// Counts the window's operations.
-    number: u64,
+    sequence: u64,
     rank: c_int,
-    /// `None` for a stock operation that only the stock component's synchronisation completes.
-    requests: Option<Requests>,
-    order: Option<Order>,
-    answer: c_int,
-    promise: Option<Promise>,
-    delivery: Option<Delivery>,
+    requests: Requests,
+    header: Option<Header>,
+    reply: c_int,
+    request: RmaRequest,
+    result: Option<StagedResult>,
     operands: ArrayVec<Staging, 2>,
-    described: Option<HeldType>,
+    target_type: Option<HeldType>,
 }
 
 impl Operation {
-    fn new(rank: c_int) -> Box<Operation> {
-        let (number, requests, order, answer, promise, delivery, operands, described) = Default::default();
-        Box::new(Operation { number, rank, requests, order, answer, promise, delivery, operands, described })
-    }
-
-    fn is_within(&self, rank: Option<c_int>, horizon: u64) -> bool {
-        self.number < horizon && rank.is_none_or(|rank| rank == self.rank)
-    }
-
     /// The buffer for the stock component to read in place of the application's.
     fn stage(&mut self, data: &Data) -> Outcome<Data> {
         if !is_on_device(data) {
@@ -50,10 +41,9 @@ impl Operation {
     }
 
     /// Returns an error that no request reports.
-    fn end(&mut self, outcome: Outcome) -> Option<c_int> {
-        let outcome = outcome.and(checked(self.answer));
-        let outcome = outcome.and_then(|()| self.delivery.as_ref().map_or(Ok(()), Delivery::deliver));
-        Promise::settle(self.promise.take(), outcome)
+    fn complete(&mut self) -> Outcome {
+        let outcome = checked(self.requests.error.unwrap_or(self.reply));
+        self.request.complete(outcome.and_then(|()| self.result.as_ref().map_or(Ok(()), StagedResult::upload)))
     }
 }
 
@@ -62,124 +52,180 @@ impl Operation {
 pub struct Origin {
     copies: Copies,
     polled: Vec<Box<Operation>>,
-    /// Those without requests, of which an epoch may have any number.
-    parked: Vec<Box<Operation>>,
-    started: u64,
+    /// Stock operations without a request. Only a synchronisation completes them, so progress leaves them alone.
+    unflushed: Vec<Box<Operation>>,
+    /// How many calls of `poll` are completing operations outside the lock.
+    completing: usize,
+    /// Each active message has one, which gives it its tags.
+    slots: Slab<()>,
+    next_sequence: u64,
     /// For the next synchronisation to report.
     error: Option<c_int>,
 }
 
 impl Origin {
-    fn add(&mut self, mut operation: Box<Operation>) {
-        operation.number = self.started;
-        self.started += 1;
-        if operation.requests.is_some() { &mut self.polled } else { &mut self.parked }.push(operation);
+    /// Whether progress has nothing to do here. If it has, the window is active.
+    pub fn is_idle(&self) -> bool {
+        self.polled.is_empty() && self.copies.ended() == self.copies.added()
     }
 
-    /// Returns whether anything has completed.
-    pub fn poll(&mut self) -> bool {
-        let before = self.polled.len();
-        self.polled.retain_mut(|operation| {
-            let outcome = operation.requests.as_mut().and_then(Requests::poll);
-            outcome.inspect(|outcome| self.error = operation.end(*outcome).or(self.error)).is_none()
-        });
-        self.copies.poll(&mut self.error) || self.polled.len() < before
-    }
-
-    /// Ends what a stock synchronisation has completed: the operations before `horizon`.
-    pub fn finish(&mut self, rank: Option<c_int>, horizon: u64) -> Outcome {
-        for mut operation in self.parked.extract_if(.., |operation| operation.is_within(rank, horizon)) {
-            self.error = operation.end(Ok(())).or(self.error);
+    /// Returns whether anything has completed. The lock is released while results are uploaded.
+    pub fn poll(origin: &mut MutexGuard<Origin>) -> bool {
+        let Origin { copies, polled, slots, completing, error, .. } = &mut **origin;
+        let has_copied = copies.poll(error);
+        let ended: Vec<_> = polled.extract_if(.., |operation| operation.requests.test()).collect();
+        if ended.is_empty() {
+            return has_copied;
         }
-        self.error.take().map_or(Ok(()), Err)
-    }
-
-    fn free_slot(&self) -> Option<u16> {
-        let mut is_taken = [false; SLOTS];
-        self.polled
-            .iter()
-            .filter_map(|operation| operation.order)
-            .for_each(|order| is_taken[order.slot as usize] = true);
-        is_taken.iter().position(|is_taken| !is_taken).map(|slot| slot as u16)
+        ended.iter().filter_map(|operation| operation.header).for_each(|header| slots.remove(header.slot as usize));
+        *completing += 1;
+        let complete_all = || ended.into_iter().fold(None, |error, mut operation| operation.complete().err().or(error));
+        origin.error = MutexGuard::unlocked(origin, complete_all).or(origin.error);
+        origin.completing -= 1;
+        true
     }
 }
 
-/// Makes progress until `ready` has a value. Other threads may use the window meanwhile.
+/// Makes progress until the origin is ready. Other threads may use the window meanwhile.
 #[inline]
-fn wait_until<Value>(
-    origin: &Mutex<Origin>,
-    ready: impl Fn(&Origin) -> Option<Value>,
-) -> (MutexGuard<'_, Origin>, Value) {
-    let mut origin = origin.lock();
-    loop {
-        if let Some(value) = ready(&origin) {
-            return (origin, value);
-        }
-        if !origin.poll() {
+fn wait_until(mut origin: MutexGuard<Origin>, is_ready: impl Fn(&Origin) -> bool) -> MutexGuard<Origin> {
+    while !is_ready(&origin) {
+        if !Origin::poll(&mut origin) {
             MutexGuard::unlocked(&mut origin, osc::progress);
         }
     }
+    origin
 }
 
-/// Waits for what has been started so far on one rank or on all, apart from parked operations. Returns the horizon for
-/// `Origin::finish`.
-pub fn wait_for(origin: &Mutex<Origin>, rank: Option<c_int>) -> u64 {
-    let (horizon, copies, was_idle) = {
-        let origin = origin.lock();
-        (origin.started, origin.copies.added(), origin.copies.ended() == origin.copies.added())
-    };
-    if was_idle {
-        // A rank that polls its own window must serve the orders that would change it.
-        osc::progress();
+impl Window {
+    fn add(&'static self, mut operation: Box<Operation>, is_polled: bool) {
+        let mut origin = self.origin.lock();
+        operation.sequence = origin.next_sequence;
+        origin.next_sequence += 1;
+        if is_polled {
+            self.activate();
+        }
+        if is_polled { &mut origin.polled } else { &mut origin.unflushed }.push(operation);
     }
-    let is_pending = |origin: &Origin| {
-        origin.copies.ended() < copies || origin.polled.iter().any(|operation| operation.is_within(rank, horizon))
-    };
-    wait_until(origin, |origin| (!is_pending(origin)).then_some(horizon)).1
-}
 
-/// Starts a Put or Get as a copy to or from the target's mapped memory, if it can be one.
-#[inline]
-pub fn copy(origin: &Mutex<Origin>, access: &Access, shared: &SharedAddress) -> bool {
-    matches!(access.kind, Kind::Put | Kind::Get)
-        && wait_until(origin, |origin| origin.copies.has_room().then_some(())).0.copies.add(access, shared)
-}
+    /// Completes what has been started so far on one rank or on all, around the stock call that does the same.
+    pub(super) fn flush(&self, rank: Option<c_int>, stock_call: impl FnOnce() -> Outcome) -> Outcome {
+        let origin = self.origin.lock();
+        let (sequence, copies, ended) = (origin.next_sequence, origin.copies.added(), origin.copies.ended());
+        drop(origin);
+        if ended == copies {
+            // A rank that polls its own window must serve the active messages that would change it.
+            osc::progress();
+        }
+        let is_due = |it: &Operation| it.sequence < sequence && rank.is_none_or(|rank| rank == it.rank);
+        let is_done = |origin: &Origin| {
+            origin.copies.ended() >= copies && origin.completing == 0 && !origin.polled.iter().any(|it| is_due(it))
+        };
+        drop(wait_until(self.origin.lock(), is_done));
+        stock_call()?;
+        let mut origin = self.origin.lock();
+        let Origin { polled, unflushed, .. } = &mut *origin;
+        // They have no requests, so the next poll completes them. That comes before the lock is released.
+        polled.extend(unflushed.extract_if(.., |it| is_due(it)));
+        wait_until(origin, is_done).error.take().map_or(Ok(()), Err)
+    }
 
-/// Gives the stock component an access to host memory, with host copies in place of device buffers.
-pub fn stage(origin: &Mutex<Origin>, stock: &Stock, access: &Access) -> Outcome {
-    let mut operation = Operation::new(access.rank);
-    let mut staged =
-        Access { origin: operation.stage(&access.origin)?, compare: operation.stage(&access.compare)?, ..*access };
-    if is_on_device(&access.result) {
-        let delivery = Delivery::new(&access.result, access.target.bytes())?;
-        staged.result = operation.delivery.insert(delivery).staging.data();
+    /// Starts a Put or Get as a copy to or from the target's mapped memory, if it can be one.
+    #[inline]
+    pub(super) fn copy(&'static self, access: &Access, shared: &SharedAddress, request: &mut RmaRequest) -> Option<()> {
+        Transfer::new(access, shared)?.start(request, || {
+            let origin = wait_until(self.origin.lock(), |origin| origin.copies.has_room());
+            if origin.is_idle() {
+                self.activate();
+            }
+            MutexGuard::map(origin, |origin| &mut origin.copies)
+        })
     }
-    if access.request.is_null() {
-        stock.issue(&staged)?;
-    } else {
-        let mut request = 0;
-        stock.issue(&Access { request: &raw mut request, ..staged })?;
-        operation.requests.insert(Requests::default()).add(request);
-        operation.promise = Promise::new(access);
-    }
-    origin.lock().add(operation);
-    Ok(())
-}
 
-/// Has the target carry out an access, whose target data has the target's own address.
-pub fn send_order(origin: &Mutex<Origin>, comm: Comm, access: &Access) -> Outcome {
-    let Access { origin: operand, target, .. } = *access;
-    let is_flat = operand.piece(0..0).and(target.piece(0..0)).is_some();
-    if !(matches!(access.kind, Kind::Accumulate(_)) && is_flat && operand.bytes() > SCRATCH_BYTES) {
-        return send_one_order(origin, comm, access);
+    /// Gives the stock component an access to host memory, with host copies in place of device buffers.
+    pub(super) fn stage(&'static self, mut access: Access, request: RmaRequest) -> Outcome {
+        let (is_polled, mut handle) = (!request.is_empty(), 0);
+        let mut operation = Box::new(Operation { rank: access.rank, request, ..Operation::default() });
+        (access.origin, access.compare) = (operation.stage(&access.origin)?, operation.stage(&access.compare)?);
+        if is_on_device(&access.result) {
+            let result = StagedResult::new(&access.result, access.target.bytes())?;
+            access.result = operation.result.insert(result).staging.data();
+        }
+        if is_polled {
+            // SAFETY: the stock component writes the handle of a new request.
+            unsafe {
+                self.stock.issue(&access.with_request(&raw mut handle))?;
+                operation.requests.adopt(handle);
+            }
+        } else {
+            self.stock.issue(&access)?;
+        }
+        self.add(operation, is_polled);
+        Ok(())
     }
-    // The target applies the pieces in turn, so the last one stands for all.
-    (0..operand.bytes()).step_by(SCRATCH_BYTES).try_for_each(|start| {
-        let end = operand.bytes().min(start + SCRATCH_BYTES);
-        let [piece, target] = [operand, target].map(|data| data.piece(start..end).expect("it is flat"));
-        let request = if end == operand.bytes() { access.request } else { std::ptr::null_mut() };
-        send_one_order(origin, comm, &Access { origin: piece, target, request, ..*access })
-    })
+
+    /// Has the target carry out an access, whose target data has the target's own address.
+    pub(super) fn send(&'static self, comm: Comm, access: &Access, mut request: RmaRequest) -> Outcome {
+        let (bytes, mut piece) = (access.origin.bytes(), *access);
+        let is_flat = access.origin.piece(0..0).and(access.target.piece(0..0)).is_some();
+        if !(matches!(access.kind, Kind::Accumulate(_)) && is_flat && bytes > SCRATCH_BYTES) {
+            return self.send_one(comm, access, request);
+        }
+        // The target applies the pieces in turn, so the last one stands for all.
+        (0..bytes).step_by(SCRATCH_BYTES).try_for_each(|start| {
+            let end = bytes.min(start + SCRATCH_BYTES);
+            let pieces = access.origin.piece(start..end).zip(access.target.piece(start..end));
+            (piece.origin, piece.target) = pieces.ok_or(ERR_COUNT)?;
+            self.send_one(comm, &piece, if end == bytes { take(&mut request) } else { RmaRequest::default() })
+        })
+    }
+
+    fn send_one(&'static self, comm: Comm, access: &Access, request: RmaRequest) -> Outcome {
+        let Access { rank, target, result, origin: mut operand, .. } = *access;
+        let mut operation = Box::new(Operation { rank, request, ..Operation::default() });
+        let opcode = match access.kind {
+            Kind::Put => Opcode::PUT,
+            Kind::Get => Opcode::GET,
+            Kind::Accumulate(op) | Kind::GetAccumulate(op) | Kind::FetchAndOp(op) => Opcode(op.number()),
+            Kind::CompareAndSwap => {
+                operation.operands.push(side_by_side(access)?);
+                operand = operation.operands[0].data();
+                Opcode::COMPARE_AND_SWAP
+            }
+        };
+        if access.operator().is_some() && target.bytes() / target.datatype().element().size() > c_int::MAX as usize {
+            warn!(
+                "an accumulate with a result or a derived type has more than 2^31 elements. Split it into several calls."
+            );
+            return Err(ERR_COUNT);
+        }
+        let description = operation.target_type.insert(target.datatype().hold()).get().description()?;
+        let slot = wait_until(self.origin.lock(), |origin| origin.slots.len() < SLOTS).slots.insert(());
+        let header = operation.header.insert(Header {
+            opcode,
+            origin: comm.rank(),
+            slot: slot as c_int,
+            wants_result: (result.bytes() > 0).into(),
+            address: target.address(),
+            count: target.count(),
+            description_bytes: description.bytes(),
+            operand_bytes: operand.bytes(),
+        });
+        // SAFETY: both stay in the box until the requests have completed.
+        let (header_data, reply) = unsafe { (Data::of_value(header), Data::of_value(&mut operation.reply)) };
+        let requests = &mut operation.requests;
+        requests.send(header_data, rank, HEADER_TAG, comm);
+        requests.send(description, rank, header.tag(Payload::Description), comm);
+        if opcode != Opcode::GET {
+            requests.send(operand, rank, header.tag(Payload::Operand), comm);
+        }
+        if result.bytes() > 0 {
+            requests.receive(result, rank, header.tag(Payload::Result), comm);
+        }
+        requests.receive(reply, rank, header.tag(Payload::Reply), comm);
+        self.add(operation, true);
+        Ok(())
+    }
 }
 
 /// The two values of a compare-and-swap as one buffer.
@@ -190,54 +236,4 @@ fn side_by_side(access: &Access) -> Outcome<Staging> {
         staging::copy(value, &unsafe { value.at(both.data().address() + index * value.bytes()) })?;
     }
     Ok(both)
-}
-
-fn send_one_order(origin: &Mutex<Origin>, comm: Comm, access: &Access) -> Outcome {
-    let Access { rank, target, result, origin: mut operand, .. } = *access;
-    let mut operation = Operation::new(rank);
-    let task = match access.kind {
-        Kind::Put => Task::Put,
-        Kind::Get => Task::Get,
-        Kind::Accumulate(op) | Kind::GetAccumulate(op) | Kind::FetchAndOp(op) => Task::Accumulate(op.number()),
-        Kind::CompareAndSwap => {
-            operation.operands.push(side_by_side(access)?);
-            operand = operation.operands[0].data();
-            Task::CompareAndSwap
-        }
-    };
-    if matches!(task, Task::Accumulate(_)) && target.bytes() / target.datatype().element().size() > c_int::MAX as usize
-    {
-        warn!(
-            "an accumulate with a result or a derived type has more than 2^31 elements. Split it into several calls."
-        );
-        return Err(osc::ERR_COUNT);
-    }
-    let description = operation.described.insert(target.datatype().hold()).get().description()?;
-    let (mut origin, slot) = wait_until(origin, Origin::free_slot);
-    let order = operation.order.insert(Order {
-        task,
-        origin: comm.rank(),
-        slot,
-        wants_result: result.bytes() > 0,
-        address: target.address(),
-        count: target.count(),
-        description_bytes: description.bytes(),
-        operand_bytes: operand.bytes(),
-    });
-    // SAFETY: both stay in the box until the requests have completed.
-    let (header, answer) =
-        unsafe { (Data::of_slice(slice::from_mut(order)), Data::of_slice(slice::from_mut(&mut operation.answer))) };
-    let requests = operation.requests.insert(Requests::default());
-    requests.send(header, rank, ORDER_TAG, comm);
-    requests.send(description, rank, order.tag(Message::Description), comm);
-    if task != Task::Get {
-        requests.send(operand, rank, order.tag(Message::Operand), comm);
-    }
-    if order.wants_result {
-        requests.receive(result, Some(rank), order.tag(Message::Result), comm);
-    }
-    requests.receive(answer, Some(rank), order.tag(Message::Answer), comm);
-    operation.promise = Promise::new(access);
-    origin.add(operation);
-    Ok(())
 }

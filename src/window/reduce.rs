@@ -1,11 +1,11 @@
 //! Applies an accumulate or a compare-and-swap at its target. One runs at a time, to its end, which makes it atomic.
 
-use super::order::{Order, Task};
+use super::message::{Header, Opcode};
 use super::staging::{self, Staging};
 use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
 use crate::device::{Gpu, Status};
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::osc::{self, Data, Operator, Outcome};
+use crate::ompi::osc::{self, Data, ERR_OP, Operator, Outcome};
 use crate::transport::DeviceAddress;
 use crate::transport::with_node;
 use crate::{ompi, settings, stats};
@@ -45,12 +45,12 @@ pub struct OnDevice {
 }
 
 impl OnDevice {
-    fn plan(order: &Order, target: &Data) -> Option<OnDevice> {
-        let (Task::Accumulate(operator), bytes) = (order.task, order.operand_bytes) else { return None };
+    fn plan(header: &Header, target: &Data) -> Option<OnDevice> {
+        let (operator, bytes) = (Operator::predefined(header.opcode.0)?, header.operand_bytes);
         let target = target
             .piece(0..bytes)
             .filter(|_| (settings::WINDOW_KERNEL_BYTES.bytes()..=SCRATCH_BYTES).contains(&bytes))?;
-        let reduction = ompi::get()?.reduction(Operator::numbered(operator).0, target.datatype().handle().0)?;
+        let reduction = ompi::get()?.reduction(operator.handle(), target.datatype().handle().0)?;
         let DeviceAddress { gpu, allocation, address } = DeviceAddress::locate(target.contiguous_start()?)?.ok()?;
         // A kernel that strays from an allocation takes the application's context down.
         if allocation.is_managed || !allocation.contains(address, bytes) {
@@ -98,19 +98,18 @@ fn reduce_on_host(operand: &Data, operator: i32, target: &Data, old: Option<&Sta
         return staging::copy(operand, target);
     }
     let new = Staging::copy_of(&old.map_or(*target, Staging::data))?;
-    operand.reduce_into(&new.data(), Operator::numbered(operator))?;
+    operand.reduce_into(&new.data(), Operator::predefined(operator).ok_or(ERR_OP)?)?;
     staging::copy(&new.data(), target)
 }
 
 impl Operand {
     /// `None` while another accumulate has the scratch.
-    pub fn reserve(order: &Order, target: &Data) -> Option<Operand> {
-        if let Some(device) = OnDevice::plan(order, target) {
-            return (!device.scratch.is_taken.swap(true, Acquire)).then(|| Operand::Device(device));
+    pub fn reserve(header: &Header, target: &Data) -> Option<Outcome<Operand>> {
+        if let Some(device) = OnDevice::plan(header, target) {
+            return (!device.scratch.is_taken.swap(true, Acquire)).then(|| Ok(Operand::Device(device)));
         }
         let element = target.datatype().element();
-        let count = order.operand_bytes.div_ceil(element.size());
-        Some(Operand::Host(Staging::new(element, count).expect("there is memory for an operand")))
+        Some(Staging::new(element, header.operand_bytes.div_ceil(element.size())).map(Operand::Host))
     }
 
     pub fn data(&self) -> Data {
@@ -120,11 +119,11 @@ impl Operand {
         }
     }
 
-    /// Returns what the target held before, if the order wants it.
-    pub fn apply(&self, order: &Order, target: &Data) -> Outcome<Option<Staging>> {
-        let old = order.wants_result.then(|| Staging::copy_of(target)).transpose()?;
-        match (self, order.task) {
-            (Operand::Host(operand), Task::CompareAndSwap) => {
+    /// Returns what the target held before, if the origin wants it.
+    pub fn apply(&self, header: &Header, target: &Data) -> Outcome<Option<Staging>> {
+        let old = (header.wants_result != 0).then(|| Staging::copy_of(target)).transpose()?;
+        match (self, header.opcode) {
+            (Operand::Host(operand), Opcode::COMPARE_AND_SWAP) => {
                 // SAFETY: the operand has arrived, and `old` has been read.
                 let (both, old) = unsafe { (operand.bytes(), old.as_ref().map(|old| old.bytes())) };
                 let (new, expected) = both.split_at(both.len() / 2);
@@ -133,11 +132,11 @@ impl Operand {
                     staging::copy(&unsafe { target.at(new.as_ptr() as usize) }, target)?;
                 }
             }
-            (_, Task::Put | Task::Get | Task::CompareAndSwap | Task::Accumulate(Operator::NO_OP)) => {}
-            (Operand::Host(operand), Task::Accumulate(operator)) => {
+            (_, Opcode(Operator::NO_OP)) => {}
+            (Operand::Host(operand), Opcode(operator)) => {
                 reduce_on_host(&operand.data(), operator, target, old.as_ref())?
             }
-            (Operand::Device(device), Task::Accumulate(operator)) => device.run().unwrap_or_else(|| {
+            (Operand::Device(device), Opcode(operator)) => device.run().unwrap_or_else(|| {
                 reduce_on_host(&Staging::copy_of(&device.operand)?.data(), operator, target, old.as_ref())
             })?,
         }

@@ -1,184 +1,151 @@
-//! Carries out orders on this rank's device memory, from MPI's progress loop.
+//! Serves active messages on this rank's device memory, from MPI's progress loop.
+//!
+//! An operation that fails still takes part in each of its messages, so that the origin gets the error and does not hang.
 
-use super::order::{Message, ORDER_TAG, Order, Task};
+use super::message::{Header, Opcode, Payload};
 use super::reduce::Operand;
 use super::staging::Staging;
 use crate::ompi::abi::SUCCESS;
-use crate::ompi::osc::{Comm, Data, HeldType, Outcome, Requests};
+use crate::ompi::osc::{Comm, Data, HeldType, Listener, Requests, Type, end_job};
 use crate::stats;
 use std::ffi::c_int;
-use std::slice;
 
+/// What an operation waits for.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Stage {
-    AwaitingDescription(Vec<u64>),
-    /// An accumulate behind an earlier one from the same origin, or without room for its operand.
-    Queued,
-    AwaitingOperand(Operand),
-    /// With the result of an accumulate.
-    Moving {
-        _result: Option<Staging>,
-    },
-    Answering,
-    Ended,
+    Description,
+    /// An earlier accumulate from the same origin, or room for its operand.
+    Turn,
+    Operand,
+    Transfer,
+    Reply,
+    Done,
 }
 
-/// It is boxed, since MPI reads its answer.
-struct Job {
-    order: Order,
+/// It is boxed, since MPI reads its reply.
+struct Operation {
+    header: Header,
+    comm: Comm,
     stage: Stage,
-    /// What the stage waits for.
     requests: Requests,
+    /// The description, and later the result of an accumulate.
+    staging: Option<Staging>,
     datatype: Option<HeldType>,
-    answer: c_int,
+    operand: Option<Operand>,
+    reply: c_int,
 }
 
-impl Job {
-    fn new(order: Order, comm: Comm) -> Box<Job> {
+impl Operation {
+    fn new(header: Header, comm: Comm) -> Box<Operation> {
         stats::WINDOW_ORDERS.add(1);
-        let mut description = vec![0; order.description_bytes.div_ceil(size_of::<u64>())];
-        let mut requests = Requests::default();
-        // SAFETY: the stage keeps the buffer.
-        let buffer = unsafe { Data::of_slice(&mut description) };
-        requests.receive(buffer, Some(order.origin), order.tag(Message::Description), comm);
-        Box::new(Job {
-            order,
-            stage: Stage::AwaitingDescription(description),
-            requests,
-            datatype: None,
-            answer: SUCCESS,
-        })
+        let (stage, mut requests) = (Stage::Description, Requests::default());
+        let staging = requests.record(Staging::new(Type::byte(), header.description_bytes));
+        let mut new =
+            Operation { header, comm, stage, requests, staging, datatype: None, operand: None, reply: SUCCESS };
+        new.receive(new.staging.as_ref().map(Staging::data), Payload::Description);
+        Box::new(new)
     }
 
-    fn target(&self) -> Data {
-        let datatype = self.datatype.as_ref().expect("the description has come").get();
+    /// `None` after an error.
+    fn target(&self) -> Option<Data> {
+        let datatype = self.datatype.as_ref().filter(|_| self.requests.error.is_none())?.get();
         // SAFETY: the origin has found it to be in the window.
-        unsafe { Data::new(self.order.address, self.order.count, datatype) }
+        Some(unsafe { Data::new(self.header.address, self.header.count, datatype) })
     }
 
-    /// Whether later accumulates of its origin must wait for it.
-    fn holds_up_others(&self) -> bool {
-        !matches!(self.order.task, Task::Put | Task::Get)
-            && matches!(self.stage, Stage::AwaitingDescription(_) | Stage::Queued | Stage::AwaitingOperand(_))
+    fn send(&mut self, data: Option<Data>, payload: Payload) {
+        let data = data.unwrap_or_else(|| Data::sink().emptied());
+        self.requests.send(data, self.header.origin, self.header.tag(payload), self.comm);
     }
 
-    fn note(&mut self, outcome: Outcome) {
-        self.answer = outcome.err().unwrap_or(self.answer);
+    fn receive(&mut self, into: Option<Data>, payload: Payload) {
+        self.requests.receive(into.unwrap_or_else(Data::sink), self.header.origin, self.header.tag(payload), self.comm);
     }
 
-    fn send(&mut self, data: Data, message: Message, comm: Comm) {
-        self.requests.send(data, self.order.origin, self.order.tag(message), comm);
-    }
-
-    fn receive_operand(&mut self, into: Data, comm: Comm) {
-        self.requests.receive(into, Some(self.order.origin), self.order.tag(Message::Operand), comm);
-    }
-
-    fn begin(&mut self, description: &[u64], comm: Comm) -> Stage {
-        // SAFETY: the origin sent a description.
-        self.datatype = unsafe { HeldType::from_description(description) };
-        match self.order.task {
-            Task::Put => self.receive_operand(self.target(), comm),
-            Task::Get => self.send(self.target(), Message::Result, comm),
-            Task::Accumulate(_) | Task::CompareAndSwap => return Stage::Queued,
+    fn begin(&mut self) -> Stage {
+        if let Some(description) = self.staging.take().filter(|_| self.requests.error.is_none()) {
+            // SAFETY: the origin sent a description.
+            self.datatype = self.requests.record(unsafe { HeldType::from_description(&description.data()) });
         }
-        Stage::Moving { _result: None }
-    }
-
-    fn apply(&mut self, operand: &Operand, comm: Comm) -> Stage {
-        let target = self.target();
-        let mut result = None;
-        if self.answer == SUCCESS {
-            let applied = operand.apply(&self.order, &target).map(|old| result = old);
-            self.note(applied);
+        match self.header.opcode {
+            Opcode::PUT => self.receive(self.target(), Payload::Operand),
+            Opcode::GET => self.send(self.target(), Payload::Result),
+            _ => return Stage::Turn,
         }
-        if self.order.wants_result {
-            self.send(result.as_ref().map_or(target.emptied(), Staging::data), Message::Result, comm);
-        }
-        Stage::Moving { _result: result }
+        Stage::Transfer
     }
 
     /// Goes one stage further if it can.
-    fn advance(&mut self, is_held_up: bool, comm: Comm) -> bool {
-        let Some(outcome) = self.requests.poll() else { return false };
-        self.note(outcome);
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::AwaitingDescription(description) => self.begin(&description, comm),
-            Stage::Queued => {
-                let Some(operand) = (!is_held_up).then(|| Operand::reserve(&self.order, &self.target())).flatten()
-                else {
-                    self.stage = Stage::Queued;
-                    return false;
-                };
-                self.receive_operand(operand.data(), comm);
-                Stage::AwaitingOperand(operand)
+    fn advance(&mut self, has_turn: bool) -> Option<()> {
+        self.stage = match self.requests.test().then_some(self.stage)? {
+            Stage::Description => self.begin(),
+            Stage::Turn if has_turn => {
+                if let Some(target) = self.target() {
+                    self.operand = self.requests.record(Operand::reserve(&self.header, &target)?);
+                }
+                self.receive(self.operand.as_ref().map(Operand::data), Payload::Operand);
+                Stage::Operand
             }
-            Stage::AwaitingOperand(operand) => self.apply(&operand, comm),
-            Stage::Moving { .. } => {
-                // SAFETY: the job stays in its box until the send has completed.
-                let answer = unsafe { Data::of_slice(slice::from_mut(&mut self.answer)) };
-                self.send(answer, Message::Answer, comm);
-                Stage::Answering
+            Stage::Operand => {
+                if let Some((operand, target)) = self.operand.take().zip(self.target()) {
+                    self.staging = self.requests.record(operand.apply(&self.header, &target)).flatten();
+                }
+                if self.header.wants_result != 0 {
+                    self.send(self.staging.as_ref().map(Staging::data), Payload::Result);
+                }
+                Stage::Transfer
             }
-            Stage::Answering | Stage::Ended => return false,
+            Stage::Transfer => {
+                self.reply = self.requests.error.unwrap_or(SUCCESS);
+                // SAFETY: the operation stays in its box until the send has completed.
+                let reply = unsafe { Data::of_value(&mut self.reply) };
+                self.send(Some(reply), Payload::Reply);
+                Stage::Reply
+            }
+            Stage::Reply => Stage::Done,
+            Stage::Turn | Stage::Done => return None,
         };
-        true
+        Some(())
     }
 }
 
 pub struct Server {
     comm: Comm,
-    inbox: Box<Order>,
-    listener: Requests,
-    /// In the order of their arrival.
-    #[expect(clippy::vec_box, reason = "MPI holds addresses in a job")]
-    jobs: Vec<Box<Job>>,
-    /// The origins with an unapplied accumulate so far in a pass over the jobs.
-    held_up: Vec<c_int>,
+    listener: Listener<Header>,
+    /// Oldest first.
+    #[expect(clippy::vec_box, reason = "MPI holds addresses in an operation")]
+    operations: Vec<Box<Operation>>,
+    /// In a pass over the operations, the origins that have an earlier accumulate still to apply.
+    blocked: Vec<c_int>,
 }
 
 impl Server {
-    pub fn new(comm: Comm) -> Server {
-        let (listener, jobs, held_up) = Default::default();
-        let mut server = Server { comm, inbox: Box::new(Order::BLANK), listener, jobs, held_up };
-        server.listen();
-        server
+    pub fn new(comm: Comm, listener: Listener<Header>) -> Server {
+        Server { comm, listener, operations: Vec::new(), blocked: Vec::new() }
     }
 
-    fn listen(&mut self) {
-        // SAFETY: the receive is cancelled before the box goes, and only orders have this tag.
-        let inbox = unsafe { Data::of_slice(slice::from_mut(&mut *self.inbox)) };
-        self.listener.receive(inbox, None, ORDER_TAG, self.comm);
-    }
-
-    pub fn is_busy(&self) -> bool {
-        !self.jobs.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.operations.is_empty() && !self.listener.has_arrived()
     }
 
     /// Returns whether anything moved.
     pub fn poll(&mut self) -> bool {
-        while let Some(received) = self.listener.poll() {
-            received.expect("an order arrives whole");
-            self.jobs.push(Job::new(*self.inbox, self.comm));
-            self.listen();
+        while let Some(header) = self.listener.poll() {
+            self.operations.push(Operation::new(header.unwrap_or_else(|code| end_job(code)), self.comm));
         }
         let mut has_moved = false;
-        self.held_up.clear();
-        self.jobs.retain_mut(|job| {
-            let is_held_up = self.held_up.contains(&job.order.origin);
-            while job.advance(is_held_up, self.comm) {
+        self.blocked.clear();
+        self.operations.retain_mut(|operation| {
+            let Header { opcode, origin, .. } = operation.header;
+            let has_turn = !self.blocked.contains(&origin);
+            while operation.advance(has_turn).is_some() {
                 has_moved = true;
             }
-            if !is_held_up && job.holds_up_others() {
-                self.held_up.push(job.order.origin);
+            if has_turn && operation.stage < Stage::Transfer && !matches!(opcode, Opcode::PUT | Opcode::GET) {
+                self.blocked.push(origin);
             }
-            !matches!(job.stage, Stage::Ended)
+            operation.stage != Stage::Done
         });
         has_moved
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.listener.cancel();
     }
 }

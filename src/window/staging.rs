@@ -94,21 +94,21 @@ pub fn copy(from: &Data, to: &Data) -> Outcome {
 }
 
 /// A result on its way to the application's device buffer.
-pub struct Delivery {
+pub struct StagedResult {
     pub staging: Staging,
     to: Data,
     /// The application may free its type as soon as the call returns.
     _datatype: HeldType,
 }
 
-impl Delivery {
+impl StagedResult {
     /// `bytes` will arrive. The rest of a longer buffer keeps its contents.
-    pub fn new(to: &Data, bytes: usize) -> Outcome<Delivery> {
+    pub fn new(to: &Data, bytes: usize) -> Outcome<StagedResult> {
         let staging = if bytes < to.bytes() { Staging::copy_of(to) } else { Staging::for_data(to) }?;
-        Ok(Delivery { staging, to: *to, _datatype: to.datatype().hold() })
+        Ok(StagedResult { staging, to: *to, _datatype: to.datatype().hold() })
     }
 
-    pub fn deliver(&self) -> Outcome {
+    pub fn upload(&self) -> Outcome {
         copy(&self.staging.data, &self.to)
     }
 }

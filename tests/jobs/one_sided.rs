@@ -1,6 +1,6 @@
 //! One-sided communication, from tests/mpi/one_sided.c and one_sided_types.c.
 
-use crate::harness::{Job, MIB};
+use crate::harness::{Job, MIB, announce_skip};
 
 const OPERATIONS: [&str; 3] = ["device_windows", "mixed_windows", "unshareable_windows"];
 const TYPES: [&str; 5] = ["typed_put_and_get", "typed_accumulate", "typed_host_windows", "bottom", "unusual_elements"];
@@ -123,7 +123,7 @@ fn a_mixed_window_may_have_the_same_size_everywhere() {
 }
 
 #[test]
-fn a_rank_that_polls_a_host_window_serves_orders() {
+fn a_rank_that_polls_a_host_window_serves_active_messages() {
     Job::new("one_sided", &["polls_another_window"]).run().rank_has(0, "window_orders", 1..=1).said_nothing();
 }
 
@@ -131,4 +131,29 @@ fn a_rank_that_polls_a_host_window_serves_orders() {
 fn an_access_without_data_succeeds() {
     let outcome = Job::new("one_sided", &["nothing_to_move"]).run();
     outcome.each_has("ipc_bytes", ..=0).each_has("window_orders", ..=0).said_nothing();
+}
+
+#[test]
+fn idle_windows_cost_progress_nothing() {
+    emulator_only!();
+    if which::which("valgrind").is_err() {
+        return announce_skip("needs valgrind");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let file = format!("--callgrind-out-file={}/counts", folder.path().display());
+    let callgrind =
+        ["valgrind", "--tool=callgrind", "--toggle-collect=poll_for_nothing", "--dump-after=poll_for_nothing", &file];
+    Job::new("one_sided", &["idle_windows"]).ranks(1).ranks_under(&callgrind).run().each_has("window_orders", 50..=50);
+    let [one, fifty] = ["counts.1", "counts.2"].map(|name| {
+        let counts = std::fs::read_to_string(folder.path().join(name)).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<u64>().ok()).unwrap()
+    });
+    assert!(fifty < one * 3 / 2, "{one} instructions beside one window, {fifty} beside fifty");
+}
+
+#[test]
+fn a_target_without_memory_is_an_error_at_the_origin() {
+    emulator_only!();
+    let outcome = Job::new("one_sided", &["target_without_memory"]).run();
+    assert!(outcome.messages().iter().any(|message| message.contains("no host memory to stage")), "{outcome}");
 }

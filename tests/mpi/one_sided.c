@@ -1,6 +1,8 @@
 /* One-sided communication with device memory in the window, at the origin, or both. */
 #include "window.h"
 
+#include <sys/resource.h>
+
 /* Every operation, in every kind of epoch, each on its own stretch of the next rank's window. */
 static void every_operation(window *w, memory_kind own, int count) {
     enum { PUT, GET, SUM, FETCH_MAX, READ, REPLACE, ATOMICS, STRETCHES };
@@ -150,35 +152,35 @@ static void long_accumulate(void) {
     release(DEVICE, base), release(DEVICE, out);
 }
 
-enum { THREADS = 2, DRAWS = 150 };
+enum { THREADS = 2, INCREMENTS = 150 };
 
-static void *draw_tickets(void *win) {
-    long one = 1, tickets[DRAWS], sum = 0;
-    for (int i = 0; i < DRAWS; i++) MPI_Fetch_and_op(&one, tickets + i, MPI_LONG, 0, 0, MPI_SUM, win);
+static void *increment_often(void *win) {
+    long one = 1, values[INCREMENTS], sum = 0;
+    for (int i = 0; i < INCREMENTS; i++) MPI_Fetch_and_op(&one, values + i, MPI_LONG, 0, 0, MPI_SUM, win);
     MPI_Win_flush(0, win);
-    for (int i = 0; i < DRAWS; i++) {
-        EXPECT(i == 0 || tickets[i] > tickets[i - 1]);
-        sum += tickets[i];
+    for (int i = 0; i < INCREMENTS; i++) {
+        EXPECT(i == 0 || values[i] > values[i - 1]);
+        sum += values[i];
     }
     return (void *)sum;
 }
 
-/* No ticket is drawn twice, and a thread's tickets come in order. Rank 0 watches the counter by polling its window. */
+/* No value is fetched twice, and a thread's values ascend. Rank 0 polls the counter in its window. */
 static void contended_counter(void) {
     window w = open_window(CREATED, DEVICE, sizeof(long));
-    long sum = 0, drawn = 0, all = ranks * THREADS * DRAWS;
-    upload(w.base, &drawn, sizeof drawn);
+    long sum = 0, counter = 0, all = ranks * THREADS * INCREMENTS;
+    upload(w.base, &counter, sizeof counter);
     open_epoch(LOCK_ALL, w.win);
     pthread_t threads[THREADS];
-    for (int i = 0; i < THREADS; i++) pthread_create(threads + i, NULL, draw_tickets, w.win);
+    for (int i = 0; i < THREADS; i++) pthread_create(threads + i, NULL, increment_often, w.win);
     for (int i = 0; i < THREADS; i++) {
         void *part;
         pthread_join(threads[i], &part);
         sum += (long)part;
     }
-    while (rank == 0 && drawn < all) {
+    while (rank == 0 && counter < all) {
         MPI_Win_sync(w.win);
-        GPU(Memcpy, &drawn, w.base, sizeof drawn, GPU_COPY_INFERRED);
+        GPU(Memcpy, &counter, w.base, sizeof counter, GPU_COPY_INFERRED);
     }
     close_epoch(LOCK_ALL, w.win);
     MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_LONG, MPI_SUM, WORLD);
@@ -405,9 +407,57 @@ static void never_freed(void) {
     }
 }
 
+/* The test counts the instructions of each call. */
+__attribute__((noipa)) void poll_for_nothing(void) {
+    for (int i = 0; i < 1000; i++) MPI_Iprobe(rank, 0, WORLD, &(int){0}, MPI_STATUS_IGNORE);
+}
+
+/* Polls beside one window and then beside many, each of which has been an origin and a target. */
+static void idle_windows(void) {
+    window w[50];
+    for (int i = 0; i < LENGTH(w); i++) {
+        w[i] = open_window(CREATED, DEVICE, sizeof(int));
+        open_epoch(FENCE, w[i].win);
+        MPI_Accumulate(&rank, 1, MPI_INT, next, 0, 1, MPI_INT, MPI_REPLACE, w[i].win);
+        close_epoch(FENCE, w[i].win);
+        if (i == 0 || i == LENGTH(w) - 1) poll_for_nothing();
+    }
+    for (int i = 0; i < LENGTH(w); i++) close_window(w + i);
+}
+
+/* Rank 1 has no address space left for the operand of an accumulate with a result. The window stays usable. */
+static void target_without_memory(void) {
+    enum { COUNT = 24 * MIB, BYTES = COUNT * sizeof(int) };
+    window w = open_window(CREATED, DEVICE, BYTES);
+    int *buffers[] = {allocate(HOST, BYTES), allocate(DEVICE, BYTES)}, *in = allocate(HOST, BYTES), one = 1;
+    upload(w.base, &(int){7}, sizeof(int));
+    MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    shift_ring_between(DEVICE, DEVICE, MIB);
+    struct rlimit usual;
+    long pages;
+    FILE *sizes = fopen("/proc/self/statm", "r");
+    EXPECT(fscanf(sizes, "%ld", &pages) == 1 && !fclose(sizes) && !getrlimit(RLIMIT_AS, &usual));
+    if (rank == 1) setrlimit(RLIMIT_AS, &(struct rlimit){pages * getpagesize() + BYTES / 4, usual.rlim_max});
+    open_epoch(LOCK_ALL, w.win);
+    for (int i = 0; i < LENGTH(buffers) && rank == 0; i++) {
+        MPI_Get_accumulate(buffers[i], COUNT, MPI_INT, in, COUNT, MPI_INT, 1, 0, COUNT, MPI_INT, MPI_REPLACE, w.win);
+        EXPECT_EQ(error_class(MPI_Win_flush(1, w.win)), MPI_ERR_NO_MEM);
+        MPI_Request request;
+        MPI_Rget_accumulate(buffers[i], COUNT, MPI_INT, in, COUNT, MPI_INT, 1, 0, COUNT, MPI_INT, MPI_SUM, w.win, &request);
+        EXPECT_EQ(error_class(MPI_Wait(&request, MPI_STATUS_IGNORE)), MPI_ERR_NO_MEM);
+        MPI_Fetch_and_op(&one, in, MPI_INT, 1, 0, MPI_SUM, w.win);
+        EXPECT_EQ(MPI_Win_flush(1, w.win), MPI_SUCCESS);
+        EXPECT_EQ(*in, 7 + i);
+    }
+    close_epoch(LOCK_ALL, w.win);
+    setrlimit(RLIMIT_AS, &usual);
+    release(HOST, buffers[0]), release(DEVICE, buffers[1]), release(HOST, in), close_window(&w);
+}
+
 CASES(CASE(device_windows), CASE(mixed_windows), CASE(unshareable_windows), CASE(host_windows_with_device_buffers),
       CASE(host_only), CASE(put_and_get), CASE(absent_target), CASE(long_accumulate),
       CASE_WITH(contended_counter, THREADED), CASE(exclusive_lock), CASE(attachments_come_and_go), CASE(mistakes),
       CASE(never_freed), CASE(same_size), CASE(polls_another_window),
       CASE(target_waits_for_the_epoch), CASE(target_waits_for_the_lock), CASE(nothing_to_move),
-      CASE_WITH(first_access_by_a_thread, THREADED))
+      CASE_WITH(first_access_by_a_thread, THREADED), CASE(idle_windows), CASE(target_without_memory))

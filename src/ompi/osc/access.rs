@@ -3,10 +3,10 @@
 use super::{Data, mpi};
 use std::ffi::c_int;
 
-/// An `MPI_Op`.
+/// A live `MPI_Op`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Operator(pub usize);
+pub struct Operator(pub(super) usize);
 
 impl Operator {
     /// The numbers of MPI_REPLACE and MPI_NO_OP, the last of the predefined operators.
@@ -19,8 +19,12 @@ impl Operator {
         unsafe { (mpi().op_c2f)(self.0) }
     }
 
-    pub fn numbered(number: c_int) -> Operator {
-        Operator((mpi().op_f2c)(number))
+    pub fn predefined(number: c_int) -> Option<Operator> {
+        (1..=Operator::NO_OP).contains(&number).then(|| Operator((mpi().op_f2c)(number)))
+    }
+
+    pub fn handle(self) -> usize {
+        self.0
     }
 }
 
@@ -47,7 +51,7 @@ pub struct Access {
     /// Its address is the displacement.
     pub target: Data,
     /// Where the request goes, or null.
-    pub request: *mut usize,
+    pub(super) request: *mut usize,
 }
 
 impl Access {
@@ -55,6 +59,30 @@ impl Access {
     pub fn new(kind: Kind, rank: c_int, target: Data) -> Access {
         let none = target.emptied();
         Access { kind, origin: none, compare: none, result: none, rank, target, request: std::ptr::null_mut() }
+    }
+
+    /// Put, Get and Accumulate, which have one buffer.
+    #[inline]
+    pub fn transfer(kind: Kind, buffer: Data, rank: c_int, target: Data) -> Access {
+        let access = Access::new(kind, rank, target);
+        if let Kind::Get = kind { Access { result: buffer, ..access } } else { Access { origin: buffer, ..access } }
+    }
+
+    /// MPI_NO_OP ignores the origin's arguments, which may be anything.
+    pub fn fetch(kind: Kind, origin: Data, result: Data, rank: c_int, target: Data) -> Access {
+        let access = Access { result, ..Access::new(kind, rank, target) };
+        if access.operator().map(Operator::number) == Some(Operator::NO_OP) {
+            access
+        } else {
+            Access { origin, ..access }
+        }
+    }
+
+    /// # Safety
+    /// `request` can be written for as long as the access is used.
+    #[inline]
+    pub unsafe fn with_request(self, request: *mut usize) -> Access {
+        Access { request, ..self }
     }
 
     pub fn buffers(&self) -> [&Data; 3] {

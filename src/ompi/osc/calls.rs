@@ -1,20 +1,14 @@
-//! Communicators and requests.
+//! Progress and communicators.
 
-use super::data::fitting;
-use super::{Data, Outcome, Type, Win, checked, mpi};
+use super::{Outcome, Type, Win, checked, mpi};
 use crate::ompi::coll::request::MPI_UNDEFINED;
-use crate::ompi::library::StartMessage;
-use arrayvec::ArrayVec;
+use bytemuck::Pod;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::Acquire};
+use std::sync::atomic::{AtomicI32, Ordering::Acquire};
 
-const ANY_SOURCE: c_int = -1;
 const TYPE_SHARED: c_int = 0;
 const FORTRAN_INFO_NULL: c_int = 0;
 const FORTRAN_ERRORS_RETURN: c_int = 2;
-const STATUS_IGNORE: usize = 0;
-/// Of the word in a request that is 1 once it has completed.
-pub const COMPLETE_OFFSET: usize = 88;
 
 pub fn progress() {
     (mpi().progress)();
@@ -95,9 +89,12 @@ impl Comm {
     }
 
     /// As `gather_all`, from the ranks on this rank's node.
-    pub fn gather_on_node<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
+    ///
+    /// # Safety
+    /// The type has no padding, and any bytes are a value of it.
+    pub unsafe fn gather_on_node<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let node = self.split_by_node()?;
-        let values = node.gather_all(own);
+        let values = node.gather_bytes(own);
         // SAFETY: it is not used again.
         unsafe { node.free() }.and(values)
     }
@@ -114,12 +111,15 @@ impl Comm {
         checked(unsafe { (mpi().barrier)(self.0) })
     }
 
-    /// Every rank's value, which must hold no pointer that is followed.
-    pub fn gather_all<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
+    pub fn gather_all<Plain: Pod>(self, own: Plain) -> Outcome<Vec<Plain>> {
+        self.gather_bytes(own)
+    }
+
+    fn gather_bytes<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let mut all = vec![own; self.size()];
         let (bytes, byte) = (size_of::<Plain>() as c_int, Type::byte().0);
         let (from, to) = ((&raw const own) as usize, all.as_mut_ptr() as usize);
-        // SAFETY: there is room for a value from each rank.
+        // SAFETY: there is room for a value from each rank, and both callers require plain data.
         checked(unsafe { (mpi().allgather)(from, bytes, byte, to, bytes, byte, self.0) }).and(Ok(all))
     }
 
@@ -131,64 +131,5 @@ impl Comm {
             (mpi().win_allocate)(bytes, 1, (mpi().info_f2c)(FORTRAN_INFO_NULL), self.0, &mut base, &mut win)
         })?;
         Ok((Win(win), base))
-    }
-}
-
-/// Requests that are waited for together. Their buffers must stay until `poll` has given an outcome.
-#[derive(Default)]
-pub struct Requests {
-    handles: ArrayVec<usize, 5>,
-    error: Option<c_int>,
-}
-
-impl Requests {
-    pub fn add(&mut self, handle: usize) {
-        self.handles.push(handle);
-    }
-
-    fn start(&mut self, call: StartMessage, data: Data, peer: c_int, tag: c_int, comm: Comm) {
-        let mut handle = 0;
-        let count = fitting(data.count()).expect("a count fits in an int");
-        // SAFETY: whoever made the data vouches for it.
-        let code = unsafe { call(data.address(), count, data.datatype().0, peer, tag, comm.0, &mut handle) };
-        // The peer counts on the message, so there is no way back.
-        assert!(checked(code).is_ok(), "a window's message could not start (MPI error {code})");
-        self.add(handle);
-    }
-
-    pub fn send(&mut self, data: Data, peer: c_int, tag: c_int, comm: Comm) {
-        self.start(mpi().isend, data, peer, tag, comm);
-    }
-
-    /// From any rank if there is no `peer`.
-    pub fn receive(&mut self, data: Data, peer: Option<c_int>, tag: c_int, comm: Comm) {
-        self.start(mpi().irecv, data, peer.unwrap_or(ANY_SOURCE), tag, comm);
-    }
-
-    /// The outcome, once all have completed. Unlike MPI_Test it makes no progress, so an idle call is a load or two.
-    #[inline]
-    pub fn poll(&mut self) -> Option<Outcome> {
-        // SAFETY: a request lives until it is waited for, and other threads set the word atomically.
-        let is_complete =
-            |handle: &mut usize| unsafe { &*((*handle + COMPLETE_OFFSET) as *const AtomicUsize) }.load(Acquire) == 1;
-        while self.handles.last_mut().is_some_and(is_complete) {
-            self.wait_for_last();
-        }
-        self.handles.is_empty().then(|| self.error.take().map_or(Ok(()), Err))
-    }
-
-    fn wait_for_last(&mut self) {
-        // SAFETY: the request is live.
-        let code = self.handles.pop().map(|mut handle| unsafe { (mpi().wait)(&mut handle, STATUS_IGNORE) });
-        self.error = self.error.or(code.and_then(|code| checked(code).err()));
-    }
-
-    /// For receives that nothing will match.
-    pub fn cancel(&mut self) {
-        while let Some(handle) = self.handles.last_mut() {
-            // SAFETY: the request is live.
-            unsafe { (mpi().cancel)(handle) };
-            self.wait_for_last();
-        }
     }
 }

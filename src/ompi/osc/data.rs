@@ -1,13 +1,15 @@
 //! Typed buffers.
 
-use super::{ERR_COUNT, Operator, Outcome, checked, mpi};
+use super::{ERR_COUNT, ERR_TYPE, Operator, Outcome, checked, mpi};
 use crate::ompi::abi::Object;
 use crate::ompi::datatype::Handle;
 use crate::ompi::ob1::Datatype;
 use crate::ompi::{Release, object};
+use bytemuck::Pod;
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 
 /// For a call that takes an `int` in 5.0.
 pub(super) fn fitting(count: usize) -> Outcome<usize> {
@@ -83,12 +85,14 @@ pub struct HeldType(Type);
 impl HeldType {
     /// # Safety
     /// These are the bytes of a `Type::description`.
-    pub unsafe fn from_description(description: &[u64]) -> Option<HeldType> {
+    pub unsafe fn from_description(description: &Data) -> Outcome<HeldType> {
         // SAFETY: the caller's promise. The process is only looked at for its byte order, which is taken to be ours.
-        let built = unsafe { (mpi().build_type)(&mut (description.as_ptr() as usize), *mpi().own_process) };
-        let built = Some(Type(built)).filter(|built| built.0 != 0)?;
+        let built = unsafe { (mpi().build_type)(&mut { description.address }, *mpi().own_process) };
+        let built = Some(Type(built)).filter(|built| built.0 != 0).ok_or(ERR_TYPE).inspect_err(|_| {
+            crate::warn!("the target of a one-sided operation cannot build its datatype. Use a simpler one.")
+        })?;
         // A predefined type comes without a reference.
-        Some(if built.element() == built { built.hold() } else { HeldType(built) })
+        Ok(if built.element() == built { built.hold() } else { HeldType(built) })
     }
 
     pub fn get(&self) -> Type {
@@ -123,6 +127,21 @@ impl Data {
     /// As for `new`, and any bytes that are written are a valid value.
     pub unsafe fn of_slice<Plain: Copy>(values: &mut [Plain]) -> Data {
         Data { address: values.as_mut_ptr() as usize, count: size_of_val(values), datatype: Type::byte() }
+    }
+
+    /// # Safety
+    /// As for `new`.
+    pub unsafe fn of_value(value: &mut impl Pod) -> Data {
+        // SAFETY: the caller's promise, and any bytes are a value.
+        unsafe { Data::of_slice(bytemuck::bytes_of_mut(value)) }
+    }
+
+    /// Discards a message of any length, by truncation. Its type has gaps, since ob1's single copy would overrun a
+    /// contiguous buffer.
+    pub fn sink() -> Data {
+        static UNREAD: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
+        let datatype = mpi().handle("ompi_mpi_double_int").map_or_else(Type::byte, Type);
+        Data { address: UNREAD.as_ptr() as usize, count: 2, datatype }
     }
 
     /// The same shape at another address.
@@ -183,7 +202,7 @@ impl Data {
     /// out of them, as from MPI_DOUBLE_INT.
     pub fn piece(&self, bytes: Range<usize>) -> Option<Data> {
         let datatype = Some(self.datatype.element()).filter(|element| element.extent() as usize == element.size())?;
-        let count = (bytes.end.min(self.bytes()) - bytes.start) / datatype.size();
+        let count = bytes.end.min(self.bytes()).checked_sub(bytes.start)? / datatype.size();
         Some(Data { address: self.contiguous_start()? + bytes.start, count, datatype })
     }
 

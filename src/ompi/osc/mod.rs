@@ -3,18 +3,19 @@
 mod access;
 mod calls;
 mod data;
-mod promise;
+mod request;
 mod stock;
 mod table;
 
 pub use access::{Access, Kind, Operator};
-pub use calls::{COMPLETE_OFFSET, Comm, Requests, drain, has_ended, progress};
+pub use calls::{Comm, drain, has_ended, progress};
 pub use data::{Data, HeldType, Type};
-pub use promise::Promise;
+pub use request::{COMPLETE_OFFSET, Listener, Requests, RmaRequest};
 pub use stock::{Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
 pub use table::{Count, OscComponent, Table, framework_version};
 
 use super::Ompi;
+use super::abi::ERR_NOT_AVAILABLE;
 use std::ffi::c_int;
 
 /// An MPI error class, or one of Open MPI's own negative codes.
@@ -22,6 +23,8 @@ pub type Outcome<Value = ()> = Result<Value, c_int>;
 
 pub const ERR_BUFFER: c_int = 1;
 pub const ERR_COUNT: c_int = 2;
+pub const ERR_TYPE: c_int = 3;
+pub const ERR_RANK: c_int = 6;
 pub const ERR_OP: c_int = 10;
 pub const ERR_TRUNCATE: c_int = 15;
 pub const ERR_NO_MEM: c_int = 39;
@@ -30,6 +33,25 @@ pub const ERR_RMA_ATTACH: c_int = 69;
 
 pub fn checked(code: c_int) -> Outcome {
     if code == super::abi::SUCCESS { Ok(()) } else { Err(code) }
+}
+
+/// For a message that a peer waits for. That cannot be told of the error, and would hang.
+pub fn end_job(code: c_int) -> ! {
+    crate::warn!("ending the job: a window's message failed with MPI error {code}. Check host memory and the network.");
+    std::process::abort()
+}
+
+/// `RmaRequest` as `Stock::issue_empty` calls it.
+struct Promise(Outcome<RmaRequest>);
+
+impl Promise {
+    fn new(access: &Access) -> Promise {
+        Promise(RmaRequest::start(access))
+    }
+
+    fn settle(self, outcome: Outcome) {
+        self.0.and_then(|mut request| request.complete(outcome)).unwrap_or_else(|code| end_job(code));
+    }
 }
 
 #[inline]
