@@ -28,13 +28,9 @@ struct Flat {
     reach: Reach,
 }
 
-enum State {
-    Batched(Flat),
-    Started(Outcome<Completion>),
-}
-
-struct Copy {
-    state: State,
+struct PendingCopy {
+    /// `None` while it is in the batch.
+    completion: Option<Outcome<Completion>>,
     lease: Lease,
     request: RmaRequest,
     /// The kernel reads their tables, though the application may free its types.
@@ -55,10 +51,10 @@ pub struct Transfer<'a> {
 #[derive(Default)]
 pub struct Copies {
     /// Oldest first.
-    queue: VecDeque<Copy>,
-    /// The number and the size of the copies at the end of the queue that have not been started.
-    batched: usize,
-    batched_bytes: usize,
+    queue: VecDeque<PendingCopy>,
+    /// The copies at the end of the queue that have not been started.
+    batch: Vec<Flat>,
+    batch_bytes: usize,
     ended: u64,
 }
 
@@ -169,11 +165,10 @@ impl Copies {
             } else {
                 Reach::IntoOwnMemory
             };
-            let state = State::Batched(Flat { gpu, to, from, bytes, reach });
-            self.queue.push_back(Copy { state, lease, request: take(request), _layouts: None });
-            self.batched += 1;
-            self.batched_bytes += bytes;
-            let is_batch_full = self.batched >= settings::WINDOW_BATCH.bytes() || self.batched_bytes >= BATCH_BYTES;
+            self.queue.push_back(PendingCopy { completion: None, lease, request: take(request), _layouts: None });
+            self.batch.push(Flat { gpu, to, from, bytes, reach });
+            self.batch_bytes += bytes;
+            let is_batch_full = self.batch.len() >= settings::WINDOW_BATCH.bytes() || self.batch_bytes >= BATCH_BYTES;
             if is_batch_full || self.queue.len() == 1 {
                 self.start(node);
             }
@@ -195,20 +190,19 @@ impl Copies {
                 node.release(lease);
                 return None;
             };
-            let (state, request) = (State::Started(Ok(completion)), take(request));
-            self.queue.push_back(Copy { state, lease, request, _layouts: Some([own.layout, layout]) });
+            let (completion, request) = (Some(Ok(completion)), take(request));
+            self.queue.push_back(PendingCopy { completion, lease, request, _layouts: Some([own.layout, layout]) });
             Some(())
         })?
     }
 
     fn start(&mut self, node: &mut Node) {
-        for copy in self.queue.range_mut(self.queue.len() - self.batched..) {
-            if let State::Batched(Flat { gpu, to, from, bytes, reach }) = copy.state {
-                // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
-                copy.state = State::Started(unsafe { node.copy(gpu, to, from, bytes, reach) }.map_err(report));
-            }
+        let copies = self.queue.range_mut(self.queue.len() - self.batch.len()..);
+        for (copy, Flat { gpu, to, from, bytes, reach }) in copies.zip(self.batch.drain(..)) {
+            // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
+            copy.completion = Some(unsafe { node.copy(gpu, to, from, bytes, reach) }.map_err(report));
         }
-        (self.batched, self.batched_bytes) = (0, 0);
+        self.batch_bytes = 0;
     }
 
     /// Starts the batch, and returns whether any copy has ended. An error that no request reports goes to `error`.
@@ -221,7 +215,7 @@ impl Copies {
         with_node(|node| {
             self.start(node);
             while let Some(outcome) = self.queue.front().and_then(|copy| copy.outcome(node)) {
-                let Some(Copy { lease, request, .. }) = self.queue.pop_front() else { break };
+                let Some(PendingCopy { lease, request, .. }) = self.queue.pop_front() else { break };
                 node.release(lease);
                 self.ended += 1;
                 if request.is_empty() {
@@ -237,16 +231,13 @@ impl Copies {
     }
 }
 
-impl Copy {
+impl PendingCopy {
     fn outcome(&self, node: &mut Node) -> Option<Outcome> {
-        match &self.state {
-            State::Batched(_) => None,
-            State::Started(Err(error)) => Some(Err(*error)),
-            State::Started(Ok(completion)) => match node.status(completion) {
-                Status::Pending => None,
-                Status::Done => Some(Ok(())),
-                Status::Failed => Some(Err(MPI_ERR_OTHER)),
-            },
+        match self.completion?.map(|completion| node.status(&completion)) {
+            Ok(Status::Pending) => None,
+            Ok(Status::Done) => Some(Ok(())),
+            Ok(Status::Failed) => Some(Err(MPI_ERR_OTHER)),
+            Err(error) => Some(Err(error)),
         }
     }
 }

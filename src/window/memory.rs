@@ -38,22 +38,6 @@ struct Part {
     is_on_device: u32,
 }
 
-/// By rank, and empty in a dynamic window.
-pub struct Parts(Vec<Part>);
-
-impl Parts {
-    /// Collective.
-    pub fn gather(creation: &Creation, is_on_device: bool) -> Outcome<Parts> {
-        let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
-        let own = Part { region, unit: creation.unit.get() as u32, is_on_device: is_on_device.into() };
-        if creation.is_dynamic() { Ok(Vec::new()) } else { creation.comm.gather_all(own) }.map(Parts)
-    }
-
-    pub fn has_device(&self) -> bool {
-        self.0.iter().any(|part| part.is_on_device != 0)
-    }
-}
-
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Neighbour {
@@ -62,18 +46,15 @@ struct Neighbour {
     start: SharedAddress,
 }
 
-/// For windows that have device memory, or may get some.
-struct Peers {
-    /// Carries the active messages.
-    comm: Comm,
+#[derive(Default)]
+pub struct Memory {
+    /// By rank, and empty in a dynamic window.
+    parts: Vec<Part>,
+    pub directory: Option<Directory>,
+    /// Carries the active messages of a window that has device memory, or may get some.
+    pub comm: Option<Comm>,
     /// The ranks of this node, in ascending order.
     neighbours: Vec<Neighbour>,
-}
-
-pub struct Memory {
-    parts: Parts,
-    directory: Option<Directory>,
-    peers: Option<Peers>,
 }
 
 pub enum Place {
@@ -90,42 +71,40 @@ pub enum Place {
 
 impl Memory {
     /// Collective.
-    pub fn new(creation: &Creation, parts: Parts) -> Outcome<Memory> {
-        let mut memory = Memory { parts, directory: None, peers: None };
-        if !creation.is_dynamic() && !memory.parts.has_device() {
-            return Ok(memory);
+    pub fn gather(creation: &Creation, is_on_device: bool) -> Outcome<Memory> {
+        let region = Region { base: creation.given_base().unwrap_or(0), bytes: creation.bytes };
+        let own = Part { region, unit: creation.unit.get() as u32, is_on_device: is_on_device.into() };
+        let parts = if creation.is_dynamic() { Vec::new() } else { creation.comm.gather_all(own)? };
+        Ok(Memory { parts, ..Memory::default() })
+    }
+
+    pub fn has_device_part(&self) -> bool {
+        self.parts.iter().any(|part| part.is_on_device != 0)
+    }
+
+    /// Collective. Sets up what an access to device memory needs.
+    pub fn connect(&mut self, creation: &Creation) -> Outcome {
+        if creation.is_dynamic() || self.has_device_part() {
+            let start = share(creation.given_base().unwrap_or(0));
+            let comm = *self.comm.insert(creation.comm.private_copy()?);
+            // SAFETY: it is integers without padding.
+            self.neighbours = unsafe { comm.gather_on_node(Neighbour { rank: comm.rank().into(), start }) }?;
+            self.directory = creation.is_dynamic().then(|| Directory::new(comm)).transpose()?;
         }
-        let start = share(creation.given_base().unwrap_or(0));
-        let comm = creation.comm.private_copy()?;
-        // SAFETY: it is integers without padding.
-        let neighbours = unsafe { comm.gather_on_node(Neighbour { rank: comm.rank().into(), start }) }?;
-        memory.peers = Some(Peers { comm, neighbours });
-        if creation.is_dynamic() {
-            memory.directory = Some(Directory::new(comm)?);
-        }
-        Ok(memory)
+        Ok(())
     }
 
     /// Collective.
     pub fn free(self) -> Outcome {
         let outcome = self.directory.map_or(Ok(()), Directory::free);
         // SAFETY: the window is the last to use its communicator.
-        outcome.and(self.peers.map_or(Ok(()), |peers| unsafe { peers.comm.free() }))
-    }
-
-    pub fn comm(&self) -> Option<Comm> {
-        self.peers.as_ref().map(|peers| peers.comm)
-    }
-
-    #[inline]
-    pub fn directory(&self) -> Option<&Directory> {
-        self.directory.as_ref()
+        outcome.and(self.comm.map_or(Ok(()), |comm| unsafe { comm.free() }))
     }
 
     /// Whether any rank is known to have, or to have had, device memory in the window.
     #[inline]
     pub fn has_device(&self) -> bool {
-        self.directory.as_ref().map_or(self.peers.is_some(), Directory::has_device)
+        self.directory.as_ref().map_or(self.comm.is_some(), Directory::has_device)
     }
 
     #[inline]
@@ -137,7 +116,7 @@ impl Memory {
                 (target.address(), attachment.is_some(), attachment)
             }
             None => {
-                let Part { region, unit, is_on_device } = *self.parts.0.get(rank as usize).ok_or(ERR_RANK)?;
+                let Part { region, unit, is_on_device } = *self.parts.get(rank as usize).ok_or(ERR_RANK)?;
                 let offset = target.address() as isize as i128 * i128::from(unit);
                 let (address, span) = (region.base as i128 + offset, target.span());
                 if !region.holds(address, &span) {
@@ -151,13 +130,11 @@ impl Memory {
                 (address as usize, is_on_device != 0, None)
             }
         };
-        let Some(Peers { comm, neighbours }) = self.peers.as_ref().filter(|_| is_on_device) else {
-            return Ok(Place::Host);
-        };
-        let index = neighbours.binary_search_by_key(&rank.into(), |neighbour| neighbour.rank).ok();
-        let shared = index.map(|index| SharedAddress { address, ..attachment.unwrap_or(neighbours[index].start) });
+        let Some(comm) = self.comm.filter(|_| is_on_device) else { return Ok(Place::Host) };
+        let index = self.neighbours.binary_search_by_key(&rank.into(), |neighbour| neighbour.rank).ok();
+        let shared = index.map(|index| SharedAddress { address, ..attachment.unwrap_or(self.neighbours[index].start) });
         // SAFETY: it is in the target's window, and is only used there or through a mapping.
-        Ok(Place::Device { comm: *comm, data: unsafe { target.at(address) }, shared })
+        Ok(Place::Device { comm, data: unsafe { target.at(address) }, shared })
     }
 }
 

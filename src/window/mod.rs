@@ -16,7 +16,7 @@ use crate::device::{self, Gpu};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::osc::{self, *};
 use crate::transport::EarlierWork;
-use memory::{Memory, Parts, Place};
+use memory::{Memory, Place};
 use origin::Origin;
 use parking_lot::{Mutex, Once};
 use server::Server;
@@ -101,11 +101,11 @@ impl Window {
         let (is_on_device, gpu) = (allocation.is_some(), allocation.and_then(|allocation| Gpu::of(&allocation).ok()));
         // A failed GPU shows at the first access, which unlike this call no other rank waits for.
         let _ = follow(EarlierWork::on(gpu));
-        let parts = Parts::gather(creation, is_on_device)?;
-        let stock = creation.select_stock(is_on_device, parts.has_device())?;
+        let mut memory = Memory::gather(creation, is_on_device)?;
+        let stock = creation.select_stock(is_on_device, memory.has_device_part())?;
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
-        let memory = Memory::new(creation, parts).inspect_err(undo)?;
+        memory.connect(creation).inspect_err(undo)?;
         let (origin, server, server_started, uses_device, activations) = Default::default();
         let gpus = Mutex::new(Vec::from_iter(gpu));
         let window =
@@ -143,7 +143,7 @@ impl Window {
             return (Box::leak(unsafe { win.take_state::<Window>() }).stock, Ok(()));
         }
         // Past the barrier, every active message has its reply.
-        let outcome = window.synchronize(None, |_| Ok(())).and(window.memory.comm().map_or(Ok(()), Comm::barrier));
+        let outcome = window.synchronize(None, |_| Ok(())).and(window.memory.comm.map_or(Ok(()), Comm::barrier));
         window.wait_until_idle();
         let server = window.server.lock().take();
         SERVERS.fetch_sub(server.is_some().into(), Relaxed);
@@ -177,9 +177,9 @@ impl Window {
     }
 
     fn start_serving(&'static self) {
-        let Some(comm) = self.memory.comm() else { return };
+        let Some(comm) = self.memory.comm else { return };
         self.server_started.call_once(|| {
-            if self.memory.directory().is_some() {
+            if self.memory.directory.is_some() {
                 self.stock.attach_anchor();
             }
             let listener = Listener::new(message::HEADER_TAG, comm, Box::new(|| self.activate()));
@@ -193,7 +193,7 @@ impl Window {
 
     /// `None` leaves the region to the stock component.
     pub fn attach(&'static self, base: usize, bytes: usize) -> Option<Outcome> {
-        let (directory, allocation) = self.memory.directory().zip(device::locate(base))?;
+        let (directory, allocation) = self.memory.directory.as_ref().zip(device::locate(base))?;
         if let Ok(gpu) = Gpu::of(&allocation) {
             let mut gpus = self.gpus.lock();
             gpus.retain(|known| !known.was_reset());
@@ -216,12 +216,12 @@ impl Window {
     }
 
     pub fn is_own_rank(&self, rank: c_int) -> bool {
-        self.memory.comm().is_some_and(|comm| comm.rank() == rank)
+        self.memory.comm.is_some_and(|comm| comm.rank() == rank)
     }
 
     /// Returns whether the region was in device memory.
     pub fn detach(&self, base: usize) -> bool {
-        self.memory.directory().is_some_and(|directory| directory.detach(base))
+        self.memory.directory.as_ref().is_some_and(|directory| directory.detach(base))
     }
 
     #[inline]
@@ -232,7 +232,7 @@ impl Window {
         if !self.memory.has_device() && !access.buffers().into_iter().any(is_on_device) {
             // A dynamic window looks for device memory only once the stock component has not found an address.
             let outcome = self.stock.issue(access);
-            if outcome.is_ok() || !self.memory.directory().is_some_and(|directory| directory.lists(access)) {
+            if outcome.is_ok() || !self.memory.directory.as_ref().is_some_and(|directory| directory.lists(access)) {
                 return outcome;
             }
         }

@@ -3,9 +3,10 @@
 use super::copies::{Copies, Transfer};
 use super::message::{HEADER_TAG, Header, Opcode, Payload, SLOTS};
 use super::reduce::SCRATCH_BYTES;
-use super::staging::{self, StagedResult, Staging};
+use super::staging::{self, Staging};
 use super::{Window, is_on_device};
-use crate::ompi::osc::{self, Access, Comm, Data, ERR_COUNT, HeldType, Kind, Outcome, Requests, RmaRequest, checked};
+use crate::ompi::coll::Retained;
+use crate::ompi::osc::{self, Access, Comm, Data, ERR_COUNT, Kind, Outcome, Requests, RmaRequest, checked};
 use crate::transport::SharedAddress;
 use crate::warn;
 use arrayvec::ArrayVec;
@@ -23,9 +24,11 @@ struct Operation {
     header: Option<Header>,
     reply: c_int,
     request: RmaRequest,
-    result: Option<StagedResult>,
+    /// The host copy of a result, and the device buffer that gets it.
+    result: Option<(Staging, Data)>,
     operands: ArrayVec<Staging, 2>,
-    target_type: Option<HeldType>,
+    /// Of the target data or of `result`. The application may free it as soon as the call returns.
+    datatype: Option<Retained>,
 }
 
 impl Operation {
@@ -43,7 +46,8 @@ impl Operation {
     /// Returns an error that no request reports.
     fn complete(&mut self) -> Outcome {
         let outcome = checked(self.requests.error.unwrap_or(self.reply));
-        self.request.complete(outcome.and_then(|()| self.result.as_ref().map_or(Ok(()), StagedResult::upload)))
+        let upload = |()| self.result.as_ref().map_or(Ok(()), |(staging, to)| staging::copy(&staging.data(), to));
+        self.request.complete(outcome.and_then(upload))
     }
 }
 
@@ -148,8 +152,12 @@ impl Window {
         let mut operation = Box::new(Operation { rank: access.rank, request, ..Operation::default() });
         (access.origin, access.compare) = (operation.stage(&access.origin)?, operation.stage(&access.compare)?);
         if is_on_device(&access.result) {
-            let result = StagedResult::new(&access.result, access.target.bytes())?;
-            access.result = operation.result.insert(result).staging.data();
+            // The rest of a longer buffer keeps its contents.
+            let to = access.result;
+            let staging =
+                if access.target.bytes() < to.bytes() { Staging::copy_of(&to) } else { Staging::for_data(&to) }?;
+            access.result = staging.data();
+            (operation.result, operation.datatype) = (Some((staging, to)), Some(to.datatype().retain()));
         }
         if is_polled {
             // SAFETY: the stock component writes the handle of a new request.
@@ -199,7 +207,8 @@ impl Window {
             );
             return Err(ERR_COUNT);
         }
-        let description = operation.target_type.insert(target.datatype().hold()).get().description()?;
+        operation.datatype = Some(target.datatype().retain());
+        let description = target.datatype().description()?;
         let slot = wait_until(self.origin.lock(), |origin| origin.slots.len() < SLOTS).slots.insert(());
         let header = operation.header.insert(Header {
             opcode,

@@ -6,7 +6,8 @@ use super::message::{Header, Opcode, Payload};
 use super::reduce::Operand;
 use super::staging::Staging;
 use crate::ompi::abi::SUCCESS;
-use crate::ompi::osc::{Comm, Data, HeldType, Listener, Requests, Type, end_job};
+use crate::ompi::coll::Retained;
+use crate::ompi::osc::{Comm, Data, Listener, Requests, Type, end_job};
 use crate::stats;
 use std::ffi::c_int;
 
@@ -30,7 +31,7 @@ struct Operation {
     requests: Requests,
     /// The description, and later the result of an accumulate.
     staging: Option<Staging>,
-    datatype: Option<HeldType>,
+    datatype: Option<(Type, Retained)>,
     operand: Option<Operand>,
     reply: c_int,
 }
@@ -48,7 +49,7 @@ impl Operation {
 
     /// `None` after an error.
     fn target(&self) -> Option<Data> {
-        let datatype = self.datatype.as_ref().filter(|_| self.requests.error.is_none())?.get();
+        let datatype = self.datatype.as_ref().filter(|_| self.requests.error.is_none())?.0;
         // SAFETY: the origin has found it to be in the window.
         Some(unsafe { Data::new(self.header.address, self.header.count, datatype) })
     }
@@ -65,7 +66,7 @@ impl Operation {
     fn begin(&mut self) -> Stage {
         if let Some(description) = self.staging.take().filter(|_| self.requests.error.is_none()) {
             // SAFETY: the origin sent a description.
-            self.datatype = self.requests.record(unsafe { HeldType::from_description(&description.data()) });
+            self.datatype = self.requests.record(unsafe { Type::from_description(&description.data()) });
         }
         match self.header.opcode {
             Opcode::PUT => self.receive(self.target(), Payload::Operand),

@@ -2,7 +2,8 @@
 
 use crate::datatype::{self, Array, End, Layout, layout_of};
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::osc::{Data, ERR_NO_MEM, HeldType, Outcome, Type};
+use crate::ompi::coll::Retained;
+use crate::ompi::osc::{Data, ERR_NO_MEM, Outcome, Type};
 use crate::{device, warn};
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ pub struct Staging {
     /// Only its capacity is used. The type gives the alignment of any element.
     memory: Vec<u128>,
     data: Data,
-    _row: Option<HeldType>,
+    _row: Option<Retained>,
 }
 
 impl Staging {
@@ -41,10 +42,10 @@ impl Staging {
         let count = data.bytes() / element.size();
         let mut staging = Staging::new(element, count)?;
         if c_int::try_from(count).is_err() {
-            let row = element.repeated(count / data.count())?;
+            let (row, retained) = element.repeated(count / data.count())?;
             // SAFETY: the same memory, and the type is kept with it.
-            staging.data = unsafe { Data::new(staging.data.address(), data.count(), row.get()) };
-            staging._row = Some(row);
+            staging.data = unsafe { Data::new(staging.data.address(), data.count(), row) };
+            staging._row = Some(retained);
         }
         Ok(staging)
     }
@@ -90,25 +91,5 @@ pub fn copy(from: &Data, to: &Data) -> Outcome {
         [Some(End::Host(_)), Some(End::Host(_))] | [None, _] | [_, None] => from.copy_to(to),
         // SAFETY: whoever made the data vouches for it.
         [Some(start), Some(end)] => unsafe { datatype::copy(end, start, from.bytes().min(to.bytes())) }.map_err(report),
-    }
-}
-
-/// A result on its way to the application's device buffer.
-pub struct StagedResult {
-    pub staging: Staging,
-    to: Data,
-    /// The application may free its type as soon as the call returns.
-    _datatype: HeldType,
-}
-
-impl StagedResult {
-    /// `bytes` will arrive. The rest of a longer buffer keeps its contents.
-    pub fn new(to: &Data, bytes: usize) -> Outcome<StagedResult> {
-        let staging = if bytes < to.bytes() { Staging::copy_of(to) } else { Staging::for_data(to) }?;
-        Ok(StagedResult { staging, to: *to, _datatype: to.datatype().hold() })
-    }
-
-    pub fn upload(&self) -> Outcome {
-        copy(&self.staging.data, &self.to)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{ERR_COUNT, ERR_TYPE, Operator, Outcome, checked, mpi};
 use crate::ompi::abi::Object;
+use crate::ompi::coll::Retained;
 use crate::ompi::datatype::Handle;
 use crate::ompi::ob1::Datatype;
 use crate::ompi::{Release, object};
@@ -53,18 +54,26 @@ impl Type {
         Some(unsafe { (mpi().single_element)(self.0) }).filter(|element| *element != 0).map_or_else(Type::byte, Type)
     }
 
-    pub fn hold(self) -> HeldType {
+    pub fn retain(self) -> Retained {
         // SAFETY: the type is live.
-        unsafe { object::retain(self.0 as *mut Object) };
-        HeldType(self)
+        unsafe { Retained::new(self.0) }
     }
 
-    pub fn repeated(self, count: usize) -> Outcome<HeldType> {
+    /// # Safety
+    /// The type is new, and the caller gives up its reference.
+    unsafe fn adopt(self) -> (Type, Retained) {
+        let retained = self.retain();
+        // SAFETY: the caller's promise.
+        unsafe { object::release(self.0 as *mut Object) };
+        (self, retained)
+    }
+
+    pub fn repeated(self, count: usize) -> Outcome<(Type, Retained)> {
         let mut repeated = 0;
         // SAFETY: the type is live.
         unsafe {
             checked((mpi().type_contiguous)(fitting(count)?, self.0, &mut repeated))?;
-            checked((mpi().type_commit)(&mut repeated)).and(Ok(HeldType(Type(repeated))))
+            checked((mpi().type_commit)(&mut repeated)).and(Ok(Type(repeated).adopt()))
         }
     }
 
@@ -77,33 +86,17 @@ impl Type {
             Ok(Data::new(address, (mpi().description_length)(self.0), Type::byte()))
         }
     }
-}
 
-/// A reference that keeps a type alive.
-pub struct HeldType(Type);
-
-impl HeldType {
     /// # Safety
     /// These are the bytes of a `Type::description`.
-    pub unsafe fn from_description(description: &Data) -> Outcome<HeldType> {
+    pub unsafe fn from_description(description: &Data) -> Outcome<(Type, Retained)> {
         // SAFETY: the caller's promise. The process is only looked at for its byte order, which is taken to be ours.
         let built = unsafe { (mpi().build_type)(&mut { description.address }, *mpi().own_process) };
         let built = Some(Type(built)).filter(|built| built.0 != 0).ok_or(ERR_TYPE).inspect_err(|_| {
             crate::warn!("the target of a one-sided operation cannot build its datatype. Use a simpler one.")
         })?;
-        // A predefined type comes without a reference.
-        Ok(if built.element() == built { built.hold() } else { HeldType(built) })
-    }
-
-    pub fn get(&self) -> Type {
-        self.0
-    }
-}
-
-impl Drop for HeldType {
-    fn drop(&mut self) {
-        // SAFETY: this is the reference that it holds.
-        unsafe { object::release(self.0.0 as *mut Object) };
+        // SAFETY: a derived type is new. A predefined one comes without a reference.
+        Ok(if built.element() == built { (built, built.retain()) } else { unsafe { built.adopt() } })
     }
 }
 
