@@ -252,8 +252,10 @@ impl Window {
         self.use_device();
         let (mut access, mut request) = (*access, RmaRequest::start(access)?);
         access.target = data;
-        let copied = shared.and_then(|shared| self.copy(&access, &shared, &mut request));
-        if copied.is_some() { Ok(()) } else { self.send(comm, &access, request) }
+        match &shared {
+            Some(shared) if self.copy(&access, shared, &mut request).is_some() => Ok(()),
+            _ => self.send(comm, &access, request),
+        }
     }
 
     /// Completes the operations on one rank, or on all, around the stock call that does the same for its own.

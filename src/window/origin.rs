@@ -139,6 +139,7 @@ impl Window {
     pub(super) fn copy(&'static self, access: &Access, shared: &SharedAddress, request: &mut RmaRequest) -> Option<()> {
         Transfer::new(access, shared)?.start(request, || {
             let origin = wait_until(self.origin.lock(), |origin| origin.copies.has_room());
+            // `progress` cannot find the origin idle before the copy is added, since that takes the lock.
             if origin.is_idle() {
                 self.activate();
             }
