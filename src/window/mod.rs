@@ -180,7 +180,7 @@ impl Window {
         let Some(comm) = self.memory.comm else { return };
         self.server_started.call_once(|| {
             if self.memory.directory.is_some() {
-                self.stock.attach_anchor();
+                self.stock.attach_unused_page();
             }
             let listener = Listener::new(message::HEADER_TAG, comm, Box::new(|| self.activate()));
             *self.server.lock() = Some(Server::new(comm, listener.unwrap_or_else(|code| end_job(code))));

@@ -41,19 +41,6 @@ pub fn end_job(code: c_int) -> ! {
     std::process::abort()
 }
 
-/// `RmaRequest` as `Stock::issue_empty` calls it.
-struct Promise(Outcome<RmaRequest>);
-
-impl Promise {
-    fn new(access: &Access) -> Promise {
-        Promise(RmaRequest::start(access))
-    }
-
-    fn settle(self, outcome: Outcome) {
-        self.0.and_then(|mut request| request.complete(outcome)).unwrap_or_else(|code| end_job(code));
-    }
-}
-
 #[inline]
 fn mpi() -> &'static Ompi {
     super::get().expect("the osc component registers only with a known Open MPI")

@@ -1,6 +1,6 @@
 //! A window of a stock component, with ferry's entries and state laid over it.
 
-use super::{Access, Comm, Count, Data, Kind, OscComponent, Outcome, Promise, Table, checked, mpi};
+use super::{Access, Comm, Count, Data, Kind, OscComponent, Outcome, RmaRequest, Table, checked, mpi};
 use crate::ompi::abi::{Class, ERR_NOT_AVAILABLE, Object};
 use crate::ompi::framework::Listed;
 use crate::warn;
@@ -114,7 +114,7 @@ impl Creation {
         };
         let offers =
             stock_components().filter(|stock| !(is_ucx(stock) && IS_UCX_UNAVAILABLE.load(Relaxed))).filter_map(offer);
-        // A rank that waits in osc/ucx for a lock or a post serves no orders, so that is the last choice.
+        // A rank that waits in osc/ucx for a lock or a post serves no active messages, so it comes last.
         let Some((_, best)) = offers.min_by_key(|(priority, stock)| (has_device && is_ucx(stock), -priority)) else {
             warn!(
                 "no stock osc component takes this window, and ferry needs one. Use --mca osc ferry,sm,rdma or no list."
@@ -190,8 +190,7 @@ impl Stock {
     /// An access without data. Its place may be in device memory, which the component must not look for.
     pub fn issue_empty(&self, access: &Access) -> Outcome {
         if !self.takes_empty_put {
-            Promise::settle(Promise::new(access), Ok(()));
-            return Ok(());
+            return RmaRequest::start(access)?.complete(Ok(()));
         }
         let [origin, result, target] = [access.origin, access.result, access.target].map(Data::emptied);
         self.issue(&Access { origin, result, target, ..*access })
@@ -209,13 +208,13 @@ impl Stock {
 
     /// Attaches a page that nobody uses. When osc/rdma finds no region at all on another node it fails with the window's
     /// mutex held, which stops the origin's other threads for good.
-    pub fn attach_anchor(&self) {
+    pub fn attach_unused_page(&self) {
         #[repr(align(4096))]
         struct Page(AtomicBool);
-        static ANCHOR: Page = Page(AtomicBool::new(false));
+        static UNUSED: Page = Page(AtomicBool::new(false));
         if let Some(attach) = self.table.attach.filter(|_| self.takes_empty_put) {
             // SAFETY: the page outlives the window. If the window is full, it has regions anyway.
-            unsafe { attach(self.win, ANCHOR.0.as_ptr() as usize, 1) };
+            unsafe { attach(self.win, UNUSED.0.as_ptr() as usize, 1) };
         }
     }
 
