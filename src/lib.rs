@@ -1,18 +1,25 @@
 //! MCA components that make a stock Open MPI GPU-aware. docs/architecture.md is the map.
 
 pub mod api;
-mod collective;
+pub mod collective;
 pub mod datatype;
 pub mod device;
+pub mod engine;
 mod loaded;
 mod mca;
 mod network;
+mod node;
 pub mod ompi;
+pub mod p2p;
 pub mod report;
 pub mod settings;
+pub mod shm;
 pub mod stats;
-pub mod transport;
 mod window;
+mod worklist;
+
+/// The lock of the message path. Nothing blocks under it, so it need not sleep, and unlocking is a plain store.
+type Lock<Value> = spin::mutex::SpinMutex<Value, spin::Yield>;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

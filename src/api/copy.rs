@@ -1,11 +1,12 @@
 //! The peer copy. One thread makes all copies, each as soon as its events have happened, so events of any device or
 //! context can be waited for, and a copy that waits holds up no other.
 
-use super::events::{Event, POLL_INTERVAL, Signal, State};
+use super::events::{Event, POLL_INTERVAL, Route, Signal, State};
 use super::opencl::{ClMem, opencl};
 use super::{Code, Failure, Outcome, caught, entry, handle};
 use crate::device::opencl::MemoryObject;
-use crate::device::{self, Gpu, Route};
+use crate::device::{self, Backend};
+use crate::engine::{self, Buffer, DeviceAddress, Engine, Place};
 use crossbeam_channel::{Receiver, Sender};
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -93,14 +94,27 @@ fn check_apart(to: usize, from: usize, bytes: usize) -> Outcome {
     (shared == 0).then_some(()).ok_or_else(overlap)
 }
 
-fn device_end(name: &str, pointer: *const c_void, offset: usize, bytes: usize) -> Outcome<(&'static Gpu, usize)> {
+fn device_end(name: &str, pointer: *const c_void, offset: usize, bytes: usize) -> Outcome<DeviceAddress> {
     let address = handle(pointer, name)?;
     let allocation = device::locate(address).ok_or_else(|| {
         let cure = "OpenCL's SVM must be given to ferry_opencl_register";
         Failure(Code::InvalidArgument, format!("`{name}` ({address:#x}) is not device memory. {cure}"))
     })?;
     check_range(name, offset, bytes, allocation.base + allocation.size - address)?;
-    Ok((Gpu::of(&allocation)?, address + offset))
+    Ok(DeviceAddress { engine: Engine::of(&allocation)?, allocation, address: address + offset })
+}
+
+/// # Safety
+/// Both ends hold `bytes`.
+unsafe fn copy_peer(to: DeviceAddress, from: DeviceAddress, bytes: usize) -> device::Result<Route> {
+    let (target, source) = (to.engine, from.engine);
+    // SAFETY: the caller's promise.
+    let [to, from] = [to, from].map(|at| unsafe { Buffer::new(Place::Device(at), bytes) });
+    if target != source && !target.call(|runtime| runtime.enable_peer_access(source.device))? {
+        return to.stage_from(&from).map(|()| Route::Staged);
+    }
+    let is_local = target == source || target.runtime.backend() == Backend::OpenCl;
+    engine::copy(&to, &from).map(|_| if is_local { Route::Local } else { Route::Peer })
 }
 
 /// Copies between device memory of HIP, CUDA, or OpenCL (SVM and USM), on the same or on different devices, once all
@@ -121,11 +135,11 @@ pub unsafe extern "C" fn ferry_copy_peer(
     done: Option<&mut Event>,
 ) -> Code {
     entry("ferry_copy_peer", || {
-        let (source, from) = device_end("from", from, from_offset, bytes)?;
-        let (target, to) = device_end("to", to, to_offset, bytes)?;
-        check_apart(to, from, bytes)?;
+        let from = device_end("from", from, from_offset, bytes)?;
+        let to = device_end("to", to, to_offset, bytes)?;
+        check_apart(to.address, from.address, bytes)?;
         // SAFETY: each end lies in its GPU's memory, and the caller's promise covers the rest.
-        unsafe { submit(move || target.copy_from_peer(to, source, from, bytes), wait_count, wait_list, done) }
+        unsafe { submit(move || copy_peer(to, from, bytes), wait_count, wait_list, done) }
     })
 }
 
@@ -158,8 +172,14 @@ pub unsafe extern "C" fn ferry_opencl_copy_peer(
             check_apart(to.root.1 + to_offset, from.root.1 + from_offset, bytes)?;
         }
         // OpenCL refuses a copy of nothing.
-        let copy =
-            move || if bytes == 0 { Ok(Route::Local) } else { to.copy_from(to_offset, &from, from_offset, bytes) };
+        let copy = move || {
+            if bytes == 0 || to.copy_from(to_offset, &from, from_offset, bytes)? {
+                return Ok(Route::Local);
+            }
+            let fetch = |at, chunk: &mut [u8]| from.read(from_offset + at, chunk);
+            engine::relay(Engine::on(from.device()).ok(), bytes, fetch, |at, chunk| to.write(to_offset + at, chunk))
+                .map(|()| Route::Staged)
+        };
         // SAFETY: the caller's promise.
         unsafe { submit(copy, wait_count, wait_list, done) }
     })

@@ -2,7 +2,7 @@
 
 use super::opencl::{ClEvent, opencl};
 use super::{Code, Failure, Outcome, entry, handle, required};
-use crate::device::{self, Backend, Device, Route, Runtime, Stream, opencl::Command};
+use crate::device::{self, Backend, Device, Runtime, Stream, opencl::Command};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -30,6 +30,14 @@ pub enum State {
     DoneDirect = 2,
     /// A copy has ended that went through host memory.
     DoneStaged = 3,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    /// Within one device, or one OpenCL context.
+    Local,
+    Peer,
+    Staged,
 }
 
 pub(super) struct Recorded {

@@ -2,7 +2,7 @@
 
 use super::{Code, Failure, Outcome, entry, handle, refused_as, required};
 use crate::device::opencl::OpenCl;
-use crate::device::{self, PciAddress, Runtime};
+use crate::device::{self, Devices, PciAddress};
 use crate::loaded;
 use std::ffi::c_void;
 

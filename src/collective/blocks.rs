@@ -4,7 +4,7 @@
 use crate::datatype::Elements;
 use crate::device::KnownHost;
 use crate::ompi::coll::{Call, Counts, Group, IN_PLACE, Kind, PROC_NULL, ROOT, degrees};
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 
 /// How a call cuts one of its buffers into a block for each peer.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl Blocks {
                         places.of(index)
                     }),
                     count: counts.of(index),
-                    datatype: *(datatypes as *const Handle).add(index),
+                    datatype: *(datatypes as *const Type).add(index),
                 }),
             }
         }

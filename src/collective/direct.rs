@@ -2,20 +2,21 @@
 //! another way; all ranks then get that answer.
 
 use super::issue::Issue;
-use super::lane::{Lane, Post, Report, Seat, Stage};
-use super::plan::{MOST_RANKS, Member, Offer, Plan};
+use super::plan::{Contribution, MOST_RANKS, Member, Plan};
+use super::series::{Control, Report, Series};
 use super::shape::Shape;
-use super::{until, wait_for};
+use super::slots::{Slots, Stage};
+use super::{follow, until, wait_for};
 use crate::datatype::Elements;
-use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
-use crate::device::{Gpu, Status};
+use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
+use crate::engine::{Completion, DeviceAddress, Engine, Kernel, SharedCompletion, StreamKind};
+use crate::node::{self, EarlierWork, SharedAddress, now};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome, mpi};
-use crate::transport::{
-    Completion, DeviceAddress, EarlierWork, Node, SharedAddress, Watch, now, takes_turns, with_node,
-};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
+use bytemuck::Zeroable;
+use std::cell::OnceCell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// When this rank left its last direct collective, unless it has waited in MPI since.
@@ -28,13 +29,13 @@ pub fn note_presence() {
     AWAY_SINCE.store(NOT_AWAY, Relaxed);
 }
 
-/// Whether a communicator's collectives go through a lane. It is the same on all its ranks.
+/// Whether a communicator's collectives go through a series. It is the same on all its ranks.
 pub fn serves(group: &Group) -> bool {
     !group.is_inter && !group.spans_nodes && !group.tolerates_faults && (2..=MOST_RANKS).contains(&group.size)
 }
 
 pub fn reduction_of(shape: &Shape) -> Option<Reduction> {
-    mpi().reduction(shape.call.op, shape.call.datatype.0)
+    mpi().reduction(shape.call.op, shape.call.datatype.address())
 }
 
 /// A buffer that lies within one device allocation, and the bytes that it reaches over.
@@ -44,7 +45,7 @@ fn locate(buffer: &Elements, reduction: Option<Reduction>) -> Option<(DeviceAddr
         None => buffer.is_contiguous().then(|| buffer.bytes())?,
     };
     let at = DeviceAddress::locate(buffer.start())?.ok()?;
-    at.allocation.contains(at.address, bytes).then_some((at, bytes))
+    at.holds(bytes).then_some((at, bytes))
 }
 
 /// Whether a rank's two buffers suit a collective that only copies.
@@ -59,76 +60,93 @@ fn can_copy(shape: &Shape) -> bool {
 
 /// A rank that has been away has probably run a kernel. The last to come is also the one that can start a non-blocking
 /// collective at once.
-fn gpu_used_at(node: &mut Node) -> u64 {
-    let since = Some(AWAY_SINCE.load(Relaxed)).filter(|since| *since != NOT_AWAY);
-    let returned_at =
-        since.and_then(|since| Some(now()).filter(|time| time.saturating_sub(since) > settings::ABSENCE_US.get()));
-    returned_at.unwrap_or_else(|| node.gpu_used_at(node.key()))
+fn returned_at() -> Option<u64> {
+    let since = Some(AWAY_SINCE.load(Relaxed)).filter(|since| *since != NOT_AWAY)?;
+    Some(now()).filter(|time| time.saturating_sub(since) > settings::ABSENCE_US.get())
 }
 
 /// This rank's side of a collective.
 struct Own {
-    gpu: &'static Gpu,
+    engine: &'static Engine,
     reduction: Option<Reduction>,
-    offer: Offer,
+    contribution: Contribution,
     used_at: u64,
 }
 
 impl Own {
-    fn new(shape: &Shape, earlier: &EarlierWork) -> Option<Own> {
+    fn new(series: &Series, shape: &Shape, earlier: &OnceCell<EarlierWork>) -> Option<Own> {
         let reduction =
             if shape.call.kind.reduces() { Some(reduction_of(shape)?) } else { can_copy(shape).then_some(None)? };
         let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
         let (input, output) = (find(&shape.input)?, find(&shape.output)?);
-        let gpu = Some(input.or(output)?.0.gpu).filter(|gpu| gpu.runtime.shares_memory())?;
+        let engine = Some(input.or(output)?.0.engine).filter(|engine| engine.runtime.ipc().is_ok())?;
+        let process = node::own()?;
+        let share = |buffer: Option<(DeviceAddress, usize)>| {
+            let Some((at, bytes)) = buffer else { return Some(SharedAddress::nowhere(process.key())) };
+            Some(node::share(&at)).filter(|shared| shared.can_be_mapped(bytes) && at.engine == engine)
+        };
+        let (input, output, returned_at) = (share(input)?, share(output)?, returned_at());
+        // The rank that will probably issue saves the look at its default stream, by launching behind that.
+        let is_likely_issuer = series.was_sole_issuer.load(Relaxed) && !(engine.takes_turns() && returned_at.is_some());
+        let can_launch_behind =
+            || EarlierWork::is_awaited() && engine.has_loaded(Kernel::Reduce) && !settings::COMPUTE_UNITS.is_on();
+        let follows_later = reduction.is_some() && earlier.get().is_none() && is_likely_issuer && can_launch_behind();
+        let earlier = (!follows_later).then(|| earlier.get_or_init(|| EarlierWork::on([engine])));
         // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
-        let _ = reduction.filter(|_| earlier.outcome().is_some()).map(|_| Reducer::on(gpu));
+        let _ = reduction.and(earlier).and_then(EarlierWork::outcome).map(|_| engine.kernel(Kernel::Reduce));
         // A copy would not gain from starting early, and a time-sliced GPU should be left to the rank that finishes last.
-        let after = earlier.completion().filter(|_| reduction.is_some() && !takes_turns(gpu));
-        with_node(|node| {
-            let (used_at, nowhere) = (gpu_used_at(node), SharedAddress::nowhere(node.key()));
-            let mut share = |buffer: Option<(DeviceAddress, usize)>| {
-                let Some((at, bytes)) = buffer else { return Some(nowhere) };
-                Some(node.share(&at)).filter(|shared| shared.can_be_mapped(bytes) && std::ptr::eq(at.gpu, gpu))
-            };
-            let (input, output, takes_turns) = (share(input)?, share(output)?, takes_turns(gpu));
-            let offer =
-                Offer { bytes: shape.bytes(), gpu: gpu.info.identity, takes_turns, folds: false, after, input, output };
-            Some(Own { gpu, reduction, offer, used_at })
-        })?
+        let after = earlier.and_then(EarlierWork::completion).filter(|_| reduction.is_some() && !engine.takes_turns());
+        let contribution = Contribution {
+            bytes: shape.bytes(),
+            gpu: engine.info.identity,
+            takes_turns: engine.takes_turns().into(),
+            is_by_alltoall: 0,
+            follows_later: follows_later.into(),
+            after: after.unwrap_or_else(Zeroable::zeroed),
+            input,
+            output,
+        };
+        Some(Own {
+            engine,
+            reduction,
+            contribution,
+            used_at: returned_at.unwrap_or_else(|| process.gpu_used_at.0.load(Relaxed)),
+        })
     }
 }
 
-/// Whether the work succeeded.
-fn ended(completion: &Completion) -> impl Future<Output = bool> {
-    ended_on(with_node(|node| node.watch(completion)).flatten())
+/// Whether the work succeeded. `None` counts as a failure.
+fn ended(completion: Option<&Completion>) -> impl Future<Output = bool> {
+    wait_for(move || completion.map_or(Some(false), Completion::outcome))
 }
 
-fn ended_on(watched: Option<Watch>) -> impl Future<Output = bool> {
-    wait_for(move || match watched.as_ref().map_or(Status::Failed, Watch::status) {
-        Status::Pending => None,
-        status => Some(status == Status::Done),
-    })
-}
-
-/// Takes the lane's next number when it is first polled. A rank that `is_for_stock` passes.
-pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool, earlier: &EarlierWork) -> Option<Outcome> {
-    let number = lane.take_number();
-    let mut own = if is_for_stock { None } else { Own::new(shape, earlier) };
-    if let Some(waiting) = own.as_mut().filter(|own| own.offer.after.is_none() && earlier.outcome() != Some(true)) {
-        let has_ended_well = wait_for(|| earlier.outcome()).await;
+/// Takes the series' next number when it is first polled. A rank that `is_for_stock` passes. The `earlier` work of a
+/// blocking call may be left for this to find.
+pub async fn run(
+    series: &Series,
+    shape: &Shape,
+    is_for_stock: bool,
+    earlier: &OnceCell<EarlierWork>,
+) -> Option<Outcome> {
+    let number = series.take_number();
+    let mut own = if is_for_stock { None } else { Own::new(series, shape, earlier) };
+    if let Some((waiting, earlier)) = own.as_mut().zip(earlier.get())
+        && waiting.contribution.after.get().is_none()
+        && earlier.outcome() != Some(true)
+    {
+        let followed = follow(earlier).await;
         waiting.used_at = now();
-        own = own.filter(|_| has_ended_well);
+        own = own.filter(|_| followed.is_ok());
     }
-    until(|| lane.is_turn_of(number)).await;
-    let seats = if own.is_some() { wait_for(|| lane.seats()).await } else { None };
-    let (Some(own), Some(seats)) = (&own, seats) else {
-        lane.pass(number);
+    until(|| series.is_turn_of(number)).await;
+    let ranks = if own.is_some() { wait_for(|| series.ranks()).await } else { None };
+    let (Some(own), Some(ranks)) = (&own, ranks) else {
+        series.pass(number);
         return None;
     };
-    let post = wait_for(|| lane.try_post(number, &own.offer, own.used_at, seats)).await;
-    let outcome = Meeting { lane, shape, own, seats, number }.hold().await;
-    post.advance(if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
+    let control = wait_for(|| series.try_post(number, &own.contribution, own.used_at, ranks)).await;
+    let outcome = Collective { series, shape, own, control, ranks, number }.run().await;
+    control.advance(number, if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
     AWAY_SINCE.store(now(), Relaxed);
     if outcome.is_some() {
         stats::DIRECT_COLLECTIVES.add(1);
@@ -137,86 +155,96 @@ pub async fn run(lane: &Lane, shape: &Shape, is_for_stock: bool, earlier: &Earli
     outcome
 }
 
-/// A collective for which this rank has posted.
-struct Meeting<'a> {
-    lane: &'a Lane,
+/// One for which this rank has posted.
+struct Collective<'a> {
+    series: &'a Series,
     shape: &'a Shape,
     own: &'a Own,
-    seats: &'a [Seat],
+    control: &'a Control,
+    ranks: &'a [Control],
     number: u64,
 }
 
-impl Meeting<'_> {
-    fn post_of(&self, rank: usize) -> &Post {
-        self.seats[rank].post(self.number)
+impl Collective<'_> {
+    fn contributions(&self) -> impl Iterator<Item = Contribution> {
+        self.ranks.iter().map(|rank| rank.slot(self.number).contribution.get())
     }
 
-    fn offers(&self) -> impl Iterator<Item = Offer> {
-        self.seats.iter().map(|seat| seat.post(self.number).offer.get())
+    fn earlier(&self) -> impl Iterator<Item = SharedCompletion> {
+        self.contributions().filter_map(|contribution| contribution.after.get())
     }
 
-    async fn hold(&self) -> Option<Outcome> {
-        for seat in self.seats {
-            wait_for(|| seat.has_posted(self.number)).await.then_some(())?;
+    async fn run(&self) -> Option<Outcome> {
+        for rank in self.ranks {
+            wait_for(|| rank.has_posted(self.number)).await.then_some(())?;
         }
-        let (plan, rank) = (self.plan()?, self.shape.group.rank);
-        let mut issue = plan.issues(rank).then(|| Issue::new(self.own.gpu, self.shape, &plan, self.own.reduction));
+        let (plan, rank, mut followed) = (self.plan()?, self.shape.group.rank, Ok(()));
+        let is_sole_issuer = plan.has_one_issuer() && plan.issues(rank);
+        self.own.reduction.inspect(|_| self.series.was_sole_issuer.store(is_sole_issuer, Relaxed));
+        if self.own.contribution.follows_later != 0 && !is_sole_issuer {
+            followed = follow(&EarlierWork::on([self.own.engine])).await;
+            self.control.advance(self.number, Stage::Followed);
+        }
+        let mut issue = plan.issues(rank).then(|| Issue::new(self.own.engine, self.shape, &plan, self.own.reduction));
         if let Some(issue) = &mut issue {
-            self.post_of(rank).report.set(self.issue(&plan, issue).await);
-            self.post_of(rank).advance(Stage::Reported);
+            self.control.slot(self.number).report.set(self.issue(&plan, issue).await);
+            self.control.advance(self.number, Stage::Reported);
         }
-        self.lane.clear_place_after(self.number, self.seats);
-        let outcome = self.hear_reports(&plan).await;
-        issue.and_then(|issue| with_node(|node| issue.release(node)));
-        let has_failed = |after| with_node(|node| node.find(&after)).flatten().is_some_and(|watch| watch.has_failed());
-        let followed =
-            if self.offers().filter_map(|offer| offer.after).any(has_failed) { Err(MPI_ERR_OTHER) } else { Ok(()) };
+        self.series.clear_slot_after(self.number, self.ranks);
+        let outcome = self.read_reports(&plan).await;
+        if self.earlier().any(|after| node::find(&after).is_some_and(|found| found.flags().has_failed())) {
+            followed = Err(MPI_ERR_OTHER);
+        }
         Some(outcome?.and(followed).and_then(|()| self.move_block_to_front(&plan)))
     }
 
     fn plan(&self) -> Option<Plan> {
-        let (call, bytes) = (&self.shape.call, self.own.offer.bytes);
+        let (call, bytes) = (&self.shape.call, self.own.contribution.bytes);
         let mut members = ArrayVec::<Member, MOST_RANKS>::new();
-        for post in self.seats.iter().map(|seat| seat.post(self.number)) {
-            let offer = post.offer.get();
-            members.push((offer.bytes == bytes && !offer.folds).then(|| Member::new(&offer, post.used_at.get()))?);
+        for slot in self.ranks.iter().map(|rank| rank.slot(self.number)) {
+            let theirs = slot.contribution.get();
+            members.push(
+                (theirs.bytes == bytes && theirs.is_by_alltoall == 0)
+                    .then(|| Member::new(&theirs, slot.used_at.get()))?,
+            );
         }
         Some(Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members))
     }
 
     async fn issue(&self, plan: &Plan, issue: &mut Issue<'_>) -> Report {
-        let succeeded = |done: Option<crate::device::Result<()>>| {
-            let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
-            done.is_some_and(|done| done.inspect_err(explain).is_ok())
-        };
-        let earlier = || self.offers().filter_map(|offer| offer.after);
-        if earlier().next().is_some() && with_node(|node| issue.follow(node, earlier())) != Some(true) {
-            for completion in earlier() {
-                ended(&completion).await;
+        let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
+        for (rank, (control, _)) in
+            self.ranks.iter().zip(self.contributions()).enumerate().filter(|(_, (_, it))| it.follows_later != 0)
+        {
+            match rank == self.shape.group.rank && plan.has_one_issuer() {
+                true => issue.follow_default_stream(),
+                false => until(|| control.has_reached(self.number, Stage::Followed)).await,
             }
         }
-        let is_whole = if plan.must_start_together() {
-            succeeded(with_node(|node| issue.prepare(node, self.offers())))
-                && self.are_all_ready(plan).await
-                && succeeded(with_node(|node| issue.start(node)))
-        } else {
-            succeeded(with_node(|node| issue.prepare(node, self.offers()).and_then(|()| issue.start(node))))
-        };
-        let mut report = Report { is_whole, ..Report::default() };
+        if !self.earlier().all(|after| issue.follow(&after)) {
+            for after in self.earlier() {
+                ended(node::watch(&after).as_ref()).await;
+            }
+        }
+        let is_whole = issue.prepare(self.contributions()).inspect_err(explain).is_ok()
+            && (!plan.must_start_together() || self.are_all_ready(plan).await)
+            && issue.start().inspect_err(explain).is_ok();
+        node::flush();
+        let mut report = Report { is_whole: is_whole.into(), ..Report::zeroed() };
         if let Some((last, earlier)) = issue.completions().split_last() {
-            report.last = Some(*last);
+            report.last = last.share();
             for completion in earlier {
-                report.has_failed |= !ended(completion).await;
+                report.has_failed |= u32::from(!ended(Some(completion)).await);
             }
         }
         report
     }
 
     async fn are_all_ready(&self, plan: &Plan) -> bool {
-        self.post_of(self.shape.group.rank).advance(Stage::Ready);
-        for post in plan.issuers().map(|rank| self.post_of(rank)) {
-            until(|| post.has_reached(Stage::Ready)).await;
-            if post.has_reached(Stage::Reported) && !post.report.get().is_whole {
+        self.control.advance(self.number, Stage::Ready);
+        for issuer in plan.issuers().map(|rank| &self.ranks[rank]) {
+            until(|| issuer.has_reached(self.number, Stage::Ready)).await;
+            if issuer.has_reached(self.number, Stage::Reported) && issuer.slot(self.number).report.get().is_whole == 0 {
                 return false;
             }
         }
@@ -224,20 +252,21 @@ impl Meeting<'_> {
     }
 
     /// Waits until no GPU works on the collective any more.
-    async fn hear_reports(&self, plan: &Plan) -> Option<Outcome> {
+    async fn read_reports(&self, plan: &Plan) -> Option<Outcome> {
         let (mut is_whole, mut has_begun, mut has_failed) = (true, false, false);
-        for post in plan.issuers().map(|rank| self.post_of(rank)) {
-            until(|| post.has_reached(Stage::Reported)).await;
-            let report = post.report.get();
-            is_whole &= report.is_whole;
-            has_failed |= report.has_failed;
-            if let Some(last) = &report.last {
+        for issuer in plan.issuers().map(|rank| &self.ranks[rank]) {
+            until(|| issuer.has_reached(self.number, Stage::Reported)).await;
+            let report = issuer.slot(self.number).report.get();
+            is_whole &= report.is_whole != 0;
+            has_failed |= report.has_failed != 0;
+            if let Some(last) = report.last.get() {
                 has_begun = true;
-                has_failed |= match with_node(|node| node.find(last)).flatten() {
-                    // The issuer has seen the end, and its board may have gone with its session.
-                    None if post.has_reached(Stage::Left) => post.has_reached(Stage::Failed),
-                    None => !ended(last).await,
-                    board => !ended_on(board).await,
+                has_failed |= match node::find(&last) {
+                    // The issuer has seen the end, and its flags may have gone with its process.
+                    None if issuer.has_reached(self.number, Stage::Left) => {
+                        issuer.has_reached(self.number, Stage::Failed)
+                    }
+                    found => !ended(found.or_else(|| node::watch(&last)).as_ref()).await,
                 };
             }
         }
@@ -264,11 +293,12 @@ impl Meeting<'_> {
 pub async fn reduce_local(shape: &Shape) -> Option<Outcome> {
     let reduction = reduction_of(shape)?;
     let ((input, _), (output, _)) = (locate(&shape.input?, Some(reduction))?, locate(&shape.output?, Some(reduction))?);
-    let reducer = Reducer::on(output.gpu).ok().filter(|_| std::ptr::eq(input.gpu, output.gpu))?;
-    let args = ReduceArgs::new(reduction, Fold::Total, shape.count, [input.address, output.address], [output.address]);
+    (input.engine == output.engine && output.engine.kernel(Kernel::Reduce).is_ok()).then_some(())?;
+    let args = ReduceArgs::new(reduction, Scan::None, shape.count, [input.address, output.address], [output.address]);
     // SAFETY: both buffers are on that GPU, and the call does not return before the kernel has ended.
-    let launch = |stream| unsafe { reducer.launch(&args, stream) };
-    let completion = with_node(|node| node.enqueue(output.gpu, launch))?.ok()?;
+    let completion = unsafe { output.engine.queue_reduce(StreamKind::Main, &args) }.ok()?;
+    node::note_gpu_use(output.engine);
+    node::flush();
     stats::DIRECT_COLLECTIVES.add(1);
-    Some(if ended(&completion).await { Ok(()) } else { Err(MPI_ERR_OTHER) })
+    Some(if ended(Some(&completion)).await { Ok(()) } else { Err(MPI_ERR_OTHER) })
 }

@@ -1,12 +1,13 @@
 //! An issuer's part of a direct collective: it maps the buffers, and queues the kernels or the copies.
 
-use super::plan::{Offer, Plan};
+use super::plan::{Contribution, Plan};
 use super::shape::Shape;
-use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
-use crate::device::{Error, Gpu, Reach, Result};
+use crate::Lock;
+use crate::device::{Error, Result};
+use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
+use crate::engine::{Completion, Engine, Kernel, Reach, SharedCompletion, StreamKind};
+use crate::node::{self, Lease, SharedAddress};
 use crate::ompi::coll::Kind;
-use crate::transport::{Completion, Lease, Node, SharedAddress};
-use parking_lot::Mutex;
 
 /// Kept from one collective to the next, so that none allocates.
 #[derive(Default)]
@@ -18,42 +19,56 @@ struct Lists {
     completions: Vec<Completion>,
 }
 
-static SPARE_LISTS: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
+static SPARE_LISTS: Lock<Vec<Lists>> = Lock::new(Vec::new());
 
 pub struct Issue<'a> {
-    gpu: &'static Gpu,
+    engine: &'static Engine,
     shape: &'a Shape,
     plan: &'a Plan,
     reduction: Option<Reduction>,
     lists: Lists,
-    /// The launches go behind waits for other ranks' work.
-    is_waiting: bool,
+    /// For the launches.
+    stream: StreamKind,
 }
 
 impl<'a> Issue<'a> {
-    /// Without a reduction it copies. It must end with `release`.
-    pub fn new(gpu: &'static Gpu, shape: &'a Shape, plan: &'a Plan, reduction: Option<Reduction>) -> Self {
-        Issue { gpu, shape, plan, reduction, lists: SPARE_LISTS.lock().pop().unwrap_or_default(), is_waiting: false }
+    /// Without a reduction it copies. It must be kept until the work has ended.
+    pub fn new(engine: &'static Engine, shape: &'a Shape, plan: &'a Plan, reduction: Option<Reduction>) -> Self {
+        Issue {
+            engine,
+            shape,
+            plan,
+            reduction,
+            lists: SPARE_LISTS.lock().pop().unwrap_or_default(),
+            stream: StreamKind::Main,
+        }
+    }
+
+    /// Comes before any `follow`, and needs the kernel loaded.
+    pub fn follow_default_stream(&mut self) {
+        self.stream = StreamKind::Blocking;
     }
 
     /// Has the GPU wait for earlier work before it starts a reduction. `false` leaves that to the caller.
-    pub fn follow(&mut self, node: &mut Node, earlier: impl Iterator<Item = Completion>) -> bool {
-        self.is_waiting =
-            Reducer::loaded_on(self.gpu).is_some() && node.enqueue_after(self.gpu, earlier, |_| Ok(())).is_ok();
-        self.is_waiting
+    pub fn follow(&mut self, earlier: &SharedCompletion) -> bool {
+        let kind = if self.stream == StreamKind::Main { StreamKind::Waiting } else { self.stream };
+        let is_waiting =
+            self.engine.has_loaded(Kernel::Reduce) && node::wait_on_gpu(self.engine, kind, earlier).is_ok();
+        self.stream = if is_waiting { kind } else { self.stream };
+        is_waiting
     }
 
     /// Does what may fail without touching any data.
-    pub fn prepare(&mut self, node: &mut Node, offers: impl Iterator<Item = Offer>) -> Result<()> {
+    pub fn prepare(&mut self, contributions: impl Iterator<Item = Contribution>) -> Result<()> {
         self.reduction
-            .map(|_| Reducer::on(self.gpu))
-            .filter(|reducer| !matches!(reducer, Err(Error::Busy)))
+            .map(|_| self.engine.kernel(Kernel::Reduce))
+            .filter(|kernel| !matches!(kernel, Err(Error::Busy)))
             .transpose()?;
-        for (rank, Offer { input, output, .. }) in offers.enumerate() {
+        for (rank, Contribution { input, output, .. }) in contributions.enumerate() {
             let (input_bytes, output_bytes) = self.lengths(rank);
-            let input = self.map(node, &input, input_bytes)?;
+            let input = self.map(&input, input_bytes)?;
             let writes = self.plan.writes(self.shape.group.rank, rank);
-            let output = if writes { self.map(node, &output, output_bytes)? } else { 0 };
+            let output = if writes { self.map(&output, output_bytes)? } else { 0 };
             self.lists.inputs.push(input);
             self.lists.outputs.push(output);
         }
@@ -72,41 +87,37 @@ impl<'a> Issue<'a> {
         }
     }
 
-    fn map(&mut self, node: &mut Node, shared: &SharedAddress, bytes: usize) -> Result<usize> {
+    fn map(&mut self, shared: &SharedAddress, bytes: usize) -> Result<usize> {
         // An own buffer is on this GPU, or the rank would not have posted.
-        if shared.address == 0 || shared.owner == node.key() {
+        if shared.address == 0 || node::joined().is_some_and(|own| own.key() == shared.owner) {
             return Ok(shared.address);
         }
-        let lease = node.map(self.gpu, shared, bytes);
+        let lease = node::map(self.engine, shared, bytes);
         let address = lease.as_ref().filter(|lease| lease.suits_kernels).map(|lease| lease.address);
         self.lists.leases.extend(lease);
         address.ok_or_else(|| Error::Unavailable("a rank's buffer cannot be mapped".into()))
     }
 
     /// After `prepare`. Work may have been queued even if this fails.
-    pub fn start(&mut self, node: &mut Node) -> Result<()> {
+    pub fn start(&mut self) -> Result<()> {
+        node::note_gpu_use(self.engine);
         match self.reduction {
-            Some(reduction) if self.shape.call.kind.scatters() => self.reduce_blocks(node, reduction),
-            Some(reduction) => self.reduce_share(node, reduction),
-            None => self.copy(node),
+            Some(reduction) if self.shape.call.kind.scatters() => self.reduce_blocks(reduction),
+            Some(reduction) => self.reduce_share(reduction),
+            None => self.copy(),
         }
     }
 
-    fn reduce_share(&mut self, node: &mut Node, reduction: Reduction) -> Result<()> {
+    fn reduce_share(&mut self, reduction: Reduction) -> Result<()> {
         let share = self.plan.share(self.shape.group.rank, self.shape.count);
-        let fold = match self.shape.call.kind {
-            Kind::Scan => Fold::Inclusive,
-            Kind::Exscan => Fold::Exclusive,
-            _ => Fold::Total,
-        };
         let skip =
             |address: &usize| if *address == 0 { 0 } else { address + share.start * reduction.element().extent() };
         let (inputs, outputs) = (self.lists.inputs.iter().map(skip), self.lists.outputs.iter().map(skip));
-        let args = ReduceArgs::new(reduction, fold, share.len(), inputs, outputs);
-        if share.is_empty() { Ok(()) } else { self.launch(node, &args) }
+        let args = ReduceArgs::new(reduction, self.shape.scan(), share.len(), inputs, outputs);
+        if share.is_empty() { Ok(()) } else { self.launch(&args) }
     }
 
-    fn reduce_blocks(&mut self, node: &mut Node, reduction: Reduction) -> Result<()> {
+    fn reduce_blocks(&mut self, reduction: Reduction) -> Result<()> {
         for rank in 0..self.shape.group.size {
             let (block, front) = (self.shape.block(rank), self.lists.outputs[rank]);
             if front != 0 {
@@ -118,31 +129,29 @@ impl<'a> Issue<'a> {
                     let output = front + (if stays { start } else { start - block.start }) * extent;
                     let inputs = self.lists.inputs.iter().map(|input| input + start * extent);
                     let count = step.min(block.end - start);
-                    self.launch(node, &ReduceArgs::new(reduction, Fold::Total, count, inputs, [output]))?;
+                    self.launch(&ReduceArgs::new(reduction, Scan::None, count, inputs, [output]))?;
                 }
             }
         }
         Ok(())
     }
 
-    fn launch(&mut self, node: &mut Node, args: &ReduceArgs) -> Result<()> {
-        let Some(reducer) = Reducer::loaded_on(self.gpu) else {
+    fn launch(&mut self, args: &ReduceArgs) -> Result<()> {
+        if !self.engine.has_loaded(Kernel::Reduce) {
             // The CPU gives the same bits as the kernel would. The completion tells that data may have changed.
-            self.lists.completions.push(node.enqueue(self.gpu, |_| Ok(()))?);
+            self.lists.completions.push(self.engine.submit(StreamKind::Main, |_| Ok(()))?);
             // SAFETY: the operands are leased.
-            return unsafe { args.run_on_host(self.gpu) };
-        };
+            return unsafe { args.run_on_host(self.engine) };
+        }
         // SAFETY: the operands are leased, and no rank leaves the collective before the kernel has ended.
-        let launch = |stream| unsafe { reducer.launch(args, stream) };
-        let completion =
-            if self.is_waiting { node.enqueue_after(self.gpu, [], launch) } else { node.enqueue(self.gpu, launch) }?;
+        let completion = unsafe { self.engine.queue_reduce(self.stream, args) }?;
         // Launches end in order.
         self.lists.completions.clear();
         self.lists.completions.push(completion);
         Ok(())
     }
 
-    fn copy(&mut self, node: &mut Node) -> Result<()> {
+    fn copy(&mut self) -> Result<()> {
         let Lists { inputs, outputs, completions, .. } = &mut self.lists;
         let (kind, bytes) = (self.shape.call.kind, self.shape.bytes());
         for (receiver, output) in outputs.iter().enumerate().filter(|(_, output)| **output != 0) {
@@ -152,7 +161,7 @@ impl<'a> Issue<'a> {
                 let from = inputs[sender] + if kind == Kind::Alltoall { receiver * bytes } else { 0 };
                 if to != from {
                     // SAFETY: as for a launch. An issuer writes only for ranks on its own GPU.
-                    completions.push(unsafe { node.copy(self.gpu, to, from, bytes, Reach::IntoOwnMemory) }?);
+                    completions.push(unsafe { self.engine.queue_copy(to, from, bytes, Reach::IntoOwnMemory) }?);
                 }
             }
         }
@@ -163,14 +172,15 @@ impl<'a> Issue<'a> {
     pub fn completions(&self) -> &[Completion] {
         &self.lists.completions
     }
+}
 
-    /// Once the work has ended.
-    pub fn release(mut self, node: &mut Node) {
+impl Drop for Issue<'_> {
+    fn drop(&mut self) {
         let Lists { inputs, outputs, leases, completions } = &mut self.lists;
-        leases.drain(..).for_each(|lease| node.release(lease));
+        leases.clear();
         inputs.clear();
         outputs.clear();
         completions.clear();
-        SPARE_LISTS.lock().push(self.lists);
+        SPARE_LISTS.lock().push(std::mem::take(&mut self.lists));
     }
 }

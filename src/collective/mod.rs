@@ -3,24 +3,25 @@
 //! Every route is a future, so that one path serves the blocking, non-blocking and persistent forms. They are polled in
 //! MPI's progress loop, and never woken.
 
+pub mod alltoall;
 mod blocks;
 pub mod direct;
-pub mod folded;
 mod issue;
-mod lane;
 pub mod nodes;
 mod plan;
 mod scratch;
+mod series;
 mod shape;
+pub mod slots;
 pub mod staged;
 
 pub use blocks::Blocks;
-pub use lane::{Card, Lane};
+pub use series::{Series, SharedControl};
 pub use shape::Shape;
 
+use crate::node::EarlierWork;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::Outcome;
-use crate::transport::EarlierWork;
 use std::task::Poll;
 
 pub fn wait_for<Value>(mut look: impl FnMut() -> Option<Value>) -> impl Future<Output = Value> {

@@ -2,7 +2,7 @@
 //! hands the result out. Every step is a collective on a communicator of ferry's own, and takes its own best route.
 
 use super::direct::reduction_of;
-use super::scratch::Partial;
+use super::scratch::Scratch;
 use super::shape::Shape;
 use crate::datatype::Elements;
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, Outcome, OwnCounts};
@@ -58,8 +58,8 @@ impl Nodes {
         }
         // A leader may have no output that is long enough, so the result passes through it in pieces.
         let piece_count = (settings::REDUCE_PIECE.bytes() / input.extent()).clamp(1, shape.count);
-        let partial = self.leaders.map(|_| Partial::beside(Elements { count: piece_count, ..input })).transpose()?;
-        let partial = partial.as_ref().map_or(0, Partial::address);
+        let partial = self.leaders.map(|_| Scratch::beside(Elements { count: piece_count, ..input })).transpose()?;
+        let partial = partial.as_ref().map_or(0, |scratch| scratch.address);
         (0..shape.count).step_by(piece_count).try_for_each(|start| {
             let piece = start..shape.count.min(start + piece_count);
             let input = Elements { address: input.address_of(start), count: piece.len(), ..input };
@@ -103,7 +103,7 @@ impl Nodes {
             receive: shape.output.map_or(0, |output| output.address_of(own.start.saturating_sub(block.start))),
             count: own.len(),
             datatype: shape.call.datatype,
-            ..Call::new(Kind::Scatterv, self.node.handle())
+            ..Call::on_bytes(Kind::Scatterv, self.node.handle(), 0, 0, 0)
         };
         // SAFETY: each share lies within both the piece and its rank's block.
         unsafe { call.run() }

@@ -1,9 +1,11 @@
-//! Who issues which part of a direct collective. Every rank works out the same plan from the same offers.
+//! Who issues which part of a direct collective. Every rank works out the same plan from the same contributions.
 
-use crate::device::reduce::MOST_OPERANDS;
+use crate::engine::SharedCompletion;
+use crate::engine::reduce::MOST_OPERANDS;
+use crate::node::SharedAddress;
 use crate::ompi::coll::Kind;
-use crate::transport::{Completion, SharedAddress};
 use arrayvec::ArrayVec;
+use bytemuck::{Pod, Zeroable};
 use std::cmp::Reverse;
 use std::ops::Range;
 
@@ -13,23 +15,25 @@ const SHARE_GRAIN: usize = 256;
 /// The most launches that bring a block of a scattered reduction straight to the front of its own input.
 const MOST_STEPS: usize = 16;
 
-/// A rank's buffers. One that it does not have has the address zero.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(C, align(128))]
-pub struct Offer {
+/// A rank's buffers. One that it does not have has the address zero. A flag is true unless it is zero.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Contribution {
     /// As `Shape::bytes`: ranks that disagree are left to the stock module's error.
     pub bytes: usize,
     pub gpu: u64,
-    pub takes_turns: bool,
-    /// The rank shares no buffers, and offers the folded route instead.
-    pub folds: bool,
+    pub takes_turns: u16,
+    /// The rank shares no buffers, and proposes the route by alltoall instead.
+    pub is_by_alltoall: u16,
+    /// The rank has not looked at its default stream yet.
+    pub follows_later: u32,
     /// Work on the rank's default stream, which must end before the buffers are used.
-    pub after: Option<Completion>,
+    pub after: SharedCompletion,
     pub input: SharedAddress,
     pub output: SharedAddress,
 }
 
-/// What the plan needs of an offer.
+/// What the plan needs of a contribution.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
     gpu: u64,
@@ -39,8 +43,8 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(&Offer { gpu, takes_turns, input, output, .. }: &Offer, used_at: u64) -> Member {
-        Member { gpu, used_at, takes_turns, is_in_place: input.address == output.address }
+    pub fn new(&Contribution { gpu, takes_turns, input, output, .. }: &Contribution, used_at: u64) -> Member {
+        Member { gpu, used_at, takes_turns: takes_turns != 0, is_in_place: input.address == output.address }
     }
 }
 
@@ -78,6 +82,10 @@ impl Plan {
         self.issuers >> rank & 1 == 1
     }
 
+    pub fn has_one_issuer(&self) -> bool {
+        self.issuers.is_power_of_two()
+    }
+
     pub fn issuers(&self) -> impl Iterator<Item = usize> {
         (0..self.servers.len()).filter(|rank| self.issues(*rank))
     }
@@ -104,14 +112,14 @@ impl Plan {
 
     /// Whether each issuer must know that the others can do their shares before it begins its own.
     pub fn must_start_together(&self) -> bool {
-        self.is_destructive() && !self.issuers.is_power_of_two()
+        self.is_destructive() && !self.has_one_issuer()
     }
 
     /// Whether a rank's block of a scattered reduction is reduced where it lies, for the rank to move to the front
     /// afterwards. It can go straight there only if earlier launches on the same stream have read all that it covers,
     /// so a block that is longer than its distance from the front goes in steps.
     pub fn leaves_block_in_place(&self, rank: usize, block: &Range<usize>) -> bool {
-        let front_is_free = self.issuers.is_power_of_two() && block.len() <= MOST_STEPS * block.start;
+        let front_is_free = self.has_one_issuer() && block.len() <= MOST_STEPS * block.start;
         self.kind.scatters() && self.in_place >> rank & 1 == 1 && block.start > 0 && !front_is_free
     }
 }

@@ -4,8 +4,9 @@ use crate::datatype::Elements;
 use crate::device::KnownHost;
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, PROC_NULL, ROOT};
 
+use crate::engine::reduce::Scan;
+use crate::node::EarlierWork;
 use crate::settings;
-use crate::transport::EarlierWork;
 use std::ops::Range;
 
 /// A buffer that is not significant on this rank is `None`.
@@ -80,9 +81,17 @@ impl Shape {
         Elements { address: 0, count: self.count, datatype: self.call.datatype }.bytes()
     }
 
+    pub fn scan(&self) -> Scan {
+        match self.call.kind {
+            Kind::Scan => Scan::Inclusive,
+            Kind::Exscan => Scan::Exclusive,
+            _ => Scan::None,
+        }
+    }
+
     /// What the call must follow. That is settled when it starts.
     pub fn earlier_work(&self) -> EarlierWork {
-        EarlierWork::on(self.input.iter().chain(&self.output).filter_map(Elements::gpu))
+        EarlierWork::on(self.input.iter().chain(&self.output).filter_map(Elements::engine))
     }
 
     /// Whether a staged reduction takes a single step. Between two groups the idle ranks of MPI_Reduce need not know its

@@ -8,7 +8,6 @@ use super::shape::Shape;
 use super::wait_for;
 use crate::datatype::Elements;
 use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
-use crate::transport::DeviceAddress;
 use crate::{settings, stats};
 use std::cell::Cell;
 use std::ops::Range;
@@ -39,7 +38,7 @@ struct Vote {
     /// The call as it came, on a rank with host buffers.
     whole: Step,
     /// Whether a rank has device buffers: as sent, and as received.
-    ballots: Box<[Cell<u8>; 2]>,
+    votes: Box<[Cell<u8>; 2]>,
 }
 
 pub struct Staged<'a> {
@@ -53,7 +52,8 @@ pub struct Staged<'a> {
     rest: Option<Step>,
     /// Where a step leaves its result.
     result: usize,
-    scratch: Scratch,
+    /// For the input and the output.
+    scratch: [Scratch; 2],
 }
 
 impl<'a> Staged<'a> {
@@ -61,18 +61,17 @@ impl<'a> Staged<'a> {
     pub fn new(stock: &'a Stock, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
         let step = |call: Call| match is_blocking {
             true => Ok(Step::Blocking(call)),
-            // SAFETY: the request is dropped before the scratch and the ballots, and the shape's buffers outlive it.
+            // SAFETY: the request is dropped before the scratch and the votes, and the shape's buffers outlive it.
             false => unsafe { StockRequest::prepare(stock, &call) }.map(Step::Prepared),
         };
         let (call, is_one_piece) = (shape.call, shape.is_one_piece());
         let fitting = settings::REDUCE_PIECE.bytes() / (shape.bytes() / shape.count);
         let piece_count = if is_one_piece { shape.count } else { fitting.max(1) };
         // Any number of the other forms may be under way, which must not pin memory each.
-        let input = shape.input.filter(|_| is_blocking && !is_host);
-        let gpu = input.and_then(|input| Some(DeviceAddress::locate(input.start())?.ok()?.gpu));
-        // SAFETY: the shape's datatype is live.
-        let scratch = unsafe { Scratch::new(call.datatype, piece_count, gpu) }?;
-        let mut copy = Call { send: scratch.input, receive: scratch.output, ..call };
+        let engine = shape.input.filter(|_| is_blocking && !is_host).and_then(|input| input.engine());
+        let room = || Scratch::on_host(Elements { address: 0, count: piece_count, datatype: call.datatype }, engine);
+        let scratch = [room()?, room()?];
+        let mut copy = Call { send: scratch[0].address, receive: scratch[1].address, ..call };
         if !is_one_piece {
             // Each rank picks its block from the whole result.
             copy = Call {
@@ -84,15 +83,15 @@ impl<'a> Staged<'a> {
         // In place saves a copy. But a stock module may choose its algorithm by that, and other ranks may not be staging.
         let may_differ = copy.kind == Kind::Allreduce && is_blocking && !shape.group.is_inter && stock.mixes_places();
         if may_differ || (is_one_piece && call.send == IN_PLACE && shape.input.is_some()) {
-            copy = Call { send: IN_PLACE, receive: scratch.input, ..copy };
+            copy = Call { send: IN_PLACE, receive: scratch[0].address, ..copy };
         }
         let mut vote = None;
         if !is_one_piece && call.kind != Kind::ReduceLocal {
-            let ballots = Box::new([Cell::new(0), Cell::new(0)]);
-            let [sent, received] = ballots.each_ref().map(|ballot| ballot.as_ptr() as usize);
+            let votes = Box::new([Cell::new(0), Cell::new(0)]);
+            let [sent, received] = votes.each_ref().map(|vote| vote.as_ptr() as usize);
             let (poll, whole) =
                 (Call::on_bytes(Kind::Allreduce, call.comm, sent, received, 1), if is_host { call } else { copy });
-            vote = Some(Vote { step: step(poll)?, whole: step(whole)?, ballots });
+            vote = Some(Vote { step: step(poll)?, whole: step(whole)?, votes });
         }
         let (piece, left_over) = (step(copy)?, shape.count % piece_count);
         let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
@@ -121,7 +120,7 @@ impl<'a> Staged<'a> {
     }
 
     async fn are_all_on_host(&self, vote: &Vote) -> Outcome<bool> {
-        let [sent, received] = &*vote.ballots;
+        let [sent, received] = &*vote.votes;
         sent.set((!self.is_host).into());
         // Between two groups a round tells each only of the other.
         for _ in 0..if self.shape.group.is_inter { 2 } else { 1 } {
@@ -134,9 +133,9 @@ impl<'a> Staged<'a> {
     fn fetch(&self, piece: &Range<usize>) -> Outcome {
         let Shape { call, input, output, .. } = &self.shape;
         let second = output.filter(|_| call.kind == Kind::ReduceLocal);
-        [(*input, self.scratch.input), (second, self.scratch.output)].into_iter().try_for_each(|(buffer, to)| {
-            buffer.map_or(Ok(()), |buffer| self.copy(to, buffer.address_of(piece.start), piece.len()))
-        })
+        [(*input, self.scratch[0].address), (second, self.scratch[1].address)].into_iter().try_for_each(
+            |(buffer, to)| buffer.map_or(Ok(()), |buffer| self.copy(to, buffer.address_of(piece.start), piece.len())),
+        )
     }
 
     /// In place this overwrites only elements that have been fetched.

@@ -1,37 +1,38 @@
 //! A buffer as an MPI call names it, in any memory.
 
-use super::{Array, End, Layout, layout_of};
-use crate::device::{self, Allocation, Error, Gpu, KnownHost, Result};
+use super::layout_of;
+use crate::device::{self, Allocation, Error, KnownHost, Result};
+use crate::engine::layout::{Array, Layout};
+use crate::engine::{self, Buffer, Engine, Place};
 use crate::ompi::coll::{Call, mpi};
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
+use crate::stats;
 use std::ops::Range;
 use std::sync::Arc;
 
 /// The blocks of a type that spreads further may be unrelated variables, some on the host and some on a device.
-const FAR_FLUNG_BYTES: usize = 1 << 30;
+const SCATTERED_BYTES: usize = 1 << 30;
 /// A pointer query each, which a host message with such a type pays.
-const MOST_LANDMARKS: usize = 64;
+const MOST_SAMPLES: usize = 64;
 
 /// Elements in one of the caller's buffers.
 #[derive(Clone, Copy)]
 pub struct Elements {
     pub address: usize,
     pub count: usize,
-    pub datatype: Handle,
+    pub datatype: Type,
 }
 
 impl Elements {
     #[inline]
     pub fn bytes(&self) -> usize {
-        // SAFETY: these come only from valid calls, whose datatypes are live.
-        self.count * unsafe { self.datatype.size() }
+        self.count * self.datatype.size()
     }
 
     /// A negative one wraps around.
     #[inline]
     pub fn extent(&self) -> usize {
-        // SAFETY: as above.
-        unsafe { self.datatype.extent() as usize }
+        self.datatype.extent() as usize
     }
 
     #[inline]
@@ -42,15 +43,13 @@ impl Elements {
     /// The lowest address of the first element.
     #[inline]
     pub fn start(&self) -> usize {
-        // SAFETY: as above.
-        self.address.wrapping_add_signed(unsafe { self.datatype.true_bounds() }.start)
+        self.address.wrapping_add_signed(self.datatype.true_bounds().start)
     }
 
     /// Whether the packed bytes are those from `start` on.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        // SAFETY: as above.
-        unsafe { self.datatype.is_plain() }
+        self.datatype.is_plain()
     }
 
     pub fn of_bytes(address: usize, count: usize) -> Elements {
@@ -59,9 +58,7 @@ impl Elements {
 
     /// From the lowest byte to the one past the highest. There must be some.
     pub fn span(&self) -> Range<usize> {
-        // SAFETY: as above.
-        let (first, to_last) =
-            (unsafe { self.datatype.true_bounds() }, (self.extent() as isize) * (self.count as isize - 1));
+        let (first, to_last) = (self.datatype.true_bounds(), (self.extent() as isize) * (self.count as isize - 1));
         self.address.wrapping_add_signed(first.start + to_last.min(0))
             ..self.address.wrapping_add_signed(first.end + to_last.max(0))
     }
@@ -75,18 +72,16 @@ impl Elements {
 
     #[inline]
     fn allocation_far_away(&self) -> Option<Allocation> {
-        // SAFETY: as above.
-        let is_far_flung = || unsafe { self.datatype.true_bounds() }.len() > FAR_FLUNG_BYTES;
-        (!self.is_contiguous() && (self.address == 0 || is_far_flung())).then_some(())?;
-        // SAFETY: as above.
-        let landmarks = unsafe { self.datatype.landmarks(mpi()) };
-        landmarks
-            .take(MOST_LANDMARKS)
+        let is_scattered = || self.datatype.true_bounds().len() > SCATTERED_BYTES;
+        (!self.is_contiguous() && (self.address == 0 || is_scattered())).then_some(())?;
+        let samples = self.datatype.sample_displacements(mpi());
+        samples
+            .take(MOST_SAMPLES)
             .find_map(|displacement| device::locate(self.address.wrapping_add_signed(displacement)))
     }
 
-    pub fn gpu(&self) -> Option<&'static Gpu> {
-        Gpu::of(&self.allocation()?).ok()
+    pub fn engine(&self) -> Option<&'static Engine> {
+        Engine::of(&self.allocation()?).ok()
     }
 
     /// `known` must be dropped within the call.
@@ -130,15 +125,16 @@ impl Elements {
                 return Ok(());
             }
             if let Some((to, from)) = self.packed().zip(from.packed()) {
-                return super::copy(to?.at(0), from?.at(0), bytes);
+                return engine::copy(&to?.buffer(bytes)?, &from?.buffer(bytes)?)
+                    .map(|staged| stats::STAGED_BYTES.add(staged));
             }
             let status = (mpi().copy_typed)(
                 from.address,
                 from.count,
-                from.datatype.0,
+                from.datatype.address(),
                 self.address,
                 self.count,
-                self.datatype.0,
+                self.datatype.address(),
             );
             (status == 0).then_some(()).ok_or_else(|| Error::Unavailable("its datatype could not be converted".into()))
         }
@@ -154,11 +150,16 @@ pub enum Packed {
 }
 
 impl Packed {
-    pub fn at(&self, offset: usize) -> End<'_> {
-        match self {
-            Packed::Plain(address) => End::at(address + offset),
-            Packed::Device(array) => End::Array(array, offset),
-            Packed::Host(layout, base) => End::HostArray(layout, *base, offset),
+    /// # Safety
+    /// The elements have so many bytes, and are valid while the buffer is used.
+    pub unsafe fn buffer(&self, bytes: usize) -> Result<Buffer<'_>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Packed::Plain(address) => Buffer::at(*address, bytes),
+                Packed::Device(array) => Buffer::of_array(array, 0, bytes),
+                Packed::Host(layout, base) => Ok(Buffer::new(Place::HostArray(layout, *base, 0), bytes)),
+            }
         }
     }
 }

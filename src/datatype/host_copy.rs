@@ -1,7 +1,8 @@
 //! A copy of a buffer in host memory, laid out as the original, for code that cannot take a device address.
 
 use super::Elements;
-use crate::device::{Error, PAGE_BYTES, Result};
+use crate::device::{Error, Result};
+use crate::shm::PAGE_BYTES;
 use memmap2::{MmapOptions, MmapRaw};
 
 pub struct HostCopy {

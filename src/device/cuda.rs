@@ -2,8 +2,8 @@
 
 use super::driver::{Lookup, NOT_MINE, Vendor, call, functions};
 use super::kernels::Source;
-use super::runtime::*;
 use super::unanswered::require_host_memory;
+use super::{runtime::*, types::*};
 use parking_lot::Mutex;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
@@ -130,7 +130,6 @@ impl Cuda {
 
 impl Vendor for Cuda {
     const BACKEND: Backend = Backend::Cuda;
-    const SENTINELS_NEED_IDLE_DEVICE: bool = true;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = 16;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = 36;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int = 37;
@@ -158,29 +157,6 @@ impl Vendor for Cuda {
 
     fn describe(&self, _ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
         info.time_sliced = attribute(DEVICE_MPS_ENABLED).is_none_or(|enabled| enabled == 0);
-    }
-
-    /// No call tells whether a capture is under way, so this is only for an application that has never made a graph.
-    fn record_device_event(&self, event: Event) -> Result<()> {
-        let mut own_graphs = self.own_graphs.lock();
-        let (Some(api), Some(device)) = (&self.device_events, self.current_device()) else {
-            return lacks("record an event on a whole device");
-        };
-        *own_graphs = own_graphs.and_then(|made| self.next_graph_number(api).filter(|number| *number == made + 1));
-        own_graphs.map_or_else(
-            || lacks("record an event on a device with graphs"),
-            |_| call!(self, api.record, device.context, event),
-        )
-    }
-
-    /// Of the calls that wait for the device, only the unloading of a module lets other threads launch and copy meanwhile.
-    fn create_sentinel(&self) -> Result<usize> {
-        let mut module = 0;
-        call!(self, self.api.load_module, &mut module, SENTINEL_PTX.as_ptr()).map(|()| module)
-    }
-
-    fn release_sentinel(&self, module: usize) -> Result<()> {
-        call!(self, self.api.unload_module, module)
     }
 
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {
@@ -300,5 +276,34 @@ impl Vendor for Cuda {
         let (from, to) =
             (RowCopyEnd { host: from, ..end(MEMORY_HOST) }, RowCopyEnd { device: to, ..end(MEMORY_DEVICE) });
         call!(self, self.api.copy_rows, &RowCopy { from, to, row_bytes, rows: 2 }, stream)
+    }
+}
+
+impl IdleProbes for Cuda {
+    /// No call tells whether a capture is under way, so this is only for an application that has never made a graph.
+    fn record_device_event(&self, event: Event) -> Result<()> {
+        let mut own_graphs = self.own_graphs.lock();
+        let (Some(api), Some(device)) = (&self.device_events, self.current_device()) else {
+            return Err(Error::Unsupported("record an event on a whole device"));
+        };
+        *own_graphs = own_graphs.and_then(|made| self.next_graph_number(api).filter(|number| *number == made + 1));
+        own_graphs.map_or_else(
+            || Err(Error::Unsupported("record an event on a device with graphs")),
+            |_| call!(self, api.record, device.context, event),
+        )
+    }
+
+    /// Of the calls that wait for the device, only the unloading of a module lets other threads launch and copy meanwhile.
+    fn create_sentinel(&self) -> Result<usize> {
+        let mut module = 0;
+        call!(self, self.api.load_module, &mut module, SENTINEL_PTX.as_ptr()).map(|()| module)
+    }
+
+    fn release_sentinel(&self, module: usize) -> Result<()> {
+        call!(self, self.api.unload_module, module)
+    }
+
+    fn sentinels_need_idle_device(&self) -> bool {
+        true
     }
 }

@@ -2,7 +2,7 @@
 
 use super::kernels::Source;
 use super::priority::{StreamChoice, StreamLimits};
-use super::runtime::*;
+use super::{runtime::*, types::*};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
@@ -72,7 +72,6 @@ functions!(Common {
     free: ["hipFree", "cuMemFree_v2"](usize);
     allocate_on: ["hipMallocAsync", "cuMemAllocAsync"](&mut usize, usize, Stream);
     free_on: ["hipFreeAsync", "cuMemFreeAsync"](usize, Stream);
-    memory_info: ["hipMemGetInfo", "cuMemGetInfo_v2"](&mut usize, &mut usize);
     pin: ["hipHostRegister", "cuMemHostRegister_v2"](usize, usize, c_uint);
     unpin: ["hipHostUnregister", "cuMemHostUnregister"](usize);
     pinned_address: ["hipHostGetDevicePointer", "cuMemHostGetDevicePointer_v2"](&mut usize, usize, c_uint);
@@ -115,9 +114,9 @@ pub const EVENT_WITHOUT_TIMING: c_uint = 2;
 pub const EVENT_BETWEEN_PROCESSES: c_uint = 4;
 
 /// What HIP and CUDA do differently. Methods that `Runtime` also has mean the same here.
-pub trait Vendor: Sized + Sync + Send {
+pub trait Vendor: IdleProbes + Sized + Send {
     const BACKEND: Backend;
-    const SENTINELS_NEED_IDLE_DEVICE: bool;
+
     const MULTIPROCESSORS_ATTRIBUTE: c_int;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int;
@@ -137,11 +136,6 @@ pub trait Vendor: Sized + Sync + Send {
     fn check_exportable(&self, _base: usize) -> Result<()> {
         Ok(())
     }
-    fn record_device_event(&self, _event: Event) -> Result<()> {
-        lacks("record an event on a whole device")
-    }
-    fn create_sentinel(&self) -> Result<usize>;
-    fn release_sentinel(&self, sentinel: usize) -> Result<()>;
     /// Fills in what only this vendor reports.
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
     fn compile(&self, source: &Source) -> Result<Vec<u8>>;
@@ -160,13 +154,13 @@ pub trait Vendor: Sized + Sync + Send {
     /// Blocking when there is no stream.
     ///
     /// # Safety
-    /// As for `Runtime::copy_async`.
+    /// As for `Memory::copy_async`.
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: Option<Stream>) -> Result<()>;
     /// # Safety
-    /// As for `Runtime::copy_rows`.
+    /// As for `RowCopies::copy_rows`.
     unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()>;
     /// # Safety
-    /// As for `Runtime::upload_rows`.
+    /// As for `Memory::upload_rows`.
     unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.copy(to, from, 2 * row_bytes, Some(stream)) }
@@ -254,6 +248,28 @@ impl<V: Vendor> Runtime for Driver<V> {
         &self.library
     }
 
+    fn ipc(&self) -> Result<&dyn Ipc> {
+        Ok(self)
+    }
+
+    fn pinning(&self) -> Result<&dyn Pinning> {
+        Ok(self)
+    }
+
+    fn row_copies(&self) -> Result<&dyn RowCopies> {
+        Ok(self)
+    }
+
+    fn default_stream(&self) -> Result<&dyn DefaultStream> {
+        Ok(self)
+    }
+
+    fn idle_probes(&self) -> Result<&dyn IdleProbes> {
+        Ok(&self.vendor)
+    }
+}
+
+impl<V: Vendor> Devices for Driver<V> {
     fn device_count(&self) -> Result<i32> {
         call!(self.vendor, self.api.init, 0)?;
         output!(self.device_count())
@@ -316,40 +332,15 @@ impl<V: Vendor> Runtime for Driver<V> {
     fn synchronize_device(&self) -> Result<()> {
         call!(self.vendor, self.api.synchronize_device)
     }
+}
 
-    #[inline]
-    fn swap_capture_mode(&self, mut mode: u32) -> u32 {
-        // After a failure the mode is as it was, and at worst a capture is invalidated.
-        let _ = call!(self.vendor, self.api.swap_capture_mode, &mut mode);
-        mode
-    }
-
-    fn record_device_event(&self, event: Event) -> Result<()> {
-        self.vendor.record_device_event(event)
-    }
-
-    fn create_sentinel(&self) -> Result<usize> {
-        self.vendor.create_sentinel()
-    }
-
-    fn release_sentinel(&self, sentinel: usize) -> Result<()> {
-        self.vendor.release_sentinel(sentinel)
-    }
-
-    fn sentinels_need_idle_device(&self) -> bool {
-        V::SENTINELS_NEED_IDLE_DEVICE
-    }
-
+impl<V: Vendor> Memory for Driver<V> {
     fn locate(&self, address: usize) -> Option<Allocation> {
         self.vendor.locate(address)
     }
 
     fn classify(&self, address: usize) -> Option<(i32, bool)> {
         self.vendor.classify(address)
-    }
-
-    fn make_copies_synchronous(&self, allocation: &Allocation) {
-        self.vendor.make_copies_synchronous(allocation);
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
@@ -368,20 +359,6 @@ impl<V: Vendor> Runtime for Driver<V> {
         call!(self.vendor, self.api.free_on, address, stream)
     }
 
-    fn memory_info(&self) -> Result<(usize, usize)> {
-        let mut total = 0;
-        output!(self.memory_info(&mut total)).map(|free| (free, total))
-    }
-
-    fn pin(&self, address: usize, bytes: usize) -> Result<usize> {
-        call!(self.vendor, self.api.pin, address, bytes, PIN_PORTABLE_AND_MAPPED)?;
-        output!(self.pinned_address(address, 0)).inspect_err(|_| drop(self.unpin(address)))
-    }
-
-    fn unpin(&self, address: usize) -> Result<()> {
-        call!(self.vendor, self.api.unpin, address)
-    }
-
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.vendor.copy(to, from, bytes, None) }?;
@@ -398,21 +375,9 @@ impl<V: Vendor> Runtime for Driver<V> {
         // SAFETY: the caller's promise.
         unsafe { self.vendor.upload_rows(to, from, row_bytes, stream) }
     }
+}
 
-    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.vendor.copy_rows(rows, stream) }
-    }
-
-    /// The last argument is HIP's mask, which CUDA does not look at.
-    fn wait_for_value(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
-        call!(self.vendor, self.api.wait_value, stream, address, value, WAIT_AT_LEAST, u64::MAX)
-    }
-
-    fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
-        call!(self.vendor, self.api.write_value, stream, address, value, 0)
-    }
-
+impl<V: Vendor> Streams for Driver<V> {
     fn stream_limits(&self) -> Result<StreamLimits> {
         let (mut lowest, mut highest) = (0, 0);
         call!(self.vendor, self.api.priorities, &mut lowest, &mut highest)?;
@@ -431,17 +396,6 @@ impl<V: Vendor> Runtime for Driver<V> {
             }
         }
         output!(self.create_stream(STREAM_NON_BLOCKING, choice.priority))
-    }
-
-    fn create_blocking_stream(&self) -> Result<Stream> {
-        output!(self.create_stream(0, *self.stream_limits()?.priorities.start()))
-    }
-
-    fn is_default_stream_usable(&self) -> bool {
-        !matches!(
-            call!(self.vendor, self.api.capture_status, Stream::default(), &mut 0),
-            Err(Error::Call { code: CAPTURE_IMPLICIT, .. })
-        )
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
@@ -484,37 +438,9 @@ impl<V: Vendor> Runtime for Driver<V> {
     fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
         call!(self.vendor, self.api.wait_for_event, stream, event, 0)
     }
+}
 
-    fn create_shared_event(&self) -> Result<Event> {
-        output!(self.create_event(EVENT_WITHOUT_TIMING | EVENT_BETWEEN_PROCESSES))
-    }
-
-    fn export_event(&self, event: Event) -> Result<IpcHandle> {
-        let mut handle = IpcHandle([0; 64]);
-        call!(self.vendor, self.api.export_event, &mut handle, event).map(|()| handle)
-    }
-
-    fn open_event(&self, handle: &IpcHandle) -> Result<Event> {
-        output!(self.open_event(*handle))
-    }
-
-    fn export(&self, base: usize) -> Result<IpcHandle> {
-        self.vendor.check_exportable(base)?;
-        // HIP leaves the end of the handle unwritten.
-        let mut handle = IpcHandle([0; 64]);
-        call!(self.vendor, self.api.export, &mut handle, base).map(|()| handle)
-    }
-
-    fn open_mapping(&self, handle: &IpcHandle) -> Result<usize> {
-        output!(self.open_mapping(*handle, self.vendor.ipc_open_flags()))
-    }
-
-    fn close_mapping(&self, base: usize) -> Result<()> {
-        let wait = || self.create_sentinel().map_or_else(|_| self.synchronize_device(), |it| self.release_sentinel(it));
-        let synchronized = if self.vendor.waits_to_close() { wait() } else { Ok(()) };
-        call!(self.vendor, self.api.close_mapping, base).and(synchronized)
-    }
-
+impl<V: Vendor> Kernels for Driver<V> {
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         self.vendor.compile(source)
     }
@@ -531,5 +457,89 @@ impl<V: Vendor> Runtime for Driver<V> {
     unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const [u8], stream: Stream) -> Result<()> {
         let (Grid { blocks, threads }, mut args) = (grid, args.cast());
         call!(self.vendor, self.api.launch, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, &mut args, ptr::null_mut())
+    }
+}
+
+impl<V: Vendor> Ipc for Driver<V> {
+    fn export(&self, base: usize) -> Result<IpcHandle> {
+        self.vendor.check_exportable(base)?;
+        // HIP leaves the end of the handle unwritten.
+        let mut handle = IpcHandle([0; 64]);
+        call!(self.vendor, self.api.export, &mut handle, base).map(|()| handle)
+    }
+
+    fn open_mapping(&self, handle: &IpcHandle) -> Result<usize> {
+        output!(self.open_mapping(*handle, self.vendor.ipc_open_flags()))
+    }
+
+    fn close_mapping(&self, base: usize) -> Result<()> {
+        let release = |sentinel| self.vendor.release_sentinel(sentinel);
+        let wait = || self.vendor.create_sentinel().map_or_else(|_| self.synchronize_device(), release);
+        let synchronized = if self.vendor.waits_to_close() { wait() } else { Ok(()) };
+        call!(self.vendor, self.api.close_mapping, base).and(synchronized)
+    }
+
+    fn create_shared_event(&self) -> Result<Event> {
+        output!(self.create_event(EVENT_WITHOUT_TIMING | EVENT_BETWEEN_PROCESSES))
+    }
+
+    fn export_event(&self, event: Event) -> Result<IpcHandle> {
+        let mut handle = IpcHandle([0; 64]);
+        call!(self.vendor, self.api.export_event, &mut handle, event).map(|()| handle)
+    }
+
+    fn open_event(&self, handle: &IpcHandle) -> Result<Event> {
+        output!(self.open_event(*handle))
+    }
+}
+
+impl<V: Vendor> Pinning for Driver<V> {
+    fn pin(&self, address: usize, bytes: usize) -> Result<usize> {
+        call!(self.vendor, self.api.pin, address, bytes, PIN_PORTABLE_AND_MAPPED)?;
+        output!(self.pinned_address(address, 0)).inspect_err(|_| drop(self.unpin(address)))
+    }
+
+    fn unpin(&self, address: usize) -> Result<()> {
+        call!(self.vendor, self.api.unpin, address)
+    }
+
+    unsafe fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
+        call!(self.vendor, self.api.write_value, stream, address, value, 0)
+    }
+
+    /// The last argument is HIP's mask, which CUDA does not look at.
+    fn wait_for_value(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
+        call!(self.vendor, self.api.wait_value, stream, address, value, WAIT_AT_LEAST, u64::MAX)
+    }
+}
+
+impl<V: Vendor> RowCopies for Driver<V> {
+    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.copy_rows(rows, stream) }
+    }
+}
+
+impl<V: Vendor> DefaultStream for Driver<V> {
+    #[inline]
+    fn swap_capture_mode(&self, mut mode: u32) -> u32 {
+        // After a failure the mode is as it was, and at worst a capture is invalidated.
+        let _ = call!(self.vendor, self.api.swap_capture_mode, &mut mode);
+        mode
+    }
+
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        output!(self.create_stream(0, StreamChoice::within(&self.stream_limits()?, self.current_ordinal()).priority))
+    }
+
+    fn is_usable(&self) -> bool {
+        !matches!(
+            call!(self.vendor, self.api.capture_status, Stream::default(), &mut 0),
+            Err(Error::Call { code: CAPTURE_IMPLICIT, .. })
+        )
+    }
+
+    fn make_copies_synchronous(&self, allocation: &Allocation) {
+        self.vendor.make_copies_synchronous(allocation);
     }
 }

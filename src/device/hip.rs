@@ -2,8 +2,8 @@
 
 use super::driver::{Entry, Lookup, NOT_MINE, NOT_READY, Vendor, call, functions};
 use super::kernels::Source;
-use super::runtime::*;
 use super::unanswered::require_host_memory;
+use super::{runtime::*, types::*};
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 
@@ -107,7 +107,6 @@ impl Hip {
 
 impl Vendor for Hip {
     const BACKEND: Backend = Backend::Hip;
-    const SENTINELS_NEED_IDLE_DEVICE: bool = false;
     const MULTIPROCESSORS_ATTRIBUTE: c_int = DEVICE_MULTIPROCESSORS;
     const MEMORY_KILOHERTZ_ATTRIBUTE: c_int = DEVICE_MEMORY_KILOHERTZ;
     const MEMORY_BUS_BITS_ATTRIBUTE: c_int = DEVICE_MEMORY_BUS_BITS;
@@ -174,15 +173,6 @@ impl Vendor for Hip {
             _ => std::thread::scope(|scope| scope.spawn(is_plain).join().unwrap_or(false)),
         };
         is_plain.then_some(()).ok_or_else(|| Error::Unavailable("it is VMM memory".into()))
-    }
-
-    fn create_sentinel(&self) -> Result<usize> {
-        let mut address = 0;
-        call!(self, self.api.allocate, &mut address, 1).map(|()| address)
-    }
-
-    fn release_sentinel(&self, address: usize) -> Result<()> {
-        call!(self, self.api.free, address)
     }
 
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
@@ -279,5 +269,20 @@ impl Vendor for Hip {
             Some(stream) => call!(self, self.api.copy_async, to, from, bytes, COPY_ANY_DIRECTION, stream),
             None => call!(self, self.api.copy, to, from, bytes, COPY_ANY_DIRECTION),
         }
+    }
+}
+
+impl IdleProbes for Hip {
+    fn create_sentinel(&self) -> Result<usize> {
+        let mut address = 0;
+        call!(self, self.api.allocate, &mut address, 1).map(|()| address)
+    }
+
+    fn release_sentinel(&self, address: usize) -> Result<()> {
+        call!(self, self.api.free, address)
+    }
+
+    fn sentinels_need_idle_device(&self) -> bool {
+        false
     }
 }

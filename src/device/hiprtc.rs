@@ -2,7 +2,7 @@
 
 use super::driver::{call, functions};
 use super::kernels::Source;
-use super::runtime::{Error, Result};
+use super::{Error, Result};
 use crate::loaded;
 use libloading::os::unix::Library;
 use std::ffi::{CStr, CString, c_char, c_int};

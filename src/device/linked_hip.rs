@@ -22,7 +22,7 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipDeviceGetStreamPriorityRange hipDeviceGetUuid hipDeviceSynchronize hipEventCreateWithFlags hipEventDestroy
         hipEventQuery hipEventRecord hipFree hipGetDevice hipGetDeviceCount hipGetErrorString hipGetLastError
         hipHostGetDevicePointer hipHostRegister hipHostUnregister hipInit hipIpcCloseMemHandle hipIpcGetMemHandle
-        hipIpcOpenMemHandle hipMalloc hipMemGetAddressRange hipMemGetInfo hipMemcpy hipMemcpyAsync
+        hipIpcOpenMemHandle hipMalloc hipMemGetAddressRange hipMemcpy hipMemcpyAsync
         hipModuleGetFunction hipModuleLaunchKernel hipModuleLoadData hipPeekAtLastError hipPointerGetAttribute
         hipPointerGetAttributes hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy
         hipStreamQuery hipStreamSynchronize hipStreamWriteValue64

@@ -1,7 +1,7 @@
 //! What to do when the runtime fails to say where an address lies. Open MPI has no way to hear of that, and the CPU
 //! would crash on a device address, with no word of the cause.
 
-use super::runtime::Error;
+use super::Error;
 use crate::warn;
 
 /// Asks the kernel, which reads the word around the address and reports a fault instead of raising one.

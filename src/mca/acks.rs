@@ -1,15 +1,15 @@
 //! The ACKs that reach this rank, which ferry sees before ob1 does.
 //!
-//! One that answers an offer means that the receiver cannot attach this rank's segment, or has no ferry. The message then
-//! goes as ob1's own fragments, and later ones to that rank are not offered. One without a receive means only that its
+//! One that answers a request-to-send means that the receiver cannot attach this rank's segment, or has no ferry. The message then
+//! goes as ob1's own fragments, and later ones to that rank do too. One without a receive means only that its
 //! communicator was revoked.
 
-use super::{guard_or_abort, messages::with_transport, network};
+use super::{guard_or_abort, messages::SENDS, network};
 use crate::ompi::btl::*;
 use crate::ompi::interposed::{BML_SUBSCRIBE, ON_ACK};
 use crate::ompi::ob1::*;
 use crate::ompi::{self, Ompi};
-use crate::transport::Token;
+use crate::p2p::DescriptorId;
 use std::ffi::c_int;
 
 /// ob1 registers its callback again whenever it meets new processes, so it is swapped on its way into the table.
@@ -33,8 +33,8 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
     // SAFETY: under this tag the first segment is an ACK header, and the stock callback takes these arguments.
     guard_or_abort(|| unsafe {
         let mut ack = (*arrival.segments).address.cast::<AckHeader>().read_unaligned();
-        if let Some(token) = Token::recognize(ack.send_request) {
-            let Some(send) = fall_back(token, &ack) else { return };
+        if let Some(id) = DescriptorId::recognize(ack.send_request) {
+            let Some(send) = fall_back(id, &ack) else { return };
             ack.send_request = send.request as u64;
             (*arrival.segments).address.cast::<AckHeader>().write_unaligned(ack);
         } else if network::take_over(module, &mut ack).is_some() {
@@ -47,15 +47,15 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
 /// Returns the send if ob1 is to go on with it.
 ///
 /// # Safety
-/// The ACK answers the offer with this token.
-unsafe fn fall_back(token: Token, ack: &AckHeader) -> Option<HeldSend> {
-    let (send, is_lost) = with_transport(|transport| transport.withdraw(token, !ack.receive_request.is_null()))??;
+/// The ACK answers the request-to-send of this descriptor.
+unsafe fn fall_back(id: DescriptorId, ack: &AckHeader) -> Option<HeldSend> {
+    let (send, is_lost) = SENDS.withdraw(id, !ack.receive_request.is_null())?;
     if is_lost && !ack.receive_request.is_null() {
         // The cause has been printed, and the receiver has no way to hear of an error.
         std::process::abort();
     }
     let send = send?;
-    // SAFETY: the transport has given the request back. An eager send's data went with its offer, unless the
+    // SAFETY: the request has been given back. An eager send's data went with its header, unless the
     // communicator was revoked and nobody wants it.
     unsafe {
         if send.is_eager {

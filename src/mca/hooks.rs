@@ -1,8 +1,8 @@
 //! The hooks on the `sm` and `self` BTLs. Host data passes straight through.
 //!
-//! A device send leaves as a rendezvous header, in which a token stands for the send request. ob1 matches
+//! A device send leaves as a rendezvous header, in which a descriptor's id stands for the send request. ob1 matches
 //! it like any other and answers with an ACK that names the receive. That ACK is caught before it leaves the receiver,
-//! and the transport takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
+//! and ferry takes over. If it does not, the ACK travels on and the sender falls back to ob1's own protocol.
 
 use super::messages::backlog::{self, Link, Outgoing};
 use super::{acks, guard_or_abort, messages, network, pml};
@@ -10,7 +10,7 @@ use crate::ompi::abi::{ERR_OUT_OF_RESOURCE, ERROR, SUCCESS};
 use crate::ompi::btl::*;
 use crate::ompi::ob1::*;
 use crate::ompi::{Ompi, interposed::LOCAL_PATHS};
-use crate::transport::Offer;
+use crate::p2p::RequestToSend;
 use crate::{device, explain};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
@@ -235,7 +235,7 @@ unsafe fn send_in_order(
     // SAFETY: the caller's promise.
     unsafe {
         if backlog::holds_up(endpoint) {
-            Link { stock, module, endpoint, hold: messages::hold }.send(Outgoing::Descriptor(descriptor, tag));
+            Link { stock, module, endpoint }.send(Outgoing::Descriptor(descriptor, tag), drop);
             return SUCCESS;
         }
         (stock.send)(module, endpoint, descriptor, tag)
@@ -255,11 +255,11 @@ unsafe fn send_from_device(
     let (first, segment) = unsafe { (&mut *descriptor, &mut *(*descriptor).segments) };
     let Some(callback) = first.callback else { return ERROR };
     let (request, is_eager) = (first.callback_data.cast::<Request>(), tag == TAG_MATCH);
-    // SAFETY: the request is live, and only this thread knows of it until the offer.
+    // SAFETY: the request is live, and only this thread knows of it so far.
     let bytes = unsafe { (*request).bytes() };
     // SAFETY: as above.
-    let Some(Offer { token, enclosed }) = (unsafe {
-        messages::offer(HeldSend { module, endpoint, request, callback, context: first.context, is_eager })
+    let Some(RequestToSend { id, enclosed }) = (unsafe {
+        messages::start_send(HeldSend { module, endpoint, request, callback, context: first.context, is_eager })
     }) else {
         // SAFETY: `prepare_source` left room for the data of an eager send. A rendezvous is valid without any.
         return unsafe {
@@ -278,8 +278,10 @@ unsafe fn send_from_device(
         *segment.address = TAG_RENDEZVOUS;
         let RendezvousHeader { envelope, .. } = segment.address.cast::<RendezvousHeader>().read_unaligned();
         ((*module).free)(module, descriptor);
-        let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: token.0 };
-        Link { stock, module, endpoint, hold: messages::hold }.send(Outgoing::Offer(header, enclosed));
+        let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: id.0 };
+        // A send that completed while this waits in the backlog would need its rank to call MPI again.
+        Link { stock, module, endpoint }
+            .send(Outgoing::RequestToSend(header, enclosed), |id| messages::SENDS.hold(id, true));
     }
     SUCCESS
 }

@@ -13,6 +13,7 @@ mod partitions;
 mod pml;
 mod preload;
 mod profiling;
+mod progress;
 mod stand_in;
 mod support;
 

@@ -7,7 +7,6 @@ use crate::ompi::osc::*;
 use crate::window::Window;
 use crate::{ompi, window};
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Above every component that moves data. It is the same on all ranks, whatever memory they bring.
 const PRIORITY: c_int = c_int::MAX - 1;
@@ -22,8 +21,6 @@ pub static mut COMPONENT: OscComponent = OscComponent {
     select,
     finalize,
 };
-
-static IS_PROGRESSING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn register() -> c_int {
     if super::guard(None, ompi::get).is_none() {
@@ -44,21 +41,7 @@ extern "C" fn query(_: Win, _: *mut usize, _: usize, _: Count, _: usize, _: usiz
 }
 
 extern "C" fn finalize() -> c_int {
-    if let Some(ompi) = ompi::get().filter(|_| IS_PROGRESSING.swap(false, Relaxed)) {
-        (ompi.unregister_progress)(progress);
-    }
     SUCCESS
-}
-
-/// Programs that use no device memory with a window never get here.
-fn start_progress() {
-    if let Some(ompi) = ompi::get().filter(|_| !IS_PROGRESSING.swap(true, Relaxed)) {
-        (ompi.register_progress)(progress);
-    }
-}
-
-extern "C" fn progress() -> c_int {
-    guard_or_abort(window::progress).into()
 }
 
 /// Other ranks may wait for any of these calls.
@@ -79,10 +62,7 @@ unsafe extern "C" fn select(
 ) -> c_int {
     // SAFETY: the arguments are Open MPI's, and the window has a module once it is created.
     run(|| unsafe {
-        Window::create(
-            &Creation { win, base, bytes, unit, comm: Comm::new(comm), info, flavor, model },
-            start_progress,
-        )?;
+        Window::create(&Creation { win, base, bytes, unit, comm: Comm::new(comm), info, flavor, model })?;
         decorate(&mut *win.table());
         Ok(())
     })

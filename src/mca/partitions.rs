@@ -9,7 +9,7 @@ use crate::datatype::Elements;
 use crate::ompi::Ompi;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::request::Request;
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 use crate::ompi::interposed::{PARTITIONED_INIT, PARTITIONED_START};
 use crate::ompi::part::first_send_flag;
 use std::ffi::c_int;
@@ -27,7 +27,7 @@ unsafe extern "C" fn send_init(
     buffer: usize,
     partitions: usize,
     count: usize,
-    datatype: Handle,
+    datatype: Type,
     target: c_int,
     tag: c_int,
     comm: usize,

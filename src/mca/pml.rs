@@ -3,7 +3,7 @@
 use super::stand_in::StandIn;
 use super::{component, guard, partitions};
 use crate::ompi::btl::Module;
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 use crate::ompi::interposed::{self, ADD_PROCS};
 use crate::ompi::{self, Ompi, pml};
 use std::ffi::c_int;
@@ -14,10 +14,10 @@ static EXPECTS_OB1: AtomicBool = AtomicBool::new(false);
 
 macro_rules! wrappers {
     ($($name:ident $saved:ident($($argument:ident: $type:ty),*);)*) => {
-        $(unsafe extern "C" fn $name(buffer: usize, count: usize, datatype: Handle, $($argument: $type),*) -> c_int {
+        $(unsafe extern "C" fn $name(buffer: usize, count: usize, datatype: Type, $($argument: $type),*) -> c_int {
             /// Out of line, so that the wrapper of a plain type is a test and a jump.
             #[inline(never)]
-            unsafe extern "C" fn derived(buffer: usize, count: usize, datatype: Handle, $($argument: $type),*) -> c_int {
+            unsafe extern "C" fn derived(buffer: usize, count: usize, datatype: Type, $($argument: $type),*) -> c_int {
                 // SAFETY: MPI has checked the arguments. ob1 keeps a reference to the stand-in's type for its request.
                 unsafe {
                     let stand_in = guard(None, || StandIn::new(buffer, count, datatype));

@@ -4,10 +4,11 @@
 //! device memory, so Open MPI leaves every access to ferry, which reads the address as an array and a packed offset.
 //! No memory stands behind it.
 
-use crate::datatype::{self, Array, Elements, End};
+use crate::datatype::{self, Elements};
 use crate::device;
+use crate::engine::{Buffer, layout::Array};
 use crate::ompi;
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 use crate::ompi::{interposed, object::Subclass};
 use parking_lot::Mutex;
 use slab::Slab;
@@ -32,7 +33,7 @@ impl Drop for Slot {
 
 pub struct StandIn {
     address: usize,
-    datatype: Handle,
+    datatype: Type,
 }
 
 impl StandIn {
@@ -40,10 +41,9 @@ impl StandIn {
     ///
     /// # Safety
     /// The arguments are a valid buffer of an MPI call, and stay so while Open MPI uses the stand-in.
-    pub unsafe fn new(buffer: usize, count: usize, datatype: Handle) -> Option<StandIn> {
+    pub unsafe fn new(buffer: usize, count: usize, datatype: Type) -> Option<StandIn> {
         let ompi = ompi::get()?;
-        // SAFETY: the caller's promise.
-        let size = unsafe { datatype.size() };
+        let size = datatype.size();
         count.checked_mul(size).filter(|bytes| (1..1 << OFFSET_BITS).contains(bytes))?;
         // SAFETY: the caller's promise.
         let array = unsafe {
@@ -55,13 +55,13 @@ impl StandIn {
         // SAFETY: the parent is always the datatype class, and the new type is this function's alone.
         unsafe {
             let stand_in =
-                StandIn { address, datatype: Handle(TYPES.create(ompi, ompi.datatype_class, slot)? as usize) };
+                StandIn { address, datatype: Type::new(TYPES.create(ompi, ompi.datatype_class, slot)? as usize) };
             stand_in.datatype.define_as_bytes(ompi, size).then_some(stand_in)
         }
     }
 
     /// The address and datatype to pass on. The count stays as it was.
-    pub fn buffer(&self) -> (usize, Handle) {
+    pub fn buffer(&self) -> (usize, Type) {
         (self.address, self.datatype)
     }
 }
@@ -90,14 +90,15 @@ pub unsafe fn resolve<'a>(address: usize) -> Option<(&'a Array, usize)> {
     Some((unsafe { &*array }, address % (1 << OFFSET_BITS)))
 }
 
-/// Copies between two addresses, of which either may be a stand-in's, and returns when the data has arrived.
+/// The bytes at an address, which may be a stand-in's.
 ///
 /// # Safety
-/// Both are valid for `bytes`.
-pub unsafe fn copy(to: usize, from: usize, bytes: usize) -> device::Result<()> {
+/// It is valid for `bytes` while the buffer is used.
+#[inline]
+pub unsafe fn buffer_at<'a>(address: usize, bytes: usize) -> device::Result<Buffer<'a>> {
     // SAFETY: the caller's promise.
     unsafe {
-        let end = |address| resolve(address).map_or(End::at(address), |(array, offset)| End::Array(array, offset));
-        datatype::copy(end(to), end(from), bytes)
+        resolve(address)
+            .map_or_else(|| Buffer::at(address, bytes), |(array, offset)| Buffer::of_array(array, offset, bytes))
     }
 }

@@ -1,13 +1,13 @@
 //! One end of a range of bytes that crosses the network in pieces.
 
-use super::lanes::{DEPTH, Lane};
-use crate::device::{Error, Reach, Result, Status};
+use crate::device::Result;
+use crate::engine::{Buffer, Chunk, DEPTH, End, Pipeline, Place, Reader, Supply, Writer};
 use crate::ompi::Ompi;
 use crate::ompi::pieces::{Channel, FIRST_PIECE_TAG, Piece};
-use crate::transport::with_node;
-use crate::transport::{Buffer, Completion, Place};
 use crate::{settings, stats, warn};
+use std::cell::Cell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
 /// Shorter pieces cost more in handshakes than they gain in overlap.
 const LEAST_PIECE_BYTES: usize = 256 << 10;
@@ -34,149 +34,167 @@ impl Plan {
         Plan { offset, bytes, piece_bytes: even.next_multiple_of(PIECE_ALIGNMENT), serial: 0 }
     }
 
-    fn pieces(&self) -> usize {
-        self.bytes.div_ceil(self.piece_bytes)
-    }
-
-    /// The offset and length of a piece.
-    fn piece(&self, index: usize) -> (usize, usize) {
-        let start = index * self.piece_bytes;
-        (self.offset + start, self.piece_bytes.min(self.bytes - start))
-    }
-
     fn tag(&self, index: usize) -> c_int {
         FIRST_PIECE_TAG + (usize::from(self.serial) * TAGS_PER_TRANSFER + index % TAGS_PER_TRANSFER) as c_int
     }
 }
 
-/// Where a piece is. A sender's is copied and then on the wire, and a receiver's the other way round.
-#[derive(Default)]
-enum Stage {
-    #[default]
-    Idle,
-    Copying(Completion),
-    OnWire(Piece),
-}
+/// How many transfers use pinned memory.
+static PINNED: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Transfer {
     pub plan: Plan,
-    pub buffer: Buffer,
+    buffer: Buffer<'static>,
     pub is_send: bool,
     channel: Channel,
-    /// A host buffer has none, as its pieces go in place.
-    pub lane: Option<Lane>,
-    /// For each slot, its piece and how far that is.
-    slots: [(usize, Stage); DEPTH],
-    started: usize,
-    pub has_failed: bool,
+    /// From its announcement on. Boxed, since a hundred thousand transfers may wait.
+    running: Option<Box<Running>>,
+    pub has_failed: Cell<bool>,
 }
 
-// SAFETY: a buffer may be used from any thread.
+struct Running {
+    pipeline: Pipeline,
+    on_wire: [Option<Piece>; DEPTH],
+    is_pinned: bool,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.is_pinned.into(), Relaxed);
+    }
+}
+
+// SAFETY: MPI's handles may be used from any thread.
 unsafe impl Send for Transfer {}
 
 impl Transfer {
     /// # Safety
     /// The channel stays valid until the transfer is done, and the plan lies within the buffer.
-    pub unsafe fn new(plan: Plan, buffer: Buffer, channel: Channel, is_send: bool) -> Transfer {
+    pub unsafe fn new(plan: Plan, buffer: Buffer<'static>, channel: Channel, is_send: bool) -> Transfer {
         Transfer {
             plan,
-            buffer,
+            buffer: buffer.skip(plan.offset),
             is_send,
             channel,
-            lane: None,
-            slots: Default::default(),
-            started: 0,
-            has_failed: false,
+            running: None,
+            has_failed: Cell::new(false),
         }
     }
 
     pub fn is_done(&self) -> bool {
-        self.started == self.plan.pieces() && self.slots.iter().all(|(_, stage)| matches!(stage, Stage::Idle))
+        self.running.as_ref().is_some_and(|running| running.pipeline.is_done())
+    }
+
+    fn start(&mut self, announce: impl FnOnce(&Plan) -> bool) -> Option<Box<Running>> {
+        static SERIAL: AtomicU16 = AtomicU16::new(0);
+        if self.is_send {
+            self.plan.serial = SERIAL.fetch_add(1, Relaxed);
+        }
+        announce(&self.plan).then_some(())?;
+        let may_pin = || {
+            PINNED.fetch_update(Relaxed, Relaxed, |n| (n < settings::NETWORK_LANES.bytes()).then_some(n + 1)).is_ok()
+        };
+        let supply = match (self.buffer.place(), self.buffer.engine()) {
+            (Place::Host(start), _) => Supply::InPlace(*start),
+            (_, Some(engine)) if may_pin() => Supply::Pinned(engine),
+            _ => Supply::Pageable,
+        };
+        // SAFETY: the buffer holds the plan's bytes.
+        let pipeline = unsafe { Pipeline::new(self.plan.bytes, self.plan.piece_bytes, supply) };
+        Some(Box::new(Running {
+            pipeline,
+            on_wire: Default::default(),
+            is_pinned: matches!(supply, Supply::Pinned(_)),
+        }))
     }
 
     /// Returns whether anything has moved.
-    pub fn advance(&mut self, ompi: &Ompi) -> bool {
-        let slots = self.lane.as_ref().map_or(DEPTH, |lane| lane.slots);
-        (0..slots).filter(|slot| self.advance_slot(ompi, *slot)).count() > 0
-    }
-
-    fn advance_slot(&mut self, ompi: &Ompi, slot: usize) -> bool {
-        let (index, stage) = &mut self.slots[slot];
-        let (index, pieces) = (*index, self.plan.pieces());
-        let next = match stage {
-            Stage::Idle if self.started == pieces => return false,
-            Stage::Idle => {
-                self.slots[slot].0 = self.started;
-                self.started += 1;
-                let copy = self.is_send.then(|| self.copy(slot)).flatten();
-                copy.map_or_else(|| self.post(ompi, slot), Stage::Copying)
-            }
-            Stage::Copying(copy) => {
-                match with_node(|node| node.status(copy)) {
-                    Some(Status::Pending) => return false,
-                    Some(Status::Done) => {}
-                    _ => self.has_failed = true,
-                }
-                if self.is_send { self.post(ompi, slot) } else { Stage::Idle }
-            }
-            Stage::OnWire(piece) => {
-                // SAFETY: the stage is replaced once it has an answer.
-                let Some(bytes) = (unsafe { piece.test(ompi) }) else { return false };
-                self.has_failed |= !self.is_send && bytes != self.plan.piece(index).1;
-                (!self.is_send).then(|| self.copy(slot)).flatten().map_or(Stage::Idle, Stage::Copying)
-            }
+    pub fn advance(&mut self, ompi: &Ompi, announce: impl FnOnce(&Plan) -> bool) -> bool {
+        if self.running.is_none() {
+            self.running = self.start(announce);
+        }
+        let Transfer { plan, buffer, is_send, channel, running: Some(running), has_failed } = self else {
+            return false;
         };
-        self.slots[slot].1 = next;
-        true
-    }
-
-    /// Puts a slot's piece on the wire, or waits for it. An empty piece tells the receiver that the sender has failed.
-    fn post(&mut self, ompi: &Ompi, slot: usize) -> Stage {
-        let index = self.slots[slot].0;
-        let ((offset, bytes), tag) = (self.plan.piece(index), self.plan.tag(index));
-        let address = match (&self.lane, self.buffer.place()) {
-            (Some(lane), _) => lane.slot(slot),
-            (None, Place::Host(start)) => start + offset,
-            (None, _) => unreachable!("a device buffer starts only with a lane"),
+        let (Running { pipeline, on_wire, .. }, has_failed) = (&mut **running, &*has_failed);
+        let mut wire = Wire { ompi, plan, channel: *channel, on_wire, is_send: *is_send, has_failed };
+        let advanced = if *is_send {
+            pipeline.advance(&mut Persisting(Reader(buffer), has_failed), &mut wire)
+        } else {
+            pipeline.advance(&mut wire, &mut Persisting(Writer(buffer), has_failed))
         };
-        // SAFETY: the slot or the buffer holds the piece, and outlives the transfer.
+        if pipeline.is_done() && buffer.engine().is_some() {
+            stats::STAGED_BYTES.add(plan.bytes);
+        }
+        // Only the lack of memory comes this far, and may pass.
+        advanced.inspect_err(|error| warn!("a message between nodes waits: {error}. Free some.")).unwrap_or(false)
+    }
+}
+
+/// The network as an end. An empty piece tells the receiver that the sender has failed.
+struct Wire<'a> {
+    ompi: &'a Ompi,
+    plan: &'a Plan,
+    channel: Channel,
+    on_wire: &'a mut [Option<Piece>; DEPTH],
+    is_send: bool,
+    has_failed: &'a Cell<bool>,
+}
+
+impl End for Wire<'_> {
+    fn start(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        if !self.is_send && !chunk.allocate()? {
+            return Ok(false);
+        }
+        let (address, tag) = (chunk.address(), self.plan.tag(chunk.number));
+        // SAFETY: the chunk holds the piece, and keeps its memory until that has ended.
         let piece = unsafe {
             match self.is_send {
-                true => self.channel.send(ompi, address, if self.has_failed { 0 } else { bytes }, tag),
-                false => self.channel.receive(ompi, address, bytes, tag),
+                true => self.channel.send(self.ompi, address, if self.has_failed.get() { 0 } else { chunk.bytes }, tag),
+                false => self.channel.receive(self.ompi, address, chunk.bytes, tag),
             }
         };
-        self.has_failed |= piece.is_none();
-        piece.map_or(Stage::Idle, Stage::OnWire)
+        self.has_failed.update(|has_failed| has_failed || piece.is_none());
+        self.on_wire[chunk.number % DEPTH] = piece;
+        Ok(true)
     }
 
-    /// Copies between a slot and the device. `None` if there is nothing to wait for.
-    fn copy(&mut self, slot: usize) -> Option<Completion> {
-        let host = self.lane.as_ref().filter(|_| !self.has_failed)?.slot(slot);
-        let (offset, bytes) = self.plan.piece(self.slots[slot].0);
-        stats::STAGED_BYTES.add(bytes);
-        let complain = |error: &Error| {
-            warn!("a message between nodes failed: {error}. Check that its buffer is allocated and that long.")
-        };
-        let copy = self.start_copy(host, offset, bytes).inspect_err(complain);
-        self.has_failed |= copy.is_err();
-        copy.ok()?
-    }
-
-    fn start_copy(&self, host: usize, offset: usize, bytes: usize) -> Result<Option<Completion>> {
-        if let (Some(device), None) = (self.buffer.device(), self.buffer.array()) {
-            let ends = [host, device.address + offset];
-            let [to, from] = if self.is_send { ends } else { [ends[1], ends[0]] };
-            // SAFETY: the slot and the buffer stay as they are until the copy has ended.
-            let queued = with_node(|node| unsafe { node.copy(device.gpu, to, from, bytes, Reach::RuntimeOnly) });
-            if let Some(Ok(completion)) = queued {
-                return Ok(Some(completion));
-            }
+    fn has_ended(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        let piece = &mut self.on_wire[chunk.number % DEPTH];
+        // SAFETY: the piece is forgotten once it has an answer.
+        if let Some(bytes) = piece.as_mut().and_then(|piece| unsafe { piece.test(self.ompi) }) {
+            self.has_failed.update(|has_failed| has_failed || (!self.is_send && bytes != chunk.bytes));
+            *piece = None;
         }
-        // SAFETY: the slot is this long, and nothing else uses it now.
-        let data = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, bytes) };
-        if self.is_send { self.buffer.read(offset, data).map(drop) } else { self.buffer.write(offset, data) }
-            .map(|()| None)
+        Ok(piece.is_none())
+    }
+}
+
+/// A buffer's end that goes on without data after a failure, since the peer waits for every piece.
+struct Persisting<'a, Inner>(Inner, &'a Cell<bool>);
+
+impl<Inner> Persisting<'_, Inner> {
+    fn note(&self, outcome: Result<bool>) -> bool {
+        outcome.unwrap_or_else(|error| {
+            warn!("a message between nodes failed: {error}. Check that its buffer is allocated and that long.");
+            self.1.set(true);
+            true
+        })
+    }
+}
+
+impl<Inner: End> End for Persisting<'_, Inner> {
+    fn start(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        if !chunk.allocate()? {
+            return Ok(false);
+        }
+        let started = if self.1.get() { Ok(true) } else { self.0.start(chunk) };
+        Ok(self.note(started))
+    }
+
+    fn has_ended(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        let has_ended = self.0.has_ended(chunk);
+        Ok(self.note(has_ended))
     }
 }
 
@@ -188,14 +206,10 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn pieces_cover_the_range_and_fit_a_slot(offset in 0..1usize << 40, power in 0..33, odd in 1..1usize << 20) {
-            let plan = Plan::new(offset, (1usize << power) + odd);
-            let mut end = offset;
-            for (start, bytes) in (0..plan.pieces()).map(|index| plan.piece(index)) {
-                prop_assert!(start == end && (1..=settings::NETWORK_PIECE_BYTES.bytes()).contains(&bytes));
-                end += bytes;
-            }
-            prop_assert_eq!(end, offset + plan.bytes);
+        fn pieces_are_even_and_within_the_limit(power in 0..33, odd in 1..1usize << 20) {
+            let Plan { bytes, piece_bytes, .. } = Plan::new(0, (1usize << power) + odd);
+            prop_assert!((1..=settings::NETWORK_PIECE_BYTES.bytes()).contains(&piece_bytes));
+            prop_assert!(bytes.next_multiple_of(piece_bytes) - bytes < bytes.div_ceil(piece_bytes) * PIECE_ALIGNMENT);
         }
     }
 }

@@ -1,6 +1,7 @@
-//! Open MPI's datatypes: their bounds, their description, and their death.
+//! Open MPI's datatypes: their bounds, their description, and the notice when one is freed.
 
 use super::abi::{Class, Object, SUCCESS};
+use super::coll::Retained;
 use super::ob1::{DATATYPE_COMMITTED, DATATYPE_NO_GAPS, Datatype};
 use super::{Ompi, Release};
 use memoffset::offset_of;
@@ -18,10 +19,10 @@ pub const fn predefined_flag(release: Release) -> u32 {
     release.pick(0x200, 0x4_0000)
 }
 
-/// An `MPI_Datatype`.
+/// A live `MPI_Datatype`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct Handle(pub usize);
+pub struct Type(pub(super) usize);
 
 /// `count` items that lie `stride` apart.
 #[derive(Clone, Debug)]
@@ -85,69 +86,85 @@ fn read_list(ompi: &Ompi, elements: &mut std::slice::Iter<Element>, depth: usize
     Some(parts)
 }
 
-/// Every method needs the handle of a live, committed datatype.
-#[expect(clippy::missing_safety_doc, reason = "it is the same for all")]
-impl Handle {
+impl Type {
+    /// # Safety
+    /// The datatype is live wherever the handle is asked about it.
     #[inline]
-    unsafe fn head<'a>(self) -> &'a Head {
-        // SAFETY: the caller's promise.
+    pub unsafe fn new(address: usize) -> Type {
+        Type(address)
+    }
+
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0
+    }
+
+    #[inline]
+    pub(super) fn head(&self) -> &Head {
+        // SAFETY: the datatype is live.
         unsafe { &*(self.0 as *const Head) }
     }
 
     /// Whether any number of elements are one run of bytes that starts at the buffer's address.
     #[inline]
-    pub unsafe fn is_plain(self) -> bool {
-        // SAFETY: the caller's promise.
-        let front = unsafe { &self.head().front };
-        front.flags & DATATYPE_NO_GAPS != 0 && front.true_lower_bound == 0
+    pub fn is_plain(self) -> bool {
+        self.head().front.flags & DATATYPE_NO_GAPS != 0 && self.head().front.true_lower_bound == 0
     }
 
-    /// This one may be asked of any live datatype.
-    pub unsafe fn is_committed(self) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.head() }.front.flags & DATATYPE_COMMITTED != 0
+    pub fn is_committed(self) -> bool {
+        self.head().front.flags & DATATYPE_COMMITTED != 0
     }
 
-    pub unsafe fn is_predefined(self) -> bool {
-        // SAFETY: the caller's promise.
+    pub fn is_predefined(self) -> bool {
+        // SAFETY: the datatype is live.
         let flags = unsafe { *((self.0 + offset_of!(Datatype, flags)) as *const u32) };
         flags & predefined_flag(Release::current()) != 0
     }
 
-    pub unsafe fn size(self) -> usize {
-        // SAFETY: the caller's promise.
-        unsafe { self.head() }.front.size
+    #[inline]
+    pub fn size(self) -> usize {
+        self.head().front.size
     }
 
-    pub unsafe fn extent(self) -> isize {
-        // SAFETY: the caller's promise.
-        let head = unsafe { self.head() };
-        head.upper_bound - head.lower_bound
+    #[inline]
+    pub fn extent(self) -> isize {
+        self.head().upper_bound - self.head().lower_bound
     }
 
     /// From the lowest byte of an element to the one past its highest.
-    pub unsafe fn true_bounds(self) -> std::ops::Range<isize> {
-        // SAFETY: the caller's promise.
-        let head = unsafe { self.head() };
-        head.front.true_lower_bound..head.true_upper_bound
+    #[inline]
+    pub fn true_bounds(self) -> std::ops::Range<isize> {
+        self.head().front.true_lower_bound..self.head().true_upper_bound
     }
 
-    unsafe fn description<'a>(self, ompi: &Ompi) -> &'a [Element] {
-        // SAFETY: the caller's promise. A type without data may have no description.
+    pub fn retain(self) -> Retained {
+        // SAFETY: the datatype is live.
+        unsafe { Retained::new(self.0) }
+    }
+
+    /// Empty until the datatype is committed.
+    fn lines(&self, ompi: &Ompi) -> &[Element] {
+        // SAFETY: the datatype is live. One without data may have no description.
         unsafe {
             let tail = &*((self.0 + (*ompi.opal_datatype_class).size - size_of::<Tail>()) as *const Tail);
-            if self.size() == 0 { &[] } else { std::slice::from_raw_parts(tail.optimized, tail.optimized_elements) }
+            if self.size() == 0 || tail.optimized.is_null() {
+                &[]
+            } else {
+                std::slice::from_raw_parts(tail.optimized, tail.optimized_elements)
+            }
         }
     }
 
     /// The displacements of the first and the last block of each line of the description, in the first turn of any loop.
-    pub unsafe fn landmarks(self, ompi: &Ompi) -> impl Iterator<Item = isize> {
-        // SAFETY: the caller's promise.
-        let data = unsafe { self.description(ompi) }.iter().filter(|element| !matches!(element.kind, LOOP | END_LOOP));
+    pub fn sample_displacements(&self, ompi: &Ompi) -> impl Iterator<Item = isize> {
+        let data = self.lines(ompi).iter().filter(|element| !matches!(element.kind, LOOP | END_LOOP));
         data.flat_map(|line| [line.displacement, line.displacement + (line.blocks as isize - 1) * line.stride])
     }
 
-    /// Makes a newly constructed datatype, which nothing else uses yet, a committed run of bytes.
+    /// Makes it a committed run of bytes.
+    ///
+    /// # Safety
+    /// It is newly constructed, and nothing else uses it yet.
     pub unsafe fn define_as_bytes(self, ompi: &Ompi, bytes: usize) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
@@ -156,46 +173,44 @@ impl Handle {
         }
     }
 
-    /// Gives up a reference that the caller holds.
+    /// # Safety
+    /// The caller holds a reference, and gives it up.
     pub unsafe fn release(self) {
         // SAFETY: the caller's promise.
         unsafe { super::object::release(self.0 as *mut Object) }
     }
 
     /// What an element consists of. `None` if it is deeper than `MOST_DEPTH`.
-    pub unsafe fn parts(self, ompi: &Ompi) -> Option<Vec<Part>> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.is_plain() {
-                return Some(vec![Part { displacement: 0, count: 1, stride: 0, item: Item::Bytes(self.size()) }]);
-            }
-            read_list(ompi, &mut self.description(ompi).iter(), MOST_DEPTH)
+    pub fn parts(self, ompi: &Ompi) -> Option<Vec<Part>> {
+        if self.is_plain() {
+            return Some(vec![Part { displacement: 0, count: 1, stride: 0, item: Item::Bytes(self.size()) }]);
         }
+        read_list(ompi, &mut self.lines(ompi).iter(), MOST_DEPTH)
     }
 }
 
-/// Tells of the death of datatypes, by moving them to a subclass that adds only a destructor. Unlike an attribute, that
+/// Tells when datatypes are freed, by moving them to a subclass that adds only a destructor. Unlike an attribute, that
 /// needs no MPI call and so can be done anywhere.
-pub struct Obituary {
-    on_death: unsafe extern "C" fn(*mut Object),
+pub struct FreeNotice {
+    on_free: unsafe extern "C" fn(*mut Object),
     /// The address of the leaked `Class`, which Open MPI writes to.
     class: OnceLock<usize>,
 }
 
-impl Obituary {
-    pub const fn new(on_death: unsafe extern "C" fn(*mut Object)) -> Obituary {
-        Obituary { on_death, class: OnceLock::new() }
+impl FreeNotice {
+    pub const fn new(on_free: unsafe extern "C" fn(*mut Object)) -> FreeNotice {
+        FreeNotice { on_free, class: OnceLock::new() }
     }
 
     /// # Safety
-    /// The datatype is live, and is always given to the same obituary.
-    pub unsafe fn subscribe(&self, ompi: &Ompi, datatype: Handle) {
+    /// The datatype is live, and is always given to the same notice.
+    pub unsafe fn subscribe(&self, ompi: &Ompi, datatype: Type) {
         // SAFETY: the caller's promise. Initialising a class again does nothing, except after a finalize.
         unsafe {
             let object = datatype.0 as *mut Object;
             let class = *self.class.get_or_init(|| {
                 let (name, parent) = (c"ferry_datatype_t".as_ptr(), ompi.datatype_class);
-                let (construct, destruct) = (None, Some(self.on_death));
+                let (construct, destruct) = (None, Some(self.on_free));
                 let class = Class { name, parent, construct, destruct, initialized: 0, ..ptr::read(parent) };
                 Box::into_raw(Box::new(class)) as usize
             }) as *mut Class;

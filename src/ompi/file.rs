@@ -2,7 +2,7 @@
 
 use super::Ompi;
 use super::abi::SUCCESS;
-use super::datatype::Handle;
+use super::datatype::Type;
 
 /// MPI_MAX_DATAREP_STRING is configurable, and at most this.
 pub const MOST_NAME_BYTES: usize = 256;
@@ -19,8 +19,8 @@ impl Ompi {
         unsafe {
             ((self.file_atomicity)(file, &mut is_atomic) == SUCCESS && is_atomic == 0).then_some(())?;
             ((self.file_view)(file, &mut 0, &mut etype, &mut filetype, name.as_mut_ptr()) == SUCCESS).then_some(())?;
-            let bytes = Handle(etype).size();
-            for mut datatype in [etype, filetype].into_iter().filter(|datatype| !Handle(*datatype).is_predefined()) {
+            let bytes = Type(etype).size();
+            for mut datatype in [etype, filetype].into_iter().filter(|datatype| !Type(*datatype).is_predefined()) {
                 (self.type_free)(&mut datatype);
             }
             (bytes > 0 && name[..NATIVE.len()].eq_ignore_ascii_case(NATIVE)).then_some(bytes)

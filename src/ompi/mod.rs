@@ -16,6 +16,7 @@ pub mod parameters;
 pub mod part;
 pub mod pieces;
 pub mod pml;
+pub mod progress;
 mod release;
 
 pub use library::{Ompi, get, is_loaded};

@@ -2,7 +2,7 @@
 
 use super::Ompi;
 use super::ob1::Datatype;
-use crate::device::reduce::{Element, Operator, Reduction};
+use crate::engine::reduce::{Element, Operator, Reduction};
 use crate::loaded;
 use libloading::os::unix::Library;
 use rustc_hash::FxHashMap;

@@ -3,14 +3,14 @@
 use super::Release;
 use super::abi::Object;
 use super::coll::request::Request;
-use super::datatype::Handle;
+use super::datatype::Type;
 use super::ob1::{self, Convertor};
 use memoffset::offset_of;
 use std::ffi::{CStr, c_int};
 
 /// Takes the buffer, the partitions, the count of each, the datatype, target, tag, communicator and info.
 pub type SendInit =
-    unsafe extern "C" fn(usize, usize, usize, Handle, c_int, c_int, usize, usize, &mut *mut Request) -> c_int;
+    unsafe extern "C" fn(usize, usize, usize, Type, c_int, c_int, usize, usize, &mut *mut Request) -> c_int;
 
 pub type Start = unsafe extern "C" fn(usize, *mut *mut Request) -> c_int;
 

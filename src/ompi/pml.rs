@@ -2,15 +2,15 @@
 
 use super::Ompi;
 use super::abi::Component;
-use super::datatype::Handle;
+use super::datatype::Type;
 use std::ffi::{CStr, c_int};
 
 pub type AddComm = unsafe extern "C" fn(usize) -> c_int;
 /// Each starts with a buffer, a count and a datatype. All but a blocking send end in the place for a request or a status.
-pub type Receive = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, usize, *mut usize) -> c_int;
-pub type StartSend = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, c_int, usize, *mut usize) -> c_int;
-pub type BlockingSend = unsafe extern "C" fn(usize, usize, Handle, c_int, c_int, c_int, usize) -> c_int;
-pub type ReceiveProbed = unsafe extern "C" fn(usize, usize, Handle, usize, *mut usize) -> c_int;
+pub type Receive = unsafe extern "C" fn(usize, usize, Type, c_int, c_int, usize, *mut usize) -> c_int;
+pub type StartSend = unsafe extern "C" fn(usize, usize, Type, c_int, c_int, c_int, usize, *mut usize) -> c_int;
+pub type BlockingSend = unsafe extern "C" fn(usize, usize, Type, c_int, c_int, c_int, usize) -> c_int;
+pub type ReceiveProbed = unsafe extern "C" fn(usize, usize, Type, usize, *mut usize) -> c_int;
 
 /// The front of `mca_pml`.
 #[repr(C)]

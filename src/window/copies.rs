@@ -1,15 +1,13 @@
 //! Puts and Gets within a node: the origin copies to or from a mapping of the target's memory.
 
-use super::is_on_device;
-use super::staging::{self, Staging, report};
-use crate::datatype::{Layout, Packer, Side};
-use crate::device::{Gpu, Reach, Status};
+use super::staging;
+use crate::datatype::{Packed, layout_of};
+use crate::engine::layout::Layout;
+use crate::engine::{self, Buffer, Completion, DeviceAddress, Engine, Kernel, Place, Reach};
+use crate::node::{self, Lease, SharedAddress};
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::osc::{Access, Data, Kind, Outcome, RmaRequest, Type};
-use crate::transport::with_node;
-use crate::transport::{Completion, DeviceAddress, Lease, Node, SharedAddress};
+use crate::ompi::osc::{Access, Data, Kind, RmaRequest};
 use crate::{settings, stats};
-use parking_lot::MappedMutexGuard;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::take;
@@ -20,21 +18,13 @@ const MOST_COPIES: usize = 512;
 /// A batch starts once it has this much data.
 const BATCH_BYTES: usize = 4 << 20;
 
-struct Flat {
-    gpu: &'static Gpu,
-    to: usize,
-    from: usize,
+pub struct PendingCopy {
+    completion: Completion,
     bytes: usize,
-    reach: Reach,
-}
-
-struct PendingCopy {
-    /// `None` while it is in the batch.
-    completion: Option<Outcome<Completion>>,
-    lease: Lease,
     request: RmaRequest,
+    _lease: Lease,
     /// The kernel reads their tables, though the application may free its types.
-    _layouts: Option<[Arc<Layout>; 2]>,
+    _layouts: [Option<Arc<Layout>>; 2],
 }
 
 /// One Put or Get.
@@ -45,17 +35,6 @@ pub struct Transfer<'a> {
     /// The origin's buffer.
     own: &'a Data,
     bytes: usize,
-}
-
-/// Copies that follow each other closely are started together, since a start may cost a launch.
-#[derive(Default)]
-pub struct Copies {
-    /// Oldest first.
-    queue: VecDeque<PendingCopy>,
-    /// The copies at the end of the queue that have not been started.
-    batch: Vec<Flat>,
-    batch_bytes: usize,
-    ended: u64,
 }
 
 impl<'a> Transfer<'a> {
@@ -69,40 +48,23 @@ impl<'a> Transfer<'a> {
         Some(Transfer { access, shared, is_put, own, bytes })
     }
 
-    /// `None` leaves it, and the request, to an active message. A copy that blocks does not lock the queue.
+    /// Returns the copy unless it has ended already. `None` leaves it, and the request, to an active message.
     #[inline]
-    pub fn start<'b>(
-        &self,
-        request: &mut RmaRequest,
-        lock: impl FnOnce() -> MappedMutexGuard<'b, Copies>,
-    ) -> Option<()> {
+    pub fn start(&self, request: &mut RmaRequest) -> Option<Option<PendingCopy>> {
         match self.own.contiguous_start().zip(self.access.target.contiguous_start()) {
-            Some((start, _)) => lock().add_flat(self, start, request),
-            None if is_on_device(self.own) => lock().add_typed(self, request),
-            None => self.copy_through_host().map(|()| _ = request.complete(Ok(()))),
+            Some((start, _)) => self.start_flat(start, request).map(Some),
+            None => self.start_typed(request),
         }
-        .inspect(|()| stats::IPC_BYTES.add(self.bytes))
+        .inspect(|_| stats::IPC_BYTES.add(self.bytes))
     }
 
     /// A lease that starts at the lowest byte of the target's data.
     #[inline]
-    fn map(&self, node: &mut Node, gpu: &'static Gpu) -> Option<Lease> {
+    fn map(&self, engine: &'static Engine) -> Option<Lease> {
         let span = self.access.target.span();
         let address = self.shared.address.wrapping_add_signed(span.start as isize);
-        node.map(gpu, &SharedAddress { address, ..*self.shared }, (span.end - span.start) as usize)
-    }
-
-    /// The target's data as the pack kernel takes it.
-    fn map_side(&self, node: &mut Node, gpu: &'static Gpu, layout: &Layout) -> Option<(Lease, Side)> {
-        let lease = self.map(node, gpu)?;
-        let base = lease.address.wrapping_sub(self.access.target.span().start as usize);
-        match lease.suits_kernels.then(|| layout.side(gpu, base)) {
-            Some(Ok(side)) => Some((lease, side)),
-            _ => {
-                node.release(lease);
-                None
-            }
-        }
+        node::note_gpu_use(engine);
+        node::map(engine, &SharedAddress { address, ..*self.shared }, (span.end - span.start) as usize)
     }
 
     /// The destination and the source.
@@ -111,24 +73,53 @@ impl<'a> Transfer<'a> {
         if self.is_put { (target, own) } else { (own, target) }
     }
 
-    /// A host buffer and derived types: packs or unpacks on each side, and waits.
-    fn copy_through_host(&self) -> Option<()> {
-        let (gpu, layout) = (Gpu::any_in_use()?, staging::layout(&self.access.target)?);
-        let packer = Packer::of(gpu).ok()?;
-        let packed = Staging::new(Type::byte(), self.bytes).ok()?;
-        let (lease, side) = with_node(|node| self.map_side(node, gpu, &layout))??;
-        // SAFETY: the staging has these bytes, and the side is mapped.
-        let copied = unsafe {
-            let bytes = std::slice::from_raw_parts_mut(packed.data().address() as *mut u8, self.bytes);
-            if self.is_put {
-                self.own.copy_to(&packed.data()).is_ok() && packer.write(side, bytes).is_ok()
-            } else {
-                packer.read(side, bytes).is_ok() && packed.data().copy_to(self.own).is_ok()
-            }
-        };
-        with_node(|node| node.release(lease));
-        copied.then_some(())
+    #[inline]
+    fn start_flat(&self, own: usize, request: &mut RmaRequest) -> Option<PendingCopy> {
+        let (at, bytes) = (DeviceAddress::locate(own).transpose().ok()?, self.bytes);
+        let engine = at.map(|at| at.engine).or_else(Engine::any_in_use)?;
+        let lease = self.map(engine)?;
+        let (to, from) = self.orient(own, lease.address);
+        let suits_kernels = lease.suits_kernels && at.is_some_and(|at| at.suits_kernels(bytes));
+        let reach = Reach::of(suits_kernels, self.is_put && self.shared.gpu != engine.info.identity);
+        // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
+        let completion = unsafe { engine.queue_copy(to, from, bytes, reach) }.ok()?;
+        Some(PendingCopy { completion, bytes, request: take(request), _lease: lease, _layouts: [None, None] })
     }
+
+    /// With a host buffer it waits.
+    #[inline(never)]
+    fn start_typed(&self, request: &mut RmaRequest) -> Option<Option<PendingCopy>> {
+        let (target, bytes) = (&self.access.target, self.bytes);
+        // SAFETY: MPI lends the origin's buffer until the copy is reported.
+        let packed = unsafe { staging::elements(self.own).packed() }?.ok()?;
+        // SAFETY: as above.
+        let own = unsafe { packed.buffer(bytes) }.ok()?;
+        let engine = own.engine().or_else(Engine::any_in_use).filter(|engine| engine.kernel(Kernel::Pack).is_ok())?;
+        let (lease, layout) = (self.map(engine).filter(|lease| lease.suits_kernels)?, layout_of(target.datatype())?);
+        let side = layout.side(engine, lease.address.wrapping_sub(target.span().start as usize)).ok()?;
+        if own.engine().is_none() {
+            // SAFETY: the lease is kept until the copy has returned.
+            let (to, from) = self.orient(own, unsafe { Buffer::new(Place::MappedArray(engine, &side), bytes) });
+            engine::copy(&to, &from).ok()?;
+            return request.complete(Ok(())).ok().map(|()| None);
+        }
+        let (to, from) = self.orient(own.side()?, side);
+        // SAFETY: as above. The lease and the layouts are kept as long.
+        let completion = unsafe { engine.queue_pack(to, from, bytes) }.ok()?;
+        let _layouts = [if let Packed::Device(array) = packed { Some(array.layout) } else { None }, Some(layout)];
+        Some(Some(PendingCopy { completion, bytes, request: take(request), _lease: lease, _layouts }))
+    }
+}
+
+/// Copies that follow each other closely are started together, since a start may cost a launch.
+#[derive(Default)]
+pub struct Copies {
+    /// Oldest first.
+    queue: VecDeque<PendingCopy>,
+    /// Of the copies that have not been flushed.
+    batch_length: usize,
+    batch_bytes: usize,
+    ended: u64,
 }
 
 impl Copies {
@@ -147,97 +138,30 @@ impl Copies {
         self.queue.len() < MOST_COPIES
     }
 
+    /// Returns whether the caller must flush.
     #[inline]
-    fn add_flat(&mut self, transfer: &Transfer, own: usize, request: &mut RmaRequest) -> Option<()> {
-        let bytes = transfer.bytes;
-        // A kernel that strays from an allocation takes the application's context down; the runtime's copy only fails.
-        let (gpu, own_suits_kernels) = match DeviceAddress::locate(own) {
-            Some(at) => at.map(|at| (at.gpu, !at.allocation.is_managed && at.allocation.contains(own, bytes))).ok()?,
-            None => (Gpu::any_in_use()?, false),
-        };
-        with_node(|node| {
-            let lease = transfer.map(node, gpu)?;
-            let (to, from) = transfer.orient(own, lease.address);
-            let reach = if !(own_suits_kernels && lease.suits_kernels) {
-                Reach::RuntimeOnly
-            } else if transfer.is_put && transfer.shared.gpu != gpu.info.identity {
-                Reach::OutOfDevice
-            } else {
-                Reach::IntoOwnMemory
-            };
-            self.queue.push_back(PendingCopy { completion: None, lease, request: take(request), _layouts: None });
-            self.batch.push(Flat { gpu, to, from, bytes, reach });
-            self.batch_bytes += bytes;
-            let is_batch_full = self.batch.len() >= settings::WINDOW_BATCH.bytes() || self.batch_bytes >= BATCH_BYTES;
-            if is_batch_full || self.queue.len() == 1 {
-                self.start(node);
-            }
-            Some(())
-        })?
+    pub fn add(&mut self, copy: PendingCopy) -> bool {
+        (self.batch_length, self.batch_bytes) = (self.batch_length + 1, self.batch_bytes + copy.bytes);
+        self.queue.push_back(copy);
+        let is_full = self.batch_length >= settings::WINDOW_BATCH.bytes() || self.batch_bytes >= BATCH_BYTES;
+        (is_full || self.queue.len() == 1) && self.take_batch()
     }
 
-    fn add_typed(&mut self, transfer: &Transfer, request: &mut RmaRequest) -> Option<()> {
-        let (own, layout) = (staging::device_array(transfer.own)?, staging::layout(&transfer.access.target)?);
-        let (packer, own_side) = own.kernel()?;
-        with_node(|node| {
-            let (lease, side) = transfer.map_side(node, own.gpu, &layout)?;
-            let (to, from) = transfer.orient(own_side, side);
-            self.start(node);
-            // SAFETY: MPI lends the origin's buffer until the copy is reported. The lease and the layouts are kept as long.
-            let Ok(completion) =
-                node.enqueue(own.gpu, |stream| unsafe { packer.launch(to, from, transfer.bytes, stream) })
-            else {
-                node.release(lease);
-                return None;
-            };
-            let (completion, request) = (Some(Ok(completion)), take(request));
-            self.queue.push_back(PendingCopy { completion, lease, request, _layouts: Some([own.layout, layout]) });
-            Some(())
-        })?
-    }
-
-    fn start(&mut self, node: &mut Node) {
-        let copies = self.queue.range_mut(self.queue.len() - self.batch.len()..);
-        for (copy, Flat { gpu, to, from, bytes, reach }) in copies.zip(self.batch.drain(..)) {
-            // SAFETY: MPI lends the origin's buffer until the copy is reported, and the lease is kept as long.
-            copy.completion = Some(unsafe { node.copy(gpu, to, from, bytes, reach) }.map_err(report));
-        }
+    /// Returns whether the caller must flush.
+    pub fn take_batch(&mut self) -> bool {
         self.batch_bytes = 0;
+        take(&mut self.batch_length) > 0
     }
 
-    /// Starts the batch, and returns whether any copy has ended. An error that no request reports goes to `error`.
+    /// Returns whether any copy has ended. An error that no request reports goes to `error`.
     pub fn poll(&mut self, error: &mut Option<c_int>) -> bool {
-        if self.queue.is_empty() {
-            return false;
-        }
         let ended_before = self.ended;
-        let mut requests = Vec::new();
-        with_node(|node| {
-            self.start(node);
-            while let Some(outcome) = self.queue.front().and_then(|copy| copy.outcome(node)) {
-                let Some(PendingCopy { lease, request, .. }) = self.queue.pop_front() else { break };
-                node.release(lease);
-                self.ended += 1;
-                if request.is_empty() {
-                    *error = outcome.err().or(*error);
-                } else {
-                    requests.push((request, outcome));
-                }
-            }
-        });
-        // Not inside `with_node`: the application may act on a request at once.
-        requests.into_iter().for_each(|(mut request, outcome)| _ = request.complete(outcome));
-        self.ended > ended_before
-    }
-}
-
-impl PendingCopy {
-    fn outcome(&self, node: &mut Node) -> Option<Outcome> {
-        match self.completion?.map(|completion| node.status(&completion)) {
-            Ok(Status::Pending) => None,
-            Ok(Status::Done) => Some(Ok(())),
-            Ok(Status::Failed) => Some(Err(MPI_ERR_OTHER)),
-            Err(error) => Some(Err(error)),
+        while let Some(succeeded) = self.queue.front().and_then(|copy| copy.completion.outcome())
+            && let Some(mut copy) = self.queue.pop_front()
+        {
+            self.ended += 1;
+            *error = copy.request.complete(succeeded.then_some(()).ok_or(MPI_ERR_OTHER)).err().or(*error);
         }
+        self.ended > ended_before
     }
 }

@@ -3,9 +3,10 @@
 
 use super::Window;
 use super::memory::{self, Region};
+use crate::node::SharedAddress;
 use crate::ompi::osc::{self, Access, Comm, Data, ERR_RMA_ATTACH, Outcome, Stock};
-use crate::transport::{SegmentKey, SharedAddress};
 use crate::warn;
+use bytemuck::{Pod, Zeroable};
 use memoffset::offset_of;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicBool, fence};
 
 const MOST_ATTACHMENTS: usize = 4096;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Entry {
     region: Region,
@@ -150,8 +151,7 @@ impl Directory {
                 continue;
             }
             let length = self.read_word(rank, offset_of!(Listing, length))?.min(MOST_ATTACHMENTS);
-            let blank = Entry { region: Region { base: 0, bytes: 0 }, shared: SharedAddress::nowhere(SegmentKey(0)) };
-            let snapshot = read.insert(Snapshot { version, entries: vec![blank; length] });
+            let snapshot = read.insert(Snapshot { version, entries: vec![Entry::zeroed(); length] });
             self.listings.read(rank, offset_of!(Listing, entries), &mut snapshot.entries)?;
             fence(SeqCst);
         }

@@ -1,9 +1,9 @@
 //! Where an access lands: what every rank knows of the others' memory.
 
 use super::directory::Directory;
+use crate::engine::DeviceAddress;
+use crate::node::{self, SharedAddress};
 use crate::ompi::osc::{Access, Comm, Creation, Data, ERR_RANK, ERR_RMA_RANGE, Outcome};
-use crate::transport::with_node;
-use crate::transport::{DeviceAddress, SegmentKey, SharedAddress};
 use crate::warn;
 use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
@@ -27,7 +27,7 @@ impl Region {
 /// How peers on the node reach device memory at an address, if they can.
 pub fn share(address: usize) -> SharedAddress {
     let at = DeviceAddress::locate(address).and_then(Result::ok);
-    at.and_then(|at| with_node(|node| node.share(&at))).unwrap_or(SharedAddress::nowhere(SegmentKey(0)))
+    at.map_or_else(SharedAddress::zeroed, |at| node::share(&at))
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -38,7 +38,7 @@ struct Part {
     is_on_device: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Neighbour {
     rank: i64,
@@ -87,8 +87,7 @@ impl Memory {
         if creation.is_dynamic() || self.has_device_part() {
             let start = share(creation.given_base().unwrap_or(0));
             let comm = *self.comm.insert(creation.comm.private_copy()?);
-            // SAFETY: it is integers without padding.
-            self.neighbours = unsafe { comm.gather_on_node(Neighbour { rank: comm.rank().into(), start }) }?;
+            self.neighbours = comm.gather_on_node(Neighbour { rank: comm.rank().into(), start })?;
             self.directory = creation.is_dynamic().then(|| Directory::new(comm)).transpose()?;
         }
         Ok(())

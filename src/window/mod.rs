@@ -12,14 +12,16 @@ mod reduce;
 mod server;
 mod staging;
 
-use crate::device::{self, Gpu};
+use crate::engine::Engine;
+use crate::node::EarlierWork;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::osc::{self, *};
-use crate::transport::EarlierWork;
+use crate::{device, ompi};
 use memory::{Memory, Place};
 use origin::Origin;
 use parking_lot::{Mutex, Once};
 use server::Server;
+use staging::is_on_device;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
@@ -41,14 +43,8 @@ pub struct Window {
     uses_device: AtomicBool,
     /// The calls of `activate` since it was last idle.
     activations: AtomicUsize,
-    /// Those that this rank's part of the window is on.
-    gpus: Mutex<Vec<&'static Gpu>>,
-    /// Has `progress` called from then on.
-    start_progress: fn(),
-}
-
-fn is_on_device(data: &Data) -> bool {
-    data.first_byte().and_then(device::locate).is_some()
+    /// Of the GPUs that this rank's part of the window is on.
+    engines: Mutex<Vec<&'static Engine>>,
 }
 
 fn follow(earlier: EarlierWork) -> Outcome {
@@ -67,10 +63,16 @@ pub fn has_servers() -> bool {
 }
 
 /// Moves the active windows' work on, and returns whether any did.
+#[inline]
 pub fn progress() -> bool {
+    ACTIVE.load(Relaxed) > 0 && poll_active()
+}
+
+#[inline(never)]
+fn poll_active() -> bool {
     // Nobody waits for this lock. A nested call or another thread's returns at once, so accumulates run one at a time.
     static POLLED: Mutex<Vec<&'static Window>> = Mutex::new(Vec::new());
-    let Some(mut windows) = (ACTIVE.load(Relaxed) > 0).then(|| POLLED.try_lock()).flatten() else { return false };
+    let Some(mut windows) = POLLED.try_lock() else { return false };
     windows.append(&mut ACTIVATED.lock());
     let mut has_moved = false;
     windows.retain(|window| {
@@ -96,20 +98,20 @@ pub fn progress() -> bool {
 
 impl Window {
     /// Collective. The window is given to `creation.win`, whose entries the caller replaces.
-    pub fn create(creation: &Creation, start_progress: fn()) -> Outcome {
+    pub fn create(creation: &Creation) -> Outcome {
         let allocation = creation.given_base().and_then(device::locate);
-        let (is_on_device, gpu) = (allocation.is_some(), allocation.and_then(|allocation| Gpu::of(&allocation).ok()));
+        let (is_on_device, engine) =
+            (allocation.is_some(), allocation.and_then(|allocation| Engine::of(&allocation).ok()));
         // A failed GPU shows at the first access, which unlike this call no other rank waits for.
-        let _ = follow(EarlierWork::on(gpu));
+        let _ = follow(EarlierWork::on(engine));
         let mut memory = Memory::gather(creation, is_on_device)?;
         let stock = creation.select_stock(is_on_device, memory.has_device_part())?;
         // SAFETY: the window is not the application's yet.
         let undo = |_: &c_int| _ = unsafe { (stock.table.free)(stock.win) };
         memory.connect(creation).inspect_err(undo)?;
         let (origin, server, server_started, uses_device, activations) = Default::default();
-        let gpus = Mutex::new(Vec::from_iter(gpu));
-        let window =
-            Window { stock, memory, origin, server, server_started, uses_device, activations, gpus, start_progress };
+        let engines = Mutex::new(Vec::from_iter(engine));
+        let window = Window { stock, memory, origin, server, server_started, uses_device, activations, engines };
         // SAFETY: as above.
         let window = unsafe {
             stock.win.set_state(Box::new(window));
@@ -172,7 +174,7 @@ impl Window {
     #[inline]
     fn use_device(&self) {
         if !self.uses_device.load(Relaxed) && !self.uses_device.swap(true, Relaxed) {
-            (self.start_progress)();
+            ompi::progress::start();
         }
     }
 
@@ -194,11 +196,11 @@ impl Window {
     /// `None` leaves the region to the stock component.
     pub fn attach(&'static self, base: usize, bytes: usize) -> Option<Outcome> {
         let (directory, allocation) = self.memory.directory.as_ref().zip(device::locate(base))?;
-        if let Ok(gpu) = Gpu::of(&allocation) {
-            let mut gpus = self.gpus.lock();
-            gpus.retain(|known| !known.was_reset());
-            if !gpus.iter().any(|known| std::ptr::eq(*known, gpu)) {
-                gpus.push(gpu);
+        if let Ok(engine) = Engine::of(&allocation) {
+            let mut engines = self.engines.lock();
+            engines.retain(|known| !known.was_reset());
+            if !engines.contains(&engine) {
+                engines.push(engine);
             }
         }
         self.start_serving();
@@ -212,7 +214,7 @@ impl Window {
             return Ok(());
         }
         // `on` may wait, so the lock is held only to read each entry.
-        follow(EarlierWork::on((0..).map_while(|index| self.gpus.lock().get(index).copied())))
+        follow(EarlierWork::on((0..).map_while(|index| self.engines.lock().get(index).copied())))
     }
 
     pub fn is_own_rank(&self, rank: c_int) -> bool {

@@ -1,13 +1,13 @@
 //! The operations that this rank has started on a window, until they complete.
 
+use super::Window;
 use super::copies::{Copies, Transfer};
 use super::message::{HEADER_TAG, Header, Opcode, Payload, SLOTS};
 use super::reduce::SCRATCH_BYTES;
-use super::staging::{self, Staging};
-use super::{Window, is_on_device};
+use super::staging::{self, Staging, is_on_device};
+use crate::node::{self, SharedAddress};
 use crate::ompi::coll::Retained;
 use crate::ompi::osc::{self, Access, Comm, Data, ERR_COUNT, Kind, Outcome, Requests, RmaRequest, checked};
-use crate::transport::SharedAddress;
 use crate::warn;
 use arrayvec::ArrayVec;
 use parking_lot::MutexGuard;
@@ -38,7 +38,8 @@ impl Operation {
             return Ok(*data);
         }
         let staging = Staging::copy_of(data)?;
-        let staged = staging.data();
+        // SAFETY: the operation keeps it until the stock component has read it.
+        let staged = unsafe { staging.data() };
         self.operands.push(staging);
         Ok(staged)
     }
@@ -46,7 +47,7 @@ impl Operation {
     /// Returns an error that no request reports.
     fn complete(&mut self) -> Outcome {
         let outcome = checked(self.requests.error.unwrap_or(self.reply));
-        let upload = |()| self.result.as_ref().map_or(Ok(()), |(staging, to)| staging::copy(&staging.data(), to));
+        let upload = |()| self.result.as_ref().map_or(Ok(()), |(staging, to)| staging.copy_to(to));
         self.request.complete(outcome.and_then(upload))
     }
 }
@@ -75,6 +76,9 @@ impl Origin {
 
     /// Returns whether anything has completed. The lock is released while results are uploaded.
     pub fn poll(origin: &mut MutexGuard<Origin>) -> bool {
+        if origin.copies.take_batch() {
+            MutexGuard::unlocked(origin, node::flush);
+        }
         let Origin { copies, polled, slots, completing, error, .. } = &mut **origin;
         let has_copied = copies.poll(error);
         let ended: Vec<_> = polled.extract_if(.., |operation| operation.requests.test()).collect();
@@ -137,14 +141,20 @@ impl Window {
     /// Starts a Put or Get as a copy to or from the target's mapped memory, if it can be one.
     #[inline]
     pub(super) fn copy(&'static self, access: &Access, shared: &SharedAddress, request: &mut RmaRequest) -> Option<()> {
-        Transfer::new(access, shared)?.start(request, || {
-            let origin = wait_until(self.origin.lock(), |origin| origin.copies.has_room());
-            // `progress` cannot find the origin idle before the copy is added, since that takes the lock.
-            if origin.is_idle() {
-                self.activate();
-            }
-            MutexGuard::map(origin, |origin| &mut origin.copies)
-        })
+        let transfer = Transfer::new(access, shared)?;
+        drop(wait_until(self.origin.lock(), |origin| origin.copies.has_room()));
+        let Some(copy) = transfer.start(request)? else { return Some(()) };
+        let mut origin = self.origin.lock();
+        // `progress` cannot find the origin idle before the copy is added, since that takes the lock.
+        if origin.is_idle() {
+            self.activate();
+        }
+        let is_due = origin.copies.add(copy);
+        drop(origin);
+        if is_due {
+            node::flush();
+        }
+        Some(())
     }
 
     /// Gives the stock component an access to host memory, with host copies in place of device buffers.
@@ -157,7 +167,8 @@ impl Window {
             let to = access.result;
             let staging =
                 if access.target.bytes() < to.bytes() { Staging::copy_of(&to) } else { Staging::for_data(&to) }?;
-            access.result = staging.data();
+            // SAFETY: the operation keeps it until the stock component has written it.
+            access.result = unsafe { staging.data() };
             (operation.result, operation.datatype) = (Some((staging, to)), Some(to.datatype().retain()));
         }
         if is_polled {
@@ -198,7 +209,8 @@ impl Window {
             Kind::Accumulate(op) | Kind::GetAccumulate(op) | Kind::FetchAndOp(op) => Opcode(op.number()),
             Kind::CompareAndSwap => {
                 operation.operands.push(side_by_side(access)?);
-                operand = operation.operands[0].data();
+                // SAFETY: the operation keeps it until it has been sent.
+                operand = unsafe { operation.operands[0].data() };
                 Opcode::COMPARE_AND_SWAP
             }
         };

@@ -2,78 +2,55 @@
 
 use super::message::{Header, Opcode};
 use super::staging::{self, Staging};
-use crate::device::reduce::{Fold, ReduceArgs, Reducer, Reduction};
-use crate::device::{Gpu, Status};
+use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
+use crate::engine::{Block, DeviceAddress, Kernel, StreamKind};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::osc::{self, Data, ERR_OP, Operator, Outcome};
-use crate::transport::DeviceAddress;
-use crate::transport::with_node;
-use crate::{ompi, settings, stats};
-use parking_lot::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use crate::{node, ompi, settings, stats};
 
 /// The most that the kernel takes at a time.
 pub const SCRATCH_BYTES: usize = 4 << 20;
 
-/// Device memory for one operand, made at a GPU's first long accumulate.
-struct Scratch {
-    gpu: &'static Gpu,
-    address: usize,
-    is_taken: AtomicBool,
-}
-
-impl Scratch {
-    fn on(gpu: &'static Gpu) -> Option<&'static Scratch> {
-        static ALL: Mutex<Vec<&Scratch>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock();
-        if !all.iter().any(|scratch| std::ptr::eq(scratch.gpu, gpu)) {
-            let address = gpu.allocate(SCRATCH_BYTES).ok()?;
-            all.push(Box::leak(Box::new(Scratch { gpu, address, is_taken: AtomicBool::new(false) })));
-        }
-        all.iter().copied().find(|scratch| std::ptr::eq(scratch.gpu, gpu))
-    }
-}
-
 /// An accumulate that the kernel can do.
 pub struct OnDevice {
-    scratch: &'static Scratch,
-    reducer: Reducer,
+    scratch: Block,
     reduction: Reduction,
     operand: Data,
-    target: usize,
+    target: DeviceAddress,
 }
 
 impl OnDevice {
     fn plan(header: &Header, target: &Data) -> Option<OnDevice> {
         let (operator, bytes) = (Operator::predefined(header.opcode.0)?, header.operand_bytes);
-        let target = target
+        let data = target
             .piece(0..bytes)
             .filter(|_| (settings::WINDOW_KERNEL_BYTES.bytes()..=SCRATCH_BYTES).contains(&bytes))?;
-        let reduction = ompi::get()?.reduction(operator.handle(), target.datatype().handle().0)?;
-        let DeviceAddress { gpu, allocation, address } = DeviceAddress::locate(target.contiguous_start()?)?.ok()?;
-        // A kernel that strays from an allocation takes the application's context down.
-        if allocation.is_managed || !allocation.contains(address, bytes) {
-            return None;
-        }
-        let (reducer, scratch) = (Reducer::on(gpu).ok()?, Scratch::on(gpu)?);
-        // SAFETY: the scratch has room, and is taken before it is used.
-        Some(OnDevice { scratch, reducer, reduction, operand: unsafe { target.at(scratch.address) }, target: address })
+        let reduction = ompi::get()?.reduction(operator.handle(), data.datatype().address())?;
+        let target = DeviceAddress::locate(data.contiguous_start()?)?.ok().filter(|at| at.suits_kernels(bytes))?;
+        let scratch = target.engine.kernel(Kernel::Reduce).ok().and_then(|_| target.engine.scratch(bytes))?;
+        // SAFETY: the scratch has room, and is kept with it.
+        Some(OnDevice { operand: unsafe { data.at(scratch.address()) }, scratch, reduction, target })
     }
 
     /// `None` if the kernel did not start.
     fn run(&self) -> Option<Outcome> {
-        let (inputs, count) = ([self.target, self.scratch.address], self.operand.count());
-        let args = ReduceArgs::new(self.reduction, Fold::Total, count, inputs, [self.target]);
+        let DeviceAddress { engine, address, .. } = self.target;
+        let args = ReduceArgs::new(
+            self.reduction,
+            Scan::None,
+            self.operand.count(),
+            [address, self.scratch.address()],
+            [address],
+        );
         // SAFETY: both are in this GPU's memory, and the wait below outlasts the kernel.
-        let launch = |stream| unsafe { self.reducer.launch(&args, stream) };
-        let completion = with_node(|node| node.enqueue(self.scratch.gpu, launch))?.ok()?;
+        let completion = unsafe { engine.queue_reduce(StreamKind::Main, &args) }.ok()?;
+        node::note_gpu_use(engine);
+        node::flush();
         stats::WINDOW_REDUCED_BYTES.add(self.operand.bytes());
         loop {
-            match with_node(|node| node.status(&completion))? {
-                Status::Pending => osc::progress(),
-                Status::Done => return Some(Ok(())),
-                Status::Failed => return Some(Err(MPI_ERR_OTHER)),
+            match completion.outcome() {
+                Some(succeeded) => return Some(succeeded.then_some(()).ok_or(MPI_ERR_OTHER)),
+                None => osc::progress(),
             }
         }
     }
@@ -85,36 +62,31 @@ pub enum Operand {
     Device(OnDevice),
 }
 
-impl Drop for Operand {
-    fn drop(&mut self) {
-        if let Operand::Device(device) = self {
-            device.scratch.is_taken.store(false, Release);
-        }
-    }
-}
-
-fn reduce_on_host(operand: &Data, operator: i32, target: &Data, old: Option<&Staging>) -> Outcome {
+fn reduce_on_host(operand: &Staging, operator: i32, target: &Data, old: Option<&Staging>) -> Outcome {
     if operator == Operator::REPLACE {
-        return staging::copy(operand, target);
+        return operand.copy_to(target);
     }
-    let new = Staging::copy_of(&old.map_or(*target, Staging::data))?;
-    operand.reduce_into(&new.data(), Operator::predefined(operator).ok_or(ERR_OP)?)?;
-    staging::copy(&new.data(), target)
+    // SAFETY: each staging outlives the call that takes its data.
+    unsafe {
+        let new = Staging::copy_of(&old.map_or(*target, |old| old.data()))?;
+        operand.data().reduce_into(&new.data(), Operator::predefined(operator).ok_or(ERR_OP)?)?;
+        new.copy_to(target)
+    }
 }
 
 impl Operand {
-    /// `None` while another accumulate has the scratch.
-    pub fn reserve(header: &Header, target: &Data) -> Option<Outcome<Operand>> {
-        if let Some(device) = OnDevice::plan(header, target) {
-            return (!device.scratch.is_taken.swap(true, Acquire)).then(|| Ok(Operand::Device(device)));
-        }
+    pub fn reserve(header: &Header, target: &Data) -> Outcome<Operand> {
         let element = target.datatype().element();
-        Some(Staging::new(element, header.operand_bytes.div_ceil(element.size())).map(Operand::Host))
+        let on_host = || Staging::new(element, header.operand_bytes.div_ceil(element.size())).map(Operand::Host);
+        OnDevice::plan(header, target).map_or_else(on_host, |device| Ok(Operand::Device(device)))
     }
 
-    pub fn data(&self) -> Data {
+    /// # Safety
+    /// It is used only while `self` lives.
+    pub unsafe fn data(&self) -> Data {
         match self {
-            Operand::Host(staging) => staging.data(),
+            // SAFETY: the caller's promise.
+            Operand::Host(staging) => unsafe { staging.data() },
             Operand::Device(device) => device.operand,
         }
     }
@@ -133,11 +105,9 @@ impl Operand {
                 }
             }
             (_, Opcode(Operator::NO_OP)) => {}
-            (Operand::Host(operand), Opcode(operator)) => {
-                reduce_on_host(&operand.data(), operator, target, old.as_ref())?
-            }
+            (Operand::Host(operand), Opcode(operator)) => reduce_on_host(operand, operator, target, old.as_ref())?,
             (Operand::Device(device), Opcode(operator)) => device.run().unwrap_or_else(|| {
-                reduce_on_host(&Staging::copy_of(&device.operand)?.data(), operator, target, old.as_ref())
+                reduce_on_host(&Staging::copy_of(&device.operand)?, operator, target, old.as_ref())
             })?,
         }
         Ok(old)

@@ -15,7 +15,7 @@ use std::ffi::c_int;
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Stage {
     Description,
-    /// An earlier accumulate from the same origin, or room for its operand.
+    /// An earlier accumulate from the same origin.
     Turn,
     Operand,
     Transfer,
@@ -43,8 +43,13 @@ impl Operation {
         let staging = requests.record(Staging::new(Type::byte(), header.description_bytes));
         let mut new =
             Operation { header, comm, stage, requests, staging, datatype: None, operand: None, reply: SUCCESS };
-        new.receive(new.staging.as_ref().map(Staging::data), Payload::Description);
+        new.receive(new.staged(), Payload::Description);
         Box::new(new)
+    }
+
+    fn staged(&self) -> Option<Data> {
+        // SAFETY: the staging is kept until the operation's requests have completed.
+        self.staging.as_ref().map(|staging| unsafe { staging.data() })
     }
 
     /// `None` after an error.
@@ -82,9 +87,10 @@ impl Operation {
             Stage::Description => self.begin(),
             Stage::Turn if has_turn => {
                 if let Some(target) = self.target() {
-                    self.operand = self.requests.record(Operand::reserve(&self.header, &target)?);
+                    self.operand = self.requests.record(Operand::reserve(&self.header, &target));
                 }
-                self.receive(self.operand.as_ref().map(Operand::data), Payload::Operand);
+                // SAFETY: the operand is kept until it has arrived.
+                self.receive(self.operand.as_ref().map(|operand| unsafe { operand.data() }), Payload::Operand);
                 Stage::Operand
             }
             Stage::Operand => {
@@ -92,7 +98,7 @@ impl Operation {
                     self.staging = self.requests.record(operand.apply(&self.header, &target)).flatten();
                 }
                 if self.header.wants_result != 0 {
-                    self.send(self.staging.as_ref().map(Staging::data), Payload::Result);
+                    self.send(self.staged(), Payload::Result);
                 }
                 Stage::Transfer
             }

@@ -300,9 +300,7 @@ fn has_gpu_with_ipc() -> bool {
 
 fn load_kernels(runtime: &'static dyn Runtime) -> device::Result<()> {
     let _entered = runtime.enter(runtime.open_device(0)?)?;
-    runtime
-        .load_module(runtime.compile(if runtime.shares_memory() { &kernels::COPY } else { &kernels::PACK })?)
-        .map(drop)
+    runtime.load_module(runtime.compile(if runtime.ipc().is_ok() { &kernels::COPY } else { &kernels::PACK })?).map(drop)
 }
 
 fn has_counted(outcome: &Outcome, key: &str) -> bool {

@@ -16,8 +16,8 @@ struct Alias {
 impl Alias {
     /// `None` unless the buffer is the very same memory.
     fn new(range: &Range) -> Option<Alias> {
-        let (api, flags) = (range.site.api, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR);
-        let buffer = create!(api, clCreateBuffer(range.site.context, flags, range.size, range.base)).ok()?;
+        let (api, flags) = (range.owner.api, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR);
+        let buffer = create!(api, clCreateBuffer(range.owner.context, flags, range.size, range.base)).ok()?;
         let is_svm = info::<u32>(api.clGetMemObjectInfo, buffer, CL_MEM_USES_SVM_POINTER);
         Some(Alias { api, buffer }).filter(|_| is_svm.is_ok_and(|is_svm| is_svm != CL_FALSE))
     }

@@ -2,13 +2,13 @@
 
 mod alias;
 mod buffer;
+mod context;
 mod hardware;
 mod library;
 mod program;
 mod queue;
 mod ranges;
 mod runtime;
-mod site;
 
 pub use buffer::MemoryObject;
 pub use hardware::{Hardware, USED_EXTENSIONS};
@@ -16,13 +16,13 @@ pub use queue::Command;
 
 use super::{Device, Error, Result};
 use crate::loaded;
+use context::{DeviceContext, Table};
 use libloading::os::unix::Library;
 use library::{Api, info, info_list};
 use opencl_sys::*;
 use parking_lot::RwLock;
 use queue::Latest;
 use ranges::{Kind, Range, RangeMap};
-use site::{Site, Table};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -35,10 +35,10 @@ pub struct OpenCl {
     /// By ordinal. A device that `Hardware::all` leaves out is added when it is attached.
     hardware: RwLock<Vec<&'static Hardware>>,
     /// Those of one context follow each other, in the order of its devices.
-    sites: RwLock<Vec<&'static Site>>,
+    devices: RwLock<Vec<&'static DeviceContext>>,
     ranges: RwLock<RangeMap<Range>>,
     last_id: AtomicU64,
-    /// Not in the sites, since a stream of one device may wait for an event of another.
+    /// Not in the devices, since a stream of one device may wait for an event of another.
     events: Table<Latest>,
 }
 
@@ -61,8 +61,8 @@ impl OpenCl {
         let loader = std::mem::ManuallyDrop::new(loader);
         let api = &*Box::leak(Box::new(Api::load(&|name| loaded::symbol(&loader, name))?));
         let hardware = RwLock::new(Hardware::all(api).leak().iter().collect());
-        let (sites, ranges, last_id) = (RwLock::default(), RwLock::new(RangeMap::new()), AtomicU64::new(0));
-        Ok(OpenCl { api, library, hardware, sites, ranges, last_id, events: Table::default() })
+        let (devices, ranges, last_id) = (RwLock::default(), RwLock::new(RangeMap::new()), AtomicU64::new(0));
+        Ok(OpenCl { api, library, hardware, devices, ranges, last_id, events: Table::default() })
     }
 
     pub fn hardware(&self, ordinal: i32) -> Result<&'static Hardware> {
@@ -72,18 +72,19 @@ impl OpenCl {
 
     /// The `cl_context` of a device of this back end.
     pub fn context_of(&self, device: Device) -> Result<usize> {
-        self.site(device).map(|site| site.context)
+        self.owner(device).map(|owner| owner.context)
     }
 
-    fn site(&self, device: Device) -> Result<&'static Site> {
-        let found = self.sites.read().iter().copied().find(|site| site.device() == device);
+    fn owner(&self, device: Device) -> Result<&'static DeviceContext> {
+        let found = self.devices.read().iter().copied().find(|owner| owner.device() == device);
         found.ok_or_else(|| Error::Unavailable("its OpenCL context has been detached".into()))
     }
 
     /// A `device` of zero is the context's first.
-    fn site_of(&self, context: usize, device: usize) -> Option<&'static Site> {
-        let is_wanted = |site: &&Site| site.context == context && (device == 0 || site.hardware.id == device);
-        self.sites.read().iter().copied().find(is_wanted)
+    fn device_in(&self, context: usize, device: usize) -> Option<&'static DeviceContext> {
+        let is_wanted =
+            |owner: &&DeviceContext| owner.context == context && (device == 0 || owner.hardware.id == device);
+        self.devices.read().iter().copied().find(is_wanted)
     }
 
     /// Does nothing to a context that is attached.
@@ -91,8 +92,8 @@ impl OpenCl {
     /// # Safety
     /// `context` is a live `cl_context`.
     pub unsafe fn attach(&self, context: usize) -> Result<()> {
-        let (mut sites, mut known) = (self.sites.write(), self.hardware.write());
-        if sites.iter().any(|site| site.context == context) {
+        let (mut devices, mut known) = (self.devices.write(), self.hardware.write());
+        if devices.iter().any(|owner| owner.context == context) {
             return Ok(());
         }
         let mut made = Vec::new();
@@ -109,41 +110,41 @@ impl OpenCl {
                     known.push(Box::leak(Box::new(hardware)));
                     known.len() - 1
                 });
-                Site::new(context, known[ordinal], ordinal as i32).map(|site| made.push(site))
+                DeviceContext::new(context, known[ordinal], ordinal as i32).map(|owner| made.push(owner))
             });
-        opened.inspect_err(|_| made.iter().for_each(|site| site.close())).map(|()| sites.extend(made))
+        opened.inspect_err(|_| made.iter().for_each(|owner| owner.close())).map(|()| devices.extend(made))
     }
 
     /// To the rest of ferry this is a device reset: the allocation that it watches is gone.
     pub fn detach(&self, context: usize) -> Result<()> {
-        let sites: Vec<_> = self.sites.write().extract_if(.., |site| site.context == context).collect();
-        if sites.is_empty() {
+        let devices: Vec<_> = self.devices.write().extract_if(.., |owner| owner.context == context).collect();
+        if devices.is_empty() {
             return refuse("the context is not attached".into());
         }
         // What follows is all that can be done about a failure.
-        sites.iter().for_each(|site| drop(site.finish_all()));
-        sites.iter().for_each(|site| site.aliases.clear());
-        let ranges = self.ranges.write().take_all(|range| range.site.context == context);
+        devices.iter().for_each(|owner| drop(owner.finish_all()));
+        devices.iter().for_each(|owner| owner.aliases.clear());
+        let ranges = self.ranges.write().take_all(|range| range.owner.context == context);
         for range in ranges.iter().filter(|range| range.kind == Kind::Own) {
             // SAFETY: ferry allocated it, and its queues are idle.
             unsafe { (self.api.clSVMFree)(context, range.base) };
         }
         // An event that has happened is as good as one never recorded, and holds on to its context.
         self.events.all().iter().for_each(|event| event.forget_if_ended());
-        sites.iter().for_each(|site| site.close());
+        devices.iter().for_each(|owner| owner.close());
         Ok(())
     }
 
     /// A `device` of zero is the context's first.
     pub fn register(&self, context: usize, device: usize, base: usize, size: usize) -> Result<()> {
-        match self.site_of(context, device) {
-            Some(site) => self.add_range(site, base, size, Kind::Registered),
-            None if self.site_of(context, 0).is_some() => refuse("the device is not one of the context's".into()),
+        match self.device_in(context, device) {
+            Some(owner) => self.add_range(owner, base, size, Kind::Registered),
+            None if self.device_in(context, 0).is_some() => refuse("the device is not one of the context's".into()),
             None => refuse("the context is not attached. Call ferry_opencl_attach first".into()),
         }
     }
 
-    fn add_range(&self, site: &'static Site, base: usize, size: usize, kind: Kind) -> Result<()> {
+    fn add_range(&self, owner: &'static DeviceContext, base: usize, size: usize, kind: Kind) -> Result<()> {
         let Some(last) = size.checked_sub(1).and_then(|more| base.checked_add(more)).filter(|_| base != 0) else {
             return refuse(format!("{size} bytes at {base:#x} are no range of memory"));
         };
@@ -154,7 +155,7 @@ impl OpenCl {
                  Call ferry_opencl_unregister before clSVMFree"
             ));
         }
-        ranges.insert(base, last, Range { base, size, id: self.last_id.fetch_add(1, Relaxed) + 1, kind, site });
+        ranges.insert(base, last, Range { base, size, id: self.last_id.fetch_add(1, Relaxed) + 1, kind, owner });
         Ok(())
     }
 
@@ -168,14 +169,14 @@ impl OpenCl {
         let unknown = || Error::Unavailable(format!("no registered range starts at {base:#x}"));
         let range = found.ok_or_else(unknown)?;
         ranges.remove(base);
-        range.site.aliases.forget(&range);
+        range.owner.aliases.forget(&range);
         Ok(range)
     }
 
     #[inline]
     fn range_at(&self, address: usize) -> Option<Range> {
         let registered = self.ranges.read().find(address, address).copied();
-        registered.or_else(|| Range::of_usm(&self.sites.read(), address))
+        registered.or_else(|| Range::of_usm(&self.devices.read(), address))
     }
 
     /// An event of the application's. `None` if its context is not attached.
@@ -184,7 +185,7 @@ impl OpenCl {
     /// `event` is a live `cl_event`.
     pub unsafe fn retain_event(&self, event: usize) -> Result<Option<Command>> {
         let ask = |name| info::<usize>(self.api.clGetEventInfo, event, name);
-        if self.site_of(ask(CL_EVENT_CONTEXT)?, 0).is_none() {
+        if self.device_in(ask(CL_EVENT_CONTEXT)?, 0).is_none() {
             return Ok(None);
         }
         // Polling an event does not start its command. A user event has no queue.

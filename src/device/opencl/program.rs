@@ -1,10 +1,10 @@
 //! ferry's kernels, built from their one source as OpenCL C.
 
+use super::context::DeviceContext;
 use super::hardware::{SUGGESTED_SIZE, USM};
 use super::library::{Api, call, create, list, text};
 use super::queue::CommandQueue;
 use super::ranges::Range;
-use super::site::Site;
 
 use crate::device::{Error, Grid, Result};
 use opencl_sys::*;
@@ -13,10 +13,10 @@ use std::ffi::CStr;
 
 type SuggestSize = unsafe extern "C" fn(usize, usize, u32, usize, &usize, &mut usize) -> i32;
 
-pub fn build(site: &Site, code: &[u8]) -> Result<usize> {
-    let (api, device) = (site.api, site.hardware.id);
-    let program = create!(api, clCreateProgramWithSource(site.context, 1, &code.as_ptr(), &code.len()))?;
-    site.programs.lock().push(program);
+pub fn build(owner: &DeviceContext, code: &[u8]) -> Result<usize> {
+    let (api, device) = (owner.api, owner.hardware.id);
+    let program = create!(api, clCreateProgramWithSource(owner.context, 1, &code.as_ptr(), &code.len()))?;
+    owner.programs.lock().push(program);
     // For all devices of the context, or PoCL refuses `clSetKernelExecInfo`.
     call!(api, clBuildProgram(program, 0, 0, c"-cl-std=CL1.2 -w".as_ptr(), 0, 0)).map_err(|error| {
         // SAFETY: `list` gives as much room as it says.
@@ -41,15 +41,15 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(site: &Site, program: usize, name: &CStr) -> Result<Kernel> {
-        let (api, device) = (site.api, site.hardware.id);
+    pub fn new(owner: &DeviceContext, program: usize, name: &CStr) -> Result<Kernel> {
+        let (api, device) = (owner.api, owner.hardware.id);
         let handle = create!(api, clCreateKernel(program, name.as_ptr()))?;
         // SAFETY: that is the function's signature.
-        let suggest_size = unsafe { site.hardware.function(SUGGESTED_SIZE, c"clGetKernelSuggestedLocalWorkSizeKHR") };
+        let suggest_size = unsafe { owner.hardware.function(SUGGESTED_SIZE, c"clGetKernelSuggestedLocalWorkSizeKHR") };
         let mut kernel = Kernel { api, handle, most_threads: 0, suggest_size, named: Mutex::default() };
         let most = &mut kernel.most_threads;
         call!(api, clGetKernelWorkGroupInfo(handle, device, CL_KERNEL_WORK_GROUP_SIZE, size_of::<usize>(), most, 0))?;
-        if site.hardware.offers(USM) {
+        if owner.hardware.offers(USM) {
             let yes = std::ptr::from_ref(&CL_TRUE).cast();
             for kind in
                 [CL_KERNEL_EXEC_INFO_INDIRECT_DEVICE_ACCESS_INTEL, CL_KERNEL_EXEC_INFO_INDIRECT_SHARED_ACCESS_INTEL]

@@ -1,6 +1,6 @@
 //! Which addresses are device memory. Core OpenCL cannot say, so SVM is registered; USM answers a query.
 
-use super::site::Site;
+use super::context::DeviceContext;
 use crate::device::Allocation;
 use opencl_sys::*;
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ pub struct Range {
     /// Zero for USM, which has none.
     pub id: u64,
     pub kind: Kind,
-    pub site: &'static Site,
+    pub owner: &'static DeviceContext,
 }
 
 impl Range {
@@ -31,20 +31,20 @@ impl Range {
     }
 
     pub fn allocation(&self) -> Allocation {
-        let Range { base, size, id, kind, site } = *self;
-        Allocation { base, size, id, device: site.device(), is_managed: kind == Kind::SharedUsm }
+        let Range { base, size, id, kind, owner } = *self;
+        Allocation { base, size, id, device: owner.device(), is_managed: kind == Kind::SharedUsm }
     }
 
-    /// The device or shared USM around an address, in the context of one of `sites`.
-    pub fn of_usm(sites: &[&'static Site], address: usize) -> Option<Range> {
-        let ask = |site: &Site, name: u32, bytes: usize| {
+    /// The device or shared USM around an address, in the context of one of `devices`.
+    pub fn of_usm(devices: &[&'static DeviceContext], address: usize) -> Option<Range> {
+        let ask = |owner: &DeviceContext, name: u32, bytes: usize| {
             let mut value = 0usize;
             // SAFETY: it writes at most a word, and does not touch the address.
-            let status = unsafe { (site.query_usm?)(site.context, address, name, bytes, (&raw mut value).cast(), 0) };
+            let status = unsafe { (owner.query_usm?)(owner.context, address, name, bytes, (&raw mut value).cast(), 0) };
             (status == CL_SUCCESS).then_some(value)
         };
-        sites.chunk_by(|one, next| one.context == next.context).find_map(|context| {
-            let first = *context.iter().find(|site| site.query_usm.is_some())?;
+        devices.chunk_by(|one, next| one.context == next.context).find_map(|context| {
+            let first = *context.iter().find(|owner| owner.query_usm.is_some())?;
             let kind = match ask(first, CL_MEM_ALLOC_TYPE_INTEL, size_of::<u32>())? as u32 {
                 CL_MEM_TYPE_DEVICE_INTEL => Kind::DeviceUsm,
                 CL_MEM_TYPE_SHARED_INTEL => Kind::SharedUsm,
@@ -54,8 +54,8 @@ impl Range {
                 [CL_MEM_ALLOC_BASE_PTR_INTEL, CL_MEM_ALLOC_SIZE_INTEL, CL_MEM_ALLOC_DEVICE_INTEL]
                     .map(|name| ask(first, name, size_of::<usize>()));
             // Shared memory need not belong to a device.
-            let site = context.iter().find(|site| Some(site.hardware.id) == device).unwrap_or(&first);
-            Some(Range { base: base?, size: size?, id: 0, kind, site })
+            let owner = context.iter().find(|owner| Some(owner.hardware.id) == device).unwrap_or(&first);
+            Some(Range { base: base?, size: size?, id: 0, kind, owner })
         })
     }
 }

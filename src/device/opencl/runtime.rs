@@ -1,10 +1,10 @@
 //! `Runtime` for OpenCL. A stream or function belongs to the device that was entered when it was made.
 
+use super::context::DeviceContext;
 use super::library::create;
 use super::program::{self, Kernel};
 use super::queue::{CommandQueue, Latest};
 use super::ranges::{Kind, Range};
-use super::site::Site;
 use super::{OpenCl, refuse};
 use crate::device::kernels::Source;
 use crate::device::*;
@@ -16,13 +16,13 @@ use std::sync::Arc;
 
 thread_local! {
     /// OpenCL has no current device of its own.
-    static SELECTED: Cell<Option<&'static Site>> = const { Cell::new(None) };
+    static SELECTED: Cell<Option<&'static DeviceContext>> = const { Cell::new(None) };
 }
 
 impl OpenCl {
-    fn current(&self) -> Result<&'static Site> {
-        let site = SELECTED.get().or_else(|| self.sites.read().first().copied());
-        site.ok_or_else(|| Error::Unavailable("no OpenCL context is attached".into()))
+    fn current(&self) -> Result<&'static DeviceContext> {
+        let owner = SELECTED.get().or_else(|| self.devices.read().first().copied());
+        owner.ok_or_else(|| Error::Unavailable("no OpenCL context is attached".into()))
     }
 
     fn queue(&self, stream: Stream) -> Result<Arc<CommandQueue>> {
@@ -45,9 +45,9 @@ impl OpenCl {
 /// # Safety
 /// An end in host memory is valid for `bytes`.
 unsafe fn copy_at(range: Range, to: usize, from: usize, bytes: usize) -> Result<()> {
-    let queue = range.site.plain_queue()?;
+    let queue = range.owner.plain_queue()?;
     // SAFETY: the caller's promise lasts until the queue is done.
-    unsafe { range.site.copy(&queue, to, from, bytes, range.is_usm()) }.and_then(|()| queue.finish())
+    unsafe { range.owner.copy(&queue, to, from, bytes, range.is_usm()) }.and_then(|()| queue.finish())
 }
 
 impl Runtime for OpenCl {
@@ -63,10 +63,12 @@ impl Runtime for OpenCl {
         &self.library
     }
 
-    fn shares_memory(&self) -> bool {
-        false
+    fn pinned_allocator(&self) -> Result<&dyn PinnedAllocator> {
+        Ok(self)
     }
+}
 
+impl Devices for OpenCl {
     fn device_count(&self) -> Result<i32> {
         Ok(self.hardware.read().len() as i32)
     }
@@ -75,20 +77,16 @@ impl Runtime for OpenCl {
         Ok(self.hardware(ordinal)?.describe(ordinal))
     }
 
-    fn memory_bandwidth(&self, _ordinal: i32) -> Result<u64> {
-        lacks("ask for the bandwidth of memory")
-    }
-
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool> {
         Ok(self.hardware(ordinal)?.has_peer(self.hardware(peer)?))
     }
 
     fn enable_peer_access(&self, peer: Device) -> Result<bool> {
-        Ok(self.current()?.context == self.site(peer)?.context)
+        Ok(self.current()?.context == self.owner(peer)?.context)
     }
 
     fn open_device(&self, ordinal: i32) -> Result<Device> {
-        let find = || self.sites.read().iter().map(|site| site.device()).find(|device| device.ordinal == ordinal);
+        let find = || self.devices.read().iter().map(|owner| owner.device()).find(|device| device.ordinal == ordinal);
         if find().is_none() {
             let device = self.hardware(ordinal)?.id;
             let context = create!(self.api, clCreateContext(0, 1, &device, 0, 0))?;
@@ -99,70 +97,46 @@ impl Runtime for OpenCl {
     }
 
     fn current_device(&self) -> Option<Device> {
-        self.current().ok().map(Site::device)
+        self.current().ok().map(DeviceContext::device)
     }
 
     fn select(&self, device: Device) -> Result<Option<Device>> {
-        // With nothing selected before, the way back is to a device that no site has.
+        // With nothing selected before, the way back is to a device that no owner has.
         let nothing = Device { ordinal: 0, context: 0 };
-        Ok(Some(SELECTED.replace(Some(self.site(device)?)).map_or(nothing, Site::device)))
+        Ok(Some(SELECTED.replace(Some(self.owner(device)?)).map_or(nothing, DeviceContext::device)))
     }
 
     fn restore(&self, previous: Device) {
-        SELECTED.set((previous.context != 0).then(|| self.site(previous).ok()).flatten());
+        SELECTED.set((previous.context != 0).then(|| self.owner(previous).ok()).flatten());
     }
 
     /// The application's own queues are out of reach.
     fn synchronize_device(&self) -> Result<()> {
         self.current()?.finish_all()
     }
+}
 
+impl Memory for OpenCl {
     fn locate(&self, address: usize) -> Option<Allocation> {
         self.range_at(address).map(|range| range.allocation())
     }
 
-    fn make_copies_synchronous(&self, _allocation: &Allocation) {}
-
     fn allocate(&self, bytes: usize) -> Result<usize> {
-        let site = self.current()?;
+        let owner = self.current()?;
         // SAFETY: it takes no pointer.
-        match unsafe { (self.api.clSVMAlloc)(site.context, CL_MEM_READ_WRITE, bytes, 0) } {
+        match unsafe { (self.api.clSVMAlloc)(owner.context, CL_MEM_READ_WRITE, bytes, 0) } {
             0 => refuse(format!("clSVMAlloc has no room for {bytes} bytes")),
-            base => self.add_range(site, base, bytes, Kind::Own).map(|()| base),
+            base => self.add_range(owner, base, bytes, Kind::Own).map(|()| base),
         }
     }
 
     /// Waits for ferry's queues, as the other runtimes wait for the device.
     fn free(&self, address: usize) -> Result<()> {
-        let site = self.remove_range(address, Kind::Own)?.site;
-        site.finish_all()?;
+        let owner = self.remove_range(address, Kind::Own)?.owner;
+        owner.finish_all()?;
         // SAFETY: ferry allocated it, and nothing is using it.
-        unsafe { (self.api.clSVMFree)(site.context, address) };
+        unsafe { (self.api.clSVMFree)(owner.context, address) };
         Ok(())
-    }
-
-    fn allocate_on(&self, _stream: Stream, bytes: usize) -> Result<usize> {
-        self.allocate(bytes)
-    }
-
-    fn free_on(&self, _stream: Stream, address: usize) -> Result<()> {
-        self.free(address)
-    }
-
-    fn memory_info(&self) -> Result<(usize, usize)> {
-        lacks("ask how much memory is free")
-    }
-
-    fn pin(&self, _address: usize, _bytes: usize) -> Result<usize> {
-        lacks("pin memory that it did not allocate")
-    }
-
-    fn unpin(&self, _address: usize) -> Result<()> {
-        lacks("pin memory that it did not allocate")
-    }
-
-    fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
-        self.current()?.allocate_pinned(bytes)
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
@@ -176,41 +150,36 @@ impl Runtime for OpenCl {
         if bytes == 0 {
             return Ok(());
         }
-        let (site, queue) = (self.current()?, self.queue(stream)?);
+        let (owner, queue) = (self.current()?, self.queue(stream)?);
         let ends = [self.end(to, bytes)?, self.end(from, bytes)?];
-        if ends.iter().flatten().all(|range| range.site.context == site.context) {
+        if ends.iter().flatten().all(|range| range.owner.context == owner.context) {
             // SAFETY: the caller's promise.
-            return unsafe { site.copy(&queue, to, from, bytes, ends.iter().flatten().any(Range::is_usm)) };
+            return unsafe { owner.copy(&queue, to, from, bytes, ends.iter().flatten().any(Range::is_usm)) };
         }
         queue.finish()?;
         match ends {
-            // SAFETY: the host end of both copies is the chunk.
-            [Some(target), Some(source)] => relay(bytes, |done, chunk| unsafe {
-                let host = chunk.as_mut_ptr() as usize;
-                copy_at(source, host, from + done, chunk.len())?;
-                copy_at(target, to + done, host, chunk.len())
-            }),
+            [Some(_), Some(_)] => Err(Error::Unsupported("copy between two contexts")),
             // SAFETY: the caller's promise.
             _ => ends.into_iter().flatten().try_for_each(|range| unsafe { copy_at(range, to, from, bytes) }),
         }
     }
 
     unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
-        let site = self.current()?;
+        let owner = self.current()?;
         // Among several devices the runtime might move a buffer, where it would leave SVM alone.
-        let is_alone = self.sites.read().iter().filter(|other| other.context == site.context).count() == 1;
-        match self.end(to, 2 * row_bytes)?.filter(|range| is_alone && !range.is_usm() && std::ptr::eq(range.site, site))
+        let is_alone = self.devices.read().iter().filter(|other| other.context == owner.context).count() == 1;
+        match self
+            .end(to, 2 * row_bytes)?
+            .filter(|range| is_alone && !range.is_usm() && std::ptr::eq(range.owner, owner))
         {
             // SAFETY: the caller's promise.
-            Some(range) => unsafe { site.aliases.write_rows(&range, &*self.queue(stream)?, to, from, row_bytes) },
-            None => lacks("copy rows into this memory"),
+            Some(range) => unsafe { owner.aliases.write_rows(&range, &*self.queue(stream)?, to, from, row_bytes) },
+            None => Err(Error::Unsupported("copy rows into this memory")),
         }
     }
+}
 
-    fn write_after(&self, _stream: Stream, _address: usize, _value: u64) -> Result<()> {
-        lacks("write a word that the host can poll")
-    }
-
+impl Streams for OpenCl {
     fn stream_limits(&self) -> Result<StreamLimits> {
         Ok(self.current()?.hardware.stream_limits())
     }
@@ -220,7 +189,7 @@ impl Runtime for OpenCl {
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
-        self.current().map(|site| site.queues.remove(stream.0))
+        self.current().map(|owner| owner.queues.remove(stream.0))
     }
 
     fn is_stream_idle(&self, stream: Stream) -> Result<bool> {
@@ -252,31 +221,9 @@ impl Runtime for OpenCl {
     fn wait_for_event(&self, _stream: Stream, event: Event) -> Result<()> {
         self.events.get(event.0)?.wait()
     }
+}
 
-    fn create_shared_event(&self) -> Result<Event> {
-        lacks("share events between processes")
-    }
-
-    fn export_event(&self, _event: Event) -> Result<IpcHandle> {
-        lacks("share events between processes")
-    }
-
-    fn open_event(&self, _handle: &IpcHandle) -> Result<Event> {
-        lacks("share events between processes")
-    }
-
-    fn export(&self, _base: usize) -> Result<IpcHandle> {
-        lacks("share memory between processes")
-    }
-
-    fn open_mapping(&self, _handle: &IpcHandle) -> Result<usize> {
-        lacks("share memory between processes")
-    }
-
-    fn close_mapping(&self, _base: usize) -> Result<()> {
-        lacks("share memory between processes")
-    }
-
+impl Kernels for OpenCl {
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         Ok(source.opencl_text().into())
     }
@@ -286,21 +233,27 @@ impl Runtime for OpenCl {
     }
 
     fn find_kernel(&self, module: Module, name: &CStr) -> Result<Function> {
-        let site = self.current()?;
-        Ok(Function(site.kernels.insert(Kernel::new(site, module.0, name)?)))
+        let owner = self.current()?;
+        Ok(Function(owner.kernels.insert(Kernel::new(owner, module.0, name)?)))
     }
 
     /// Addresses travel as plain words, so every word that points into device memory has that memory named to OpenCL.
     /// Naming too much does no harm.
     unsafe fn launch(&self, kernel: Function, grid: Grid, args: *const [u8], stream: Stream) -> Result<()> {
         const LOWEST_ADDRESS: usize = 1 << 16;
-        let site = self.current()?;
+        let owner = self.current()?;
         // SAFETY: within the struct, which is aligned for its addresses. The read is volatile as it may meet padding.
         let word = |index| unsafe { args.cast::<usize>().add(index).read_volatile() };
         let addresses = (0..args.len() / size_of::<usize>()).map(word).filter(|word| *word >= LOWEST_ADDRESS);
         let ranges =
-            addresses.filter_map(|word| self.range_at(word)).filter(|range| range.site.context == site.context);
+            addresses.filter_map(|word| self.range_at(word)).filter(|range| range.owner.context == owner.context);
         // SAFETY: the caller's promise.
-        unsafe { site.kernels.get(kernel.0)?.launch(&*self.queue(stream)?, grid, args, ranges) }
+        unsafe { owner.kernels.get(kernel.0)?.launch(&*self.queue(stream)?, grid, args, ranges) }
+    }
+}
+
+impl PinnedAllocator for OpenCl {
+    fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        self.current()?.allocate_pinned(bytes)
     }
 }

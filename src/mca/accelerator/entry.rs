@@ -1,6 +1,7 @@
 //! What the accelerator's entries share: error codes, and the GPU that an ordinal stands for.
 
-use crate::device::{self, Allocation, Error, Gpu, Runtime};
+use crate::device::{self, Allocation, Error, Runtime};
+use crate::engine::Engine;
 use crate::explain;
 use crate::mca::guard;
 use crate::ompi::abi::*;
@@ -39,17 +40,17 @@ pub fn check_device(ordinal: c_int) -> Outcome {
 }
 
 /// The GPU named, or else the one that the application is using, if any.
-pub fn chosen_gpu(ordinal: c_int) -> Outcome<Option<&'static Gpu>> {
+pub fn chosen_engine(ordinal: c_int) -> Outcome<Option<&'static Engine>> {
     if ordinal == NO_DEVICE_ID {
-        return Ok(Gpu::current());
+        return Ok(Engine::current());
     }
     let runtime = runtime_of(ordinal)?;
     let current = runtime.current_device().filter(|device| device.ordinal == ordinal);
-    Ok(Some(Gpu::on(current.map_or_else(|| runtime.open_device(ordinal), Ok)?)?))
+    Ok(Some(Engine::on(current.map_or_else(|| runtime.open_device(ordinal), Ok)?)?))
 }
 
-pub fn required_gpu(ordinal: c_int) -> Outcome<&'static Gpu> {
-    chosen_gpu(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))
+pub fn required_engine(ordinal: c_int) -> Outcome<&'static Engine> {
+    chosen_engine(ordinal)?.ok_or(Failure(ERR_NOT_AVAILABLE))
 }
 
 pub fn allocation_at(ordinal: c_int, address: usize) -> Outcome<Allocation> {

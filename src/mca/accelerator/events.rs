@@ -1,8 +1,9 @@
 //! The accelerator module's events, which like streams get their handles at their first use.
 
-use super::entry::{BAD_PARAM, Failure, Outcome, check_device, chosen_gpu, entry, required_gpu};
+use super::entry::{BAD_PARAM, Failure, Outcome, check_device, chosen_engine, entry, required_engine};
 use super::streams::{AnyStream, Lazy, create};
-use crate::device::{self, Event, Gpu, Runtime};
+use crate::device::{self, Event, Runtime};
+use crate::engine::Engine;
 use crate::ompi::abi::*;
 use crate::ompi::{interposed, object::Subclass};
 use std::ffi::c_int;
@@ -25,24 +26,24 @@ impl EventState {
     /// Another process's event, which `open` makes on the GPU in use.
     pub fn opened(open: impl FnOnce(&dyn Runtime) -> device::Result<Event>) -> Outcome<Box<Self>> {
         let state = EventState::new(NO_DEVICE_ID, true);
-        state.event.get_or_make(required_gpu(NO_DEVICE_ID)?, |_| true, open)?;
+        state.event.get_or_make(required_engine(NO_DEVICE_ID)?, |_| true, open)?;
         Ok(state)
     }
 
     /// The handle of an event that was created for sharing.
-    pub fn shared(&self) -> Outcome<(&'static Gpu, Event)> {
+    pub fn shared(&self) -> Outcome<(&'static Engine, Event)> {
         if !self.is_shared {
             return Err(BAD_PARAM);
         }
-        self.event.get().map_or_else(|| self.on(required_gpu(self.ordinal)?), Ok)
+        self.event.get().map_or_else(|| self.on(required_engine(self.ordinal)?), Ok)
     }
 
-    fn on(&self, gpu: &'static Gpu) -> Outcome<(&'static Gpu, Event)> {
+    fn on(&self, engine: &'static Engine) -> Outcome<(&'static Engine, Event)> {
         let make = |runtime: &dyn Runtime| match self.is_shared {
-            true => runtime.create_shared_event(),
+            true => runtime.ipc()?.create_shared_event(),
             false => runtime.create_event(),
         };
-        self.event.get_or_make(gpu, |old| self.is_shared || std::ptr::eq(old, gpu), make)
+        self.event.get_or_make(engine, |old| self.is_shared || std::ptr::eq(old, engine), make)
     }
 
     /// # Safety
@@ -70,17 +71,16 @@ pub unsafe extern "C" fn record_event(ordinal: c_int, event: *mut HandleObject, 
         check_device(ordinal)?;
         let shared = state.event.get().filter(|_| state.is_shared);
         let used = match shared {
-            Some((gpu, _)) => Some(stream.on(gpu)?),
+            Some((engine, _)) => Some(stream.on(engine)?),
             None => stream.if_used(ordinal)?,
         };
-        let Some((gpu, stream)) = used else {
+        let Some((engine, stream)) = used else {
             // Nothing has been put on the stream, so the event has happened.
             state.event.forget();
             return Ok(());
         };
-        let (_, event) = state.on(gpu)?;
-        let _entered = gpu.enter()?;
-        Ok(gpu.runtime.record_event(event, stream)?)
+        let (_, event) = state.on(engine)?;
+        Ok(engine.call(|runtime| runtime.record_event(event, stream))?)
     })
 }
 
@@ -89,9 +89,9 @@ pub unsafe extern "C" fn query_event(ordinal: c_int, event: *mut HandleObject) -
         // SAFETY: the caller holds the object.
         let state = unsafe { EventState::of(event) }?;
         check_device(ordinal)?;
-        let Some((gpu, event)) = state.event.get() else { return Ok(()) };
-        let _entered = gpu.enter()?;
-        gpu.runtime.has_happened(event)?.then_some(()).ok_or(Failure(ERR_RESOURCE_BUSY))
+        let Some((engine, event)) = state.event.get() else { return Ok(()) };
+        let _entered = engine.enter()?;
+        engine.runtime.has_happened(event)?.then_some(()).ok_or(Failure(ERR_RESOURCE_BUSY))
     })
 }
 
@@ -101,8 +101,7 @@ pub unsafe extern "C" fn wait_event(ordinal: c_int, event: *mut HandleObject, st
         let (state, stream) = unsafe { (EventState::of(event)?, AnyStream::of(stream)?) };
         check_device(ordinal)?;
         let Some((owner, event)) = state.event.get() else { return Ok(()) };
-        let (gpu, stream) = stream.on(chosen_gpu(ordinal)?.unwrap_or(owner))?;
-        let _entered = gpu.enter()?;
-        Ok(gpu.runtime.wait_for_event(stream, event)?)
+        let (engine, stream) = stream.on(chosen_engine(ordinal)?.unwrap_or(owner))?;
+        Ok(engine.call(|runtime| runtime.wait_for_event(stream, event))?)
     })
 }

@@ -1,9 +1,10 @@
 //! 6.0's entries for sharing memory and events between processes. They serve Open MPI's own components, such as smcuda;
-//! ferry's transport does not go through them. The caller provides each object's storage, and destructs it.
+//! ferry's own messages do not go through them. The caller provides each object's storage, and destructs it.
 
-use super::entry::{BAD_PARAM, Failure, Outcome, allocation_at, check_device, entry, required_gpu};
+use super::entry::{BAD_PARAM, Failure, Outcome, allocation_at, check_device, entry, required_engine};
 use super::events::{EVENTS, EventState};
-use crate::device::{self, Backend, Gpu, IpcHandle, Release, Urgency};
+use crate::device::{self, Backend, IpcHandle};
+use crate::engine::{Engine, Release, Urgency};
 use crate::ompi::abi::*;
 use crate::ompi::{self, Ompi};
 use crate::ompi::{interposed, object::Subclass};
@@ -18,7 +19,7 @@ struct Mapping(AtomicUsize);
 static MEMORY_HANDLES: Subclass<Mapping> = Subclass::in_last_field(interposed::MEMORY_HANDLE_CLASS);
 static EVENT_HANDLES: Subclass<()> = Subclass::new(interposed::EVENT_HANDLE_CLASS);
 /// The GPU on which each mapping was opened, for which its handle has no room.
-static OPENED_ON: Mutex<Vec<(usize, &'static Gpu, IpcHandle)>> = Mutex::new(Vec::new());
+static OPENED_ON: Mutex<Vec<(usize, &'static Engine, IpcHandle)>> = Mutex::new(Vec::new());
 
 /// HIP can give a new allocation the handle of a freed one, and leaves these bytes unused. They carry the buffer's id, so
 /// that such handles compare unequal.
@@ -28,9 +29,9 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         let address = std::mem::take(self.0.get_mut());
         let opened = OPENED_ON.lock().extract_if(.., |(opened, ..)| *opened == address).next();
-        if let Some((base, gpu, handle)) = opened {
-            gpu.release_later(Release::Mapping { base, handle });
-            gpu.release_if_idle(Urgency::High);
+        if let Some((base, engine, handle)) = opened {
+            engine.release_later(Release::Mapping { base, handle });
+            engine.release_if_idle(Urgency::High);
         }
     }
 }
@@ -77,9 +78,9 @@ pub extern "C" fn is_ipc_enabled() -> bool {
 pub unsafe extern "C" fn get_ipc_handle(ordinal: c_int, address: usize, handle: *mut IpcObject) -> c_int {
     entry(|| {
         let allocation = allocation_at(ordinal, address)?;
-        let gpu = Gpu::of(&allocation)?;
-        let mut bytes = gpu.enter().and_then(|_entered| gpu.runtime.export(allocation.base))?;
-        if gpu.runtime.backend() == Backend::Hip {
+        let engine = Engine::of(&allocation)?;
+        let mut bytes = engine.call(|runtime| runtime.ipc()?.export(allocation.base))?;
+        if engine.runtime.backend() == Backend::Hip {
             bytes.0[HIP_SPARE_BYTES].copy_from_slice(&allocation.id.to_ne_bytes());
         }
         // SAFETY: the caller gives the storage.
@@ -104,19 +105,19 @@ pub unsafe extern "C" fn open_ipc_handle(ordinal: c_int, handle: *mut IpcObject,
         }
         // SAFETY: its class shows what it is.
         let mut bytes = IpcHandle(unsafe { (*handle).bytes });
-        let gpu = required_gpu(ordinal)?;
-        if gpu.runtime.backend() == Backend::Hip {
+        let engine = required_engine(ordinal)?;
+        if engine.runtime.backend() == Backend::Hip {
             bytes.0[HIP_SPARE_BYTES].fill(0);
         }
-        gpu.release_if_idle(Urgency::High);
-        if gpu.is_closing(|closing| *closing == bytes) {
+        engine.release_if_idle(Urgency::High);
+        if engine.is_closing(|closing| *closing == bytes) {
             return Err(Failure(ERR_WOULD_BLOCK));
         }
-        *base = match gpu.enter().and_then(|_entered| gpu.runtime.open_mapping(&bytes)) {
+        *base = match engine.call(|runtime| runtime.ipc()?.open_mapping(&bytes)) {
             Err(device::Error::Call { code: device::driver::ALREADY_MAPPED, .. }) => Err(Failure(ERR_WOULD_BLOCK)),
             opened => opened.map_err(Failure::from),
         }?;
-        OPENED_ON.lock().push((*base, gpu, bytes));
+        OPENED_ON.lock().push((*base, engine, bytes));
         mapping.0.store(*base, Relaxed);
         Ok(())
     })
@@ -129,8 +130,8 @@ pub extern "C" fn compare_ipc_handles(first: Option<&IpcBytes>, second: Option<&
 pub unsafe extern "C" fn get_ipc_event_handle(event: *mut HandleObject, handle: *mut IpcObject) -> c_int {
     entry(|| {
         // SAFETY: the caller holds the object.
-        let (gpu, event) = unsafe { EventState::of(event) }?.shared()?;
-        let bytes = gpu.enter().and_then(|_entered| gpu.runtime.export_event(event))?;
+        let (engine, event) = unsafe { EventState::of(event) }?.shared()?;
+        let bytes = engine.call(|runtime| runtime.ipc()?.export_event(event))?;
         // SAFETY: the caller gives the storage.
         unsafe { fill_event_handle(handle, bytes) }
     })
@@ -146,7 +147,7 @@ pub unsafe extern "C" fn open_ipc_event_handle(handle: *mut IpcObject, event: *m
         // SAFETY: the caller holds the object, whose class shows what it is.
         let bytes = unsafe { EVENT_HANDLES.value(handle.cast()).map(|()| IpcHandle((*handle).bytes)) };
         let bytes = bytes.ok_or(BAD_PARAM)?;
-        let state = EventState::opened(|runtime| runtime.open_event(&bytes))?;
+        let state = EventState::opened(|runtime| runtime.ipc()?.open_event(&bytes))?;
         // SAFETY: the caller gives the storage.
         unsafe { construct(&EVENTS, "opal_accelerator_event_t_class", event.cast(), state) }
     })

@@ -6,9 +6,9 @@ mod ipc;
 mod memory;
 mod streams;
 
-use super::{component, frameworks, guard, messages, network, support};
+use super::{component, frameworks, guard, progress, support};
 use crate::ompi::{Release, abi::*};
-use crate::{ompi, report, settings, stats, transport};
+use crate::{ompi, report, settings, stats};
 use std::ffi::{c_int, c_void};
 
 /// Mutable only so that it lies in writable memory, as Open MPI expects of a component.
@@ -27,7 +27,7 @@ static MODULE: AcceleratorModule = AcceleratorModule {
     record_event: events::record_event,
     query_event: events::query_event,
     mem_copy_async: streams::mem_copy_async,
-    mem_copy: memory::mem_copy,
+    mem_copy: memory::mem_move,
     mem_move: memory::mem_move,
     mem_alloc: memory::mem_alloc,
     mem_release: memory::mem_release,
@@ -49,7 +49,7 @@ static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
     query_event: events::query_event,
     wait_event: events::wait_event,
     mem_copy_async: streams::mem_copy_async,
-    mem_copy: memory::mem_copy,
+    mem_copy: memory::mem_move,
     mem_move_async: streams::mem_move_async,
     mem_move: memory::mem_move,
     mem_alloc: memory::mem_alloc,
@@ -84,7 +84,7 @@ extern "C" fn register() -> c_int {
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const c_void {
     guard((), || crate::loaded::check_for_twin().unwrap_or_else(|message| crate::warn!("{message}.")));
-    transport::set_lender(messages::lend_node);
+    ompi::progress::prepare(progress::progress);
     component::note_selection();
     Release::current().pick((&raw const MODULE).cast(), (&raw const MODULE_6).cast())
 }
@@ -95,7 +95,6 @@ extern "C" fn finalize(_: *mut c_void) {
         if settings::STATS.is_on() {
             report::say(format_args!("{}", stats::line(ompi::launch_rank())));
         }
-        network::shut_down();
-        messages::shut_down();
+        progress::shut_down();
     });
 }

@@ -2,12 +2,14 @@
 //! has chosen a device, so each gets its handle at its first use.
 
 use super::entry::*;
-use super::memory::{Transfer, copy_with_stand_in, mem_move, pieces};
-use crate::device::{self, Gpu, Runtime, Stream};
-use crate::mca::{hooks::Installed, support};
+use super::memory::{copy, ends};
+use crate::device::{self, Runtime, Stream};
+use crate::engine::{Engine, pieces};
+use crate::mca::{hooks::Installed, stand_in::is_stand_in, support};
 use crate::ompi::abi::*;
 use crate::ompi::{self, Ompi};
 use crate::ompi::{interposed, object::Subclass};
+use crate::stats;
 use parking_lot::Mutex;
 use std::ffi::c_int;
 
@@ -16,7 +18,7 @@ const MOVE_SCRATCH_BYTES: usize = 16 << 20;
 
 /// A runtime's handle, once there is one.
 pub struct Lazy<Handle: Copy> {
-    made: Mutex<Option<(&'static Gpu, Handle)>>,
+    made: Mutex<Option<(&'static Engine, Handle)>>,
     destroy: fn(&dyn Runtime, Handle) -> device::Result<()>,
 }
 
@@ -26,34 +28,34 @@ impl<Handle: Copy> Lazy<Handle> {
     }
 
     /// A handle does not survive a reset of its device.
-    pub fn get(&self) -> Option<(&'static Gpu, Handle)> {
-        self.made.lock().filter(|(gpu, _)| gpu.is_alive())
+    pub fn get(&self) -> Option<(&'static Engine, Handle)> {
+        self.made.lock().filter(|(engine, _)| engine.is_alive())
     }
 
-    /// Makes the handle on `gpu`, unless there is one that `suits`.
+    /// Makes the handle on `engine`, unless there is one that `suits`.
     pub fn get_or_make(
         &self,
-        gpu: &'static Gpu,
-        suits: impl Fn(&Gpu) -> bool,
+        engine: &'static Engine,
+        suits: impl Fn(&Engine) -> bool,
         make: impl FnOnce(&dyn Runtime) -> device::Result<Handle>,
-    ) -> Outcome<(&'static Gpu, Handle)> {
+    ) -> Outcome<(&'static Engine, Handle)> {
         let mut made = self.made.lock();
         if let Some(usable) = made.filter(|(old, _)| old.is_alive() && suits(old)) {
             return Ok(usable);
         }
         self.discard(made.take());
-        let _entered = gpu.enter()?;
-        Ok(*made.insert((gpu, make(gpu.runtime)?)))
+        let _entered = engine.enter()?;
+        Ok(*made.insert((engine, make(engine.runtime)?)))
     }
 
     pub fn forget(&self) {
         self.discard(self.made.lock().take());
     }
 
-    fn discard(&self, made: Option<(&'static Gpu, Handle)>) {
-        if let Some((gpu, handle)) = made.filter(|(gpu, _)| gpu.is_alive()) {
+    fn discard(&self, made: Option<(&'static Engine, Handle)>) {
+        if let Some((engine, handle)) = made.filter(|(engine, _)| engine.is_alive()) {
             // At worst a handle leaks.
-            let _ = gpu.enter().and_then(|_entered| (self.destroy)(gpu.runtime, handle));
+            let _ = engine.enter().and_then(|_entered| (self.destroy)(engine.runtime, handle));
         }
     }
 }
@@ -92,24 +94,23 @@ impl AnyStream<'_> {
     }
 
     /// `None` if there can be no work on the stream.
-    pub fn if_used(self, ordinal: c_int) -> Outcome<Option<(&'static Gpu, Stream)>> {
+    pub fn if_used(self, ordinal: c_int) -> Outcome<Option<(&'static Engine, Stream)>> {
         match self {
-            AnyStream::Default => Ok(chosen_gpu(ordinal)?.map(|gpu| (gpu, Stream::default()))),
+            AnyStream::Default => Ok(chosen_engine(ordinal)?.map(|engine| (engine, Stream::default()))),
             AnyStream::Created(state) => Ok(state.stream.get()),
         }
     }
 
     /// A stream that has no GPU yet, and was not created for one, takes this one.
-    pub fn on(self, gpu: &'static Gpu) -> Outcome<(&'static Gpu, Stream)> {
-        let AnyStream::Created(state) = self else { return Ok((gpu, Stream::default())) };
-        let gpu = if state.ordinal == NO_DEVICE_ID { gpu } else { required_gpu(state.ordinal)? };
-        state.stream.get_or_make(gpu, |_| true, |runtime| runtime.create_stream())
+    pub fn on(self, engine: &'static Engine) -> Outcome<(&'static Engine, Stream)> {
+        let AnyStream::Created(state) = self else { return Ok((engine, Stream::default())) };
+        let engine = if state.ordinal == NO_DEVICE_ID { engine } else { required_engine(state.ordinal)? };
+        state.stream.get_or_make(engine, |_| true, |runtime| runtime.create_stream())
     }
 
     fn synchronize(self) -> Outcome {
-        let Some((gpu, stream)) = self.if_used(NO_DEVICE_ID)? else { return Ok(()) };
-        let _entered = gpu.enter()?;
-        Ok(gpu.runtime.synchronize(stream)?)
+        let Some((engine, stream)) = self.if_used(NO_DEVICE_ID)? else { return Ok(()) };
+        Ok(engine.call(|runtime| runtime.synchronize(stream))?)
     }
 }
 
@@ -155,25 +156,21 @@ pub unsafe extern "C" fn mem_copy_async(
         // SAFETY: the caller holds the object.
         let stream = unsafe { AnyStream::of(stream) }?;
         // SAFETY: the caller gives valid buffers.
-        if let Some(copied) = unsafe { copy_with_stand_in(to, from, bytes) } {
-            return copied;
-        }
-        let transfer = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?;
-        let used = match transfer.gpu()? {
-            Some(gpu) => Some(stream.on(gpu)?),
+        let ends = unsafe { ends([to_ordinal, from_ordinal], to, from, bytes, direction) }?;
+        let [target, source] = ends.each_ref().map(|end| end.engine());
+        let used = match target.or(source) {
+            _ if is_stand_in(to) || is_stand_in(from) => None,
+            Some(engine) => Some(stream.on(engine)?),
             None => stream.if_used(NO_DEVICE_ID)?,
         };
-        let Some((gpu, stream)) = used else {
-            // SAFETY: the caller gives valid buffers. Both are on the host, and no earlier work is there to wait for.
-            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes) };
-            return Ok(());
-        };
-        let _entered = gpu.enter()?;
-        transfer.count(bytes);
+        let Some((engine, stream)) = used else { return copy(&ends) };
+        let _entered = engine.enter()?;
+        stats::STAGED_BYTES.add(if target.is_some() == source.is_some() { 0 } else { bytes });
         // SAFETY: the caller keeps the buffers valid until a later event has happened.
-        let queued = unsafe { gpu.runtime.copy_async(to, from, bytes, stream) };
+        let queued = unsafe { engine.runtime.copy_async(to, from, bytes, stream) };
         // SAFETY: as above.
-        Ok(queued.or_else(|_| gpu.runtime.synchronize(stream).and_then(|()| unsafe { gpu.copy(to, from, bytes) }))?)
+        Ok(queued
+            .or_else(|_| engine.runtime.synchronize(stream).and_then(|()| unsafe { engine.copy(to, from, bytes) }))?)
     })
 }
 
@@ -193,9 +190,11 @@ pub unsafe extern "C" fn mem_move_async(
     entry(|| {
         // SAFETY: the caller holds the object.
         let stream = unsafe { AnyStream::of(stream) }?;
-        if let Some(gpu) = Transfer::check([to_ordinal, from_ordinal], to, from, direction)?.gpu()? {
-            let (gpu, stream) = stream.on(gpu)?;
-            let (_entered, runtime, piece) = (gpu.enter()?, gpu.runtime, bytes.min(MOVE_SCRATCH_BYTES));
+        // SAFETY: the caller gives valid buffers.
+        let ends = unsafe { ends([to_ordinal, from_ordinal], to, from, bytes, direction) }?;
+        if let Some(engine) = ends[0].engine().filter(|_| !is_stand_in(to)) {
+            let (engine, stream) = stream.on(engine)?;
+            let (_entered, runtime, piece) = (engine.enter()?, engine.runtime, bytes.min(MOVE_SCRATCH_BYTES));
             if let Ok(scratch) = runtime.allocate_on(stream, piece) {
                 // SAFETY: all three lie in device memory.
                 let queued = pieces(to, from, bytes, piece).try_for_each(|(offset, length)| unsafe {
@@ -206,12 +205,7 @@ pub unsafe extern "C" fn mem_move_async(
             }
         }
         // Host memory, or no scratch to be had: the move is made now, after the stream's earlier work.
-        stream.synchronize()?;
-        // SAFETY: the caller's arguments.
-        match unsafe { mem_move(to_ordinal, from_ordinal, to, from, bytes, direction) } {
-            SUCCESS => Ok(()),
-            code => Err(Failure(code)),
-        }
+        stream.synchronize().and_then(|()| copy(&ends))
     })
 }
 
@@ -224,9 +218,9 @@ pub unsafe extern "C" fn mem_alloc_stream(
     entry(|| {
         let address = address.filter(|_| bytes > 0).ok_or(BAD_PARAM)?;
         // SAFETY: the caller holds the object.
-        let (gpu, stream) = unsafe { AnyStream::of(stream) }?.on(required_gpu(ordinal)?)?;
-        let _entered = gpu.enter()?;
-        let allocated = gpu.runtime.allocate_on(stream, bytes).map_err(Failure::from);
+        let (engine, stream) = unsafe { AnyStream::of(stream) }?.on(required_engine(ordinal)?)?;
+        let _entered = engine.enter()?;
+        let allocated = engine.runtime.allocate_on(stream, bytes).map_err(Failure::from);
         *address = allocated.map_err(|_| Failure(ERR_OUT_OF_RESOURCE))?;
         Ok(())
     })
@@ -239,8 +233,7 @@ pub unsafe extern "C" fn mem_release_stream(ordinal: c_int, address: usize, stre
         if address == 0 {
             return check_device(ordinal);
         }
-        let (gpu, stream) = stream.on(Gpu::of(&allocation_at(ordinal, address)?)?)?;
-        let _entered = gpu.enter()?;
-        Ok(gpu.runtime.free_on(stream, address)?)
+        let (engine, stream) = stream.on(Engine::of(&allocation_at(ordinal, address)?)?)?;
+        Ok(engine.call(|runtime| runtime.free_on(stream, address))?)
     })
 }

@@ -1,7 +1,7 @@
 //! The coll component. Its module sits above the stock ones on every communicator.
 
+mod communicator;
 mod movement;
-mod site;
 pub mod tasks;
 mod typed;
 
@@ -11,8 +11,8 @@ use crate::ompi::coll::preference::{self, Original};
 use crate::ompi::coll::{Call, CollComponent, Form, Handler, Stock, framework_version, module_class, mpi};
 use crate::ompi::{interposed, object::Subclass};
 use crate::{ompi, settings, warn};
+use communicator::Communicator;
 use parking_lot::Mutex;
-use site::Site;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 #[unsafe(export_name = "mca_coll_ferry_component")]
 pub static mut COMPONENT: CollComponent = CollComponent::new(register, init, query, close);
 
-static MODULE: Subclass<OnceLock<Site>> = Subclass::new(interposed::COLL_MODULE_CLASS);
+static MODULE: Subclass<OnceLock<Communicator>> = Subclass::new(interposed::COLL_MODULE_CLASS);
 
 /// Of the communicators whose collectives are about to be selected.
 static PREFERENCES: Mutex<BTreeMap<usize, Original>> = Mutex::new(BTreeMap::new());
@@ -91,7 +91,8 @@ extern "C" fn query(comm: usize, priority: &mut c_int) -> *mut Object {
 
 unsafe extern "C" fn enable(module: *mut Object, comm: usize) -> c_int {
     // SAFETY: the module is the one that `query` made for this communicator.
-    let install = || unsafe { MODULE.value(module)?.set(Site::new(Stock::displace::<Entries>(module, comm)?)).ok() };
+    let install =
+        || unsafe { MODULE.value(module)?.set(Communicator::new(Stock::displace::<Entries>(module, comm)?)).ok() };
     guard(None, install).map_or(ERROR, |()| SUCCESS)
 }
 

@@ -5,12 +5,13 @@ use super::tasks::{Operation, block_on, give_request};
 use super::typed::Rewritten;
 use crate::collective::{Blocks, follow, report_failure, wait_for};
 use crate::datatype::{Elements, HostCopy};
-use crate::device::{Gpu, KnownHost};
+use crate::device::KnownHost;
+use crate::engine::Engine;
 use crate::explain;
+use crate::node::EarlierWork;
 use crate::ompi::coll::{
     Call, Form, Group, IN_PLACE, Kind, Outcome, OwnRequest, Retained, Stock, StockRequest, checked,
 };
-use crate::transport::EarlierWork;
 use std::sync::Arc;
 
 /// A buffer that the stock module gets a host copy of.
@@ -68,8 +69,8 @@ impl Adapter {
     }
 
     /// The stock collective runs even after a failure, since the other ranks wait for it.
-    async fn before(&self, gpus: impl Iterator<Item = &'static Gpu>) -> Outcome {
-        follow(&EarlierWork::on(gpus)).await?;
+    async fn before(&self, engines: impl Iterator<Item = &'static Engine>) -> Outcome {
+        follow(&EarlierWork::on(engines)).await?;
         match self {
             Adapter::Typed(rewritten) => rewritten.copy_own_block(),
             // SAFETY: an adapter lives no longer than its collective.
@@ -102,7 +103,7 @@ impl Operation for Deferred {
         let before = match self.begun {
             Some(outcome) => outcome,
             None => {
-                let outcome = self.adapter.before(self.samples.iter().filter_map(Elements::gpu)).await;
+                let outcome = self.adapter.before(self.samples.iter().filter_map(Elements::engine)).await;
                 self.request.start().map(|()| outcome)?
             }
         };
@@ -137,7 +138,7 @@ unsafe fn serve_device(
     buffers: &[Option<Blocks>; 2],
 ) -> Outcome<Option<()>> {
     let samples = || buffers.iter().flatten().flat_map(Blocks::samples);
-    let gpus = || samples().filter_map(|block| block.gpu());
+    let engines = || samples().filter_map(|block| block.engine());
     let (is_blocking, is_persistent) = (matches!(form, Form::Blocking), matches!(form, Form::Persistent { .. }));
     let has_request =
         OwnRequest::suits(call.kind, buffers.iter().flatten().map(|blocks| blocks.count).max().unwrap_or(0));
@@ -160,18 +161,18 @@ unsafe fn serve_device(
             .map_or(Adapter::Unchanged, Adapter::Typed)
     };
     let is_unchanged = matches!(adapter, Adapter::Unchanged);
-    let may_wait = || is_persistent || gpus().any(|gpu| gpu.is_default_stream_busy() != Some(false));
+    let may_wait = || is_persistent || engines().any(|engine| engine.is_default_stream_busy() != Some(false));
     if is_unchanged && !(EarlierWork::is_awaited() && may_wait()) {
         return Ok(None);
     }
-    let begun = (!can_defer).then(|| block_on(adapter.before(gpus())));
+    let begun = (!can_defer).then(|| block_on(adapter.before(engines())));
     // SAFETY: the caller's promise. The new call names only the caller's buffers and what the adapter holds.
     unsafe {
         if let Some(before) = begun.filter(|_| is_blocking || is_unchanged) {
             return checked(stock.call(adapter.call(call), form)).and(before).and_then(|()| adapter.after()).map(Some);
         }
         let request = if can_defer { StockRequest::prepare } else { StockRequest::begin }(stock, adapter.call(call))?;
-        let _datatypes = samples().map(|block| Retained::new(block.datatype.0)).collect();
+        let _datatypes = samples().map(|block| Retained::new(block.datatype.address())).collect();
         give_request(
             call.comm,
             form,

@@ -1,11 +1,10 @@
 //! Runs the futures of collectives in Open MPI's progress loop.
 
-use crate::collective::{direct, wait_for};
+use crate::collective::wait_for;
 use crate::mca::guard_or_abort;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{Form, Outcome, OwnRequest, mpi};
-use parking_lot::Mutex;
-use std::ffi::c_int;
+use crate::worklist::Worklist;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -16,10 +15,7 @@ struct Task(Pin<Box<dyn Future<Output = ()>>>);
 // SAFETY: a task holds MPI's handles and buffers, which any thread may use, and one thread at a time polls it.
 unsafe impl Send for Task {}
 
-static TASKS: Mutex<Vec<Task>> = Mutex::new(Vec::new());
-/// Lets an idle progress call return without the lock.
-static HAS_TASKS: AtomicBool = AtomicBool::new(false);
-static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+static TASKS: Worklist<Task> = Worklist::new();
 
 /// A progress call takes as long as many looks at shared memory, and delays the one that succeeds.
 const POLLS_PER_PROGRESS: usize = 16;
@@ -36,7 +32,7 @@ pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
                 return value;
             }
         }
-        join_progress_loop();
+        crate::ompi::progress::start();
         (mpi().progress)();
     }
 }
@@ -45,10 +41,8 @@ pub fn block_on<Value>(future: impl Future<Output = Value>) -> Value {
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
     let mut task = Task(Box::pin(future));
     if (0..POLLS_PER_PROGRESS).all(|_| poll(task.0.as_mut()).is_pending()) {
-        let mut tasks = TASKS.lock();
-        tasks.push(task);
-        HAS_TASKS.store(true, Relaxed);
-        join_progress_loop();
+        TASKS.push(task);
+        crate::ompi::progress::start();
     }
 }
 
@@ -70,12 +64,6 @@ pub fn spawn_unrequested(future: impl Future<Output = ()> + 'static) {
         future.await;
         PENDING.fetch_sub(1, Relaxed);
     });
-}
-
-fn join_progress_loop() {
-    if !IS_REGISTERED.load(Relaxed) && !IS_REGISTERED.swap(true, Relaxed) {
-        (mpi().register_progress)(progress);
-    }
 }
 
 /// What a non-blocking or persistent collective does each time that it is started.
@@ -103,28 +91,13 @@ pub unsafe fn give_request(comm: usize, form: Form, operation: Arc<impl Operatio
     unsafe { OwnRequest::create(comm, form, Box::new(start)) }
 }
 
-extern "C" fn progress() -> c_int {
-    direct::note_presence();
-    if HAS_TASKS.load(Relaxed) { guard_or_abort(advance) } else { 0 }
-}
-
-/// Holds no lock while it polls, since a task's calls into MPI may come back here, or start another task.
-fn advance() -> c_int {
-    let mut polled = std::mem::take(&mut *TASKS.lock());
-    let before = polled.len();
-    polled.retain_mut(|task| poll(task.0.as_mut()).is_pending());
-    let ended = before - polled.len();
-    let mut tasks = TASKS.lock();
-    polled.append(&mut tasks);
-    HAS_TASKS.store(!polled.is_empty(), Relaxed);
-    *tasks = polled;
-    ended as c_int
+/// Returns whether any task has ended.
+#[inline]
+pub fn progress() -> bool {
+    TASKS.poll(|task| task.take_if(|task| poll(task.0.as_mut()).is_ready()).is_some())
 }
 
 pub fn shut_down() {
-    if IS_REGISTERED.swap(false, Relaxed) {
-        (mpi().unregister_progress)(progress);
-    }
     // What an unfinished task refers to has been torn down.
-    std::mem::forget(std::mem::take(&mut *TASKS.lock()));
+    std::mem::forget(TASKS.take_all());
 }

@@ -66,14 +66,14 @@ impl Rewritten {
             unsafe { new.leave_out_own_block(group) };
         }
         // SAFETY: the caller's promise.
-        let [sent, received] = unsafe { new.call.copied_buffers(group) }.map(|whole| whole.map(Self::veil));
+        let [sent, received] = unsafe { new.call.copied_buffers(group) }.map(|whole| whole.map(Self::with_stand_in));
         new.whole = [sent, received].map(Option::flatten);
         new.substitute(group);
         Some(new)
     }
 
     /// Only ob1 leaves every access to ferry. Another PML would follow a stand-in's address.
-    fn veil(elements: Elements) -> Option<Side> {
+    fn with_stand_in(elements: Elements) -> Option<Side> {
         (elements.is_contiguous() || component::is_ob1()).then(|| Side::new(elements))
     }
 

@@ -1,4 +1,4 @@
-//! Offers for which `sm` has no room yet, because their receiver is behind, and whatever follows them to that receiver.
+//! Requests-to-send for which `sm` has no room yet, because their receiver is behind, and whatever follows them to that receiver.
 //!
 //! Given to `sm`, they would use up its few hundred descriptors. ob1 would then keep further sends on a list that it
 //! retries in full at every progress call, leaking a little each time: gigabytes for a hundred thousand sends. Nothing
@@ -7,7 +7,7 @@
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::btl::{DataPath, Descriptor, Endpoint, FLAG_BTL_OWNS, Module, NO_ORDER};
 use crate::ompi::ob1::{RendezvousHeader, TAG_RENDEZVOUS};
-use crate::transport::Token;
+use crate::p2p::DescriptorId;
 use parking_lot::Mutex;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
@@ -20,15 +20,19 @@ pub struct Link {
     pub stock: &'static DataPath,
     pub module: *mut Module,
     pub endpoint: Endpoint,
-    /// Is told when an offer starts and stops waiting here.
-    pub hold: fn(Token, bool),
 }
 
 pub enum Outgoing {
     /// With the data that it encloses, which is usually none.
-    Offer(RendezvousHeader, Vec<u8>),
+    RequestToSend(RendezvousHeader, Vec<u8>),
     /// With its tag.
     Descriptor(*mut Descriptor, u8),
+}
+
+impl Outgoing {
+    fn id(&self) -> Option<DescriptorId> {
+        if let Outgoing::RequestToSend(header, _) = self { Some(DescriptorId(header.send_request)) } else { None }
+    }
 }
 
 struct Queue(Link, VecDeque<Outgoing>);
@@ -51,20 +55,14 @@ pub fn holds_up(endpoint: Endpoint) -> bool {
 }
 
 impl Link {
-    fn report(self, outgoing: &Outgoing, is_held: bool) {
-        if let Outgoing::Offer(header, _) = outgoing {
-            (self.hold)(Token(header.send_request), is_held);
-        }
-    }
-
     #[inline]
     fn try_send(self, outgoing: &Outgoing) -> bool {
-        let Link { stock, module, endpoint, .. } = self;
-        // SAFETY: the promise made to `send`. An offer is a whole message.
+        let Link { stock, module, endpoint } = self;
+        // SAFETY: the promise made to `send`. A request-to-send is a whole message.
         let status = unsafe {
             match *outgoing {
                 Outgoing::Descriptor(descriptor, tag) => (stock.send)(module, endpoint, descriptor, tag),
-                Outgoing::Offer(ref header, ref enclosed) => {
+                Outgoing::RequestToSend(ref header, ref enclosed) => {
                     let header = std::slice::from_raw_parts(std::ptr::from_ref(header).cast(), size_of_val(header));
                     let whole =
                         if enclosed.is_empty() { Cow::from(header) } else { [header, enclosed].concat().into() };
@@ -87,13 +85,16 @@ impl Link {
         status >= SUCCESS
     }
 
-    /// Sends now or later.
+    /// Sends now or later. `hold` is told first of a request-to-send that has to wait.
     ///
     /// # Safety
     /// The module and its endpoint stay open while the message is pending, and a descriptor is theirs.
     #[inline]
-    pub unsafe fn send(self, outgoing: Outgoing) {
+    pub unsafe fn send(self, outgoing: Outgoing, hold: impl FnOnce(DescriptorId)) {
         if holds_up(self.endpoint) || !self.try_send(&outgoing) {
+            if let Some(id) = outgoing.id() {
+                hold(id);
+            }
             self.queue(outgoing);
         }
     }
@@ -101,7 +102,7 @@ impl Link {
     #[cold]
     fn queue(self, outgoing: Outgoing) {
         let mut queues = QUEUES.lock();
-        self.report(&outgoing, true);
+
         queues.entry(self.endpoint.0).or_insert(Queue(self, VecDeque::new())).1.push_back(outgoing);
         HAS_QUEUES.store(true, Relaxed);
     }
@@ -109,7 +110,7 @@ impl Link {
 
 /// Whether a further device send may start.
 ///
-/// While `sm` is out of descriptors, ob1 may have host sends on its own list. Offers need none and pass those, which the
+/// While `sm` is out of descriptors, ob1 may have host sends on its own list. Device sends need none and pass those, which the
 /// receiver puts right only while the sequence numbers do not wrap. So past a limit, device sends join that list too.
 ///
 /// # Safety
@@ -146,14 +147,14 @@ pub fn is_empty() -> bool {
     !HAS_QUEUES.load(Relaxed)
 }
 
-/// Returns whether any has left. `sm` calls nothing back while it sends.
+/// Returns whether any has left, and tells `release` of each request-to-send. `sm` calls nothing back while it sends.
 #[cold]
-pub fn send_queued() -> bool {
+pub fn send_queued(release: impl Fn(DescriptorId)) -> bool {
     let Some(mut queues) = QUEUES.try_lock() else { return false };
     let mut has_moved = false;
     queues.retain(|_, Queue(link, waiting)| {
         while let Some(sent) = waiting.pop_front_if(|outgoing| link.try_send(outgoing)) {
-            link.report(&sent, false);
+            sent.id().into_iter().for_each(&release);
             has_moved = true;
         }
         !waiting.is_empty()

@@ -50,7 +50,7 @@ unsafe extern "C" fn send<const BTL: usize>(
     // SAFETY: the descriptor is the caller's, and the tag says what its first segment is.
     unsafe {
         match tag {
-            TAG_ACK => guard_or_abort(|| super::offer_to_take_pieces((*(*descriptor).segments).address.cast())),
+            TAG_ACK => guard_or_abort(|| super::ask_for_pieces((*(*descriptor).segments).address.cast())),
             TAG_FRAGMENT => _ = guard_or_abort(|| super::see_fragment(module, endpoint, &*descriptor)),
             _ => {}
         }

@@ -6,16 +6,15 @@
 pub mod btls;
 
 use super::{guard_or_abort, messages};
-use crate::network::{Owner, Pipeline, Plan, Transfer};
+use crate::engine::{Buffer, Place};
+use crate::network::{Owner, Plan, Transfer, Transfers};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::btl::{Arrival, Descriptor, Endpoint, Module};
 use crate::ompi::ob1::{AckHeader, FragmentHeader, MatchedReceive, Request};
 use crate::ompi::pieces::*;
 use crate::ompi::{self, Ompi};
-use crate::transport::{Buffer, Place};
 use crate::{explain, settings, stats};
 use parking_lot::Mutex;
-use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 const HEAD_BYTES: usize = 256;
@@ -36,14 +35,11 @@ struct Waiter {
 }
 
 static IS_USABLE: AtomicBool = AtomicBool::new(false);
-static IS_PROGRESSING: AtomicBool = AtomicBool::new(false);
 /// Sends whose head ob1 has not sent yet.
 static HEADLESS: Mutex<Vec<(usize, Transfer)>> = Mutex::new(Vec::new());
-/// BTLs call back while the pipeline is locked, so they leave their transfers here.
-static ARRIVED: Mutex<Vec<(Waiter, Transfer)>> = Mutex::new(Vec::new());
-static PIPELINE: Mutex<Pipeline<Waiter>> = Mutex::new(Pipeline::new());
-/// The transfers in any of the three.
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+/// Tells its length without the lock.
+static HEADLESS_COUNT: AtomicUsize = AtomicUsize::new(0);
+static TRANSFERS: Transfers<Waiter> = Transfers::new();
 
 /// # Safety
 /// Called inside MPI_Init, after the BTLs are chosen and before they meet any peer.
@@ -57,32 +53,22 @@ unsafe fn start(ompi: &Ompi, is_every_btl_hooked: bool) {
 }
 
 pub fn shut_down() {
-    if let Some(ompi) = ompi::get().filter(|_| IS_PROGRESSING.swap(false, Relaxed)) {
-        (ompi.unregister_progress)(progress);
-        *PIPELINE.lock() = Pipeline::new();
-    }
-}
-
-fn count_in(ompi: &Ompi) {
-    UNFINISHED.fetch_add(1, Relaxed);
-    if !IS_PROGRESSING.swap(true, Relaxed) {
-        (ompi.register_progress)(progress);
-    }
+    TRANSFERS.clear();
 }
 
 /// `None` unless the request's bytes can be reached in any order.
 ///
 /// # Safety
 /// The request is live, and does not complete while the buffer is in use.
-unsafe fn buffer_of(request: *mut Request) -> Option<Buffer> {
+unsafe fn buffer_of(request: *mut Request) -> Option<Buffer<'static>> {
     // SAFETY: the caller's promise.
     Some(unsafe { messages::buffer_of(request, messages::pack_next) })
-        .filter(|buffer| !matches!(buffer.place(), Place::Packer(_)))
+        .filter(|buffer| !matches!(buffer.place(), Place::Convertor(_)))
 }
 
 /// # Safety
 /// The ACK is ob1's, and about to be sent.
-unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
+unsafe fn ask_for_pieces(header: *mut AckHeader) {
     // SAFETY: the caller's promise. ob1 has matched the request, and waits for its data.
     unsafe {
         let mut ack = header.read_unaligned();
@@ -105,7 +91,7 @@ unsafe fn offer_to_take_pieces(header: *mut AckHeader) {
 #[inline]
 pub unsafe fn take_over(module: *mut Module, ack: &mut AckHeader) -> Option<()> {
     let (flags, request) = (ack.flags, ack.send_request as *mut Request);
-    let ompi = ompi::get().filter(|_| flags & ACK_TAKES_PIECES != 0 && IS_USABLE.load(Relaxed))?;
+    (flags & ACK_TAKES_PIECES != 0 && IS_USABLE.load(Relaxed)).then_some(())?;
     // SAFETY: the request waits for this ACK.
     let (send, fragment_bytes) = unsafe { (&*request, (*module).fragment_bytes) };
     let offset = ack.offset as usize;
@@ -120,7 +106,8 @@ pub unsafe fn take_over(module: *mut Module, ack: &mut AckHeader) -> Option<()> 
     let plan = Plan::new(offset + HEAD_BYTES, bytes - HEAD_BYTES);
     // SAFETY: the request holds its communicator, and cannot complete before these bytes are counted.
     let transfer = unsafe { Transfer::new(plan, buffer_of(request)?, Channel::of_send(send), true) };
-    count_in(ompi);
+    ompi::progress::start();
+    HEADLESS_COUNT.fetch_add(1, Relaxed);
     HEADLESS.lock().push((request as usize, transfer));
     ack.bytes = HEAD_BYTES as u64;
     Some(())
@@ -130,7 +117,7 @@ pub unsafe fn take_over(module: *mut Module, ack: &mut AckHeader) -> Option<()> 
 /// The descriptor is one of ob1's fragments, about to be sent.
 #[inline]
 unsafe fn see_fragment(module: *mut Module, endpoint: Endpoint, descriptor: &Descriptor) -> Option<()> {
-    let mut headless = (UNFINISHED.load(Relaxed) > 0).then(|| HEADLESS.lock())?;
+    let mut headless = (HEADLESS_COUNT.load(Relaxed) > 0).then(|| HEADLESS.lock())?;
     // SAFETY: the caller's promise.
     let (header, fragment) = unsafe {
         let header = (*descriptor.segments).address.cast::<FragmentHeader>().read_unaligned();
@@ -142,22 +129,23 @@ unsafe fn see_fragment(module: *mut Module, endpoint: Endpoint, descriptor: &Des
     };
     let index = headless.iter().position(is_its_head)?;
     let waiter = Waiter { request, module: module as usize, head: Some((fragment, header.receive_request as usize)) };
-    ARRIVED.lock().push((waiter, headless.remove(index).1));
+    HEADLESS_COUNT.fetch_sub(1, Relaxed);
+    TRANSFERS.add(waiter, headless.remove(index).1);
     Some(())
 }
 
 unsafe extern "C" fn on_notice(module: *mut Module, arrival: &Arrival) {
-    // SAFETY: under this tag the first segment is a notice. Its request offered to take pieces, and waits for them.
+    // SAFETY: under this tag the first segment is a notice. Its request asked for pieces, and waits for them.
     guard_or_abort(|| unsafe {
         let Notice { receive_request, plan } = (*arrival.segments).address.cast::<Notice>().read_unaligned();
         let request = receive_request as *mut Request;
-        let (Some(ompi), Some(buffer)) = (ompi::get(), buffer_of(request)) else {
+        let Some(buffer) = buffer_of(request) else {
             crate::warn!("ending the job, since the buffer of a receive was freed while its message was under way.");
             std::process::abort()
         };
         let transfer = Transfer::new(plan, buffer, Channel::of_receive(&*request), false);
-        count_in(ompi);
-        ARRIVED.lock().push((Waiter { request: receive_request, module: module as usize, head: None }, transfer));
+        ompi::progress::start();
+        TRANSFERS.add(Waiter { request: receive_request, module: module as usize, head: None }, transfer);
     });
 }
 
@@ -181,10 +169,10 @@ impl Waiter {
     fn finish(self, ompi: &Ompi, transfer: &Transfer) {
         let (request, bytes) = (self.request as *mut Request, transfer.plan.bytes);
         stats::NETWORK_BYTES.add(bytes);
-        UNFINISHED.fetch_sub(1, Relaxed);
+
         // SAFETY: the request has waited for these bytes, which are counted once.
         unsafe {
-            if transfer.has_failed {
+            if transfer.has_failed.get() {
                 (*request).error = MPI_ERR_OTHER;
             }
             let receive = MatchedReceive { module: self.module as *mut Module, request, message_bytes: bytes };
@@ -196,12 +184,7 @@ impl Waiter {
     }
 }
 
-extern "C" fn progress() -> c_int {
-    let advance = || {
-        // The thread that holds the lock makes progress for all.
-        let (ompi, mut pipeline) = (ompi::get()?, PIPELINE.try_lock()?);
-        ARRIVED.lock().drain(..).for_each(|(waiter, transfer)| pipeline.add(waiter, transfer));
-        Some(pipeline.advance(ompi, |waiter, transfer| waiter.finish(ompi, transfer)))
-    };
-    (UNFINISHED.load(Relaxed) > 0 && guard_or_abort(advance) == Some(true)).into()
+#[inline]
+pub fn progress() -> bool {
+    ompi::get().is_some_and(|ompi| TRANSFERS.progress(ompi, |waiter, transfer| waiter.finish(ompi, transfer)))
 }

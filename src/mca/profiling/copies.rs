@@ -4,13 +4,13 @@ use crate::collective::follow;
 use crate::datatype::{Elements, HostCopy};
 use crate::device;
 use crate::mca::coll::tasks::block_on;
+use crate::node::EarlierWork;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::Outcome;
-use crate::transport::EarlierWork;
 use std::ffi::c_int;
 
 pub fn follow_default_stream(buffers: &[Elements]) -> Outcome {
-    block_on(follow(&EarlierWork::on(buffers.iter().filter_map(Elements::gpu))))
+    block_on(follow(&EarlierWork::on(buffers.iter().filter_map(Elements::engine))))
 }
 
 pub fn report_failure(error: device::Error) -> c_int {

@@ -82,7 +82,7 @@ impl Staged {
                 Err(raise(call.arguments[FILE], code))
             })?;
             checked(call.with(data, copy.address_for(elements.address)).with(count, elements.count).forward())?;
-            Ok(Staged { copy, elements, direction, _datatype: Retained::new(elements.datatype.0) })
+            Ok(Staged { copy, elements, direction, _datatype: Retained::new(elements.datatype.address()) })
         }
     }
 

@@ -3,7 +3,7 @@
 use crate::datatype::Elements;
 use crate::mca::component;
 use crate::ompi::abi::{MPI_ERR_COUNT, MPI_ERR_OTHER};
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 use crate::{device, loaded, ompi, warn};
 use std::ffi::c_int;
 use std::sync::OnceLock;
@@ -184,8 +184,9 @@ impl Call {
         let is_predefined = self.abi == Abi::Standard && PREDEFINED_DATATYPES.contains(&datatype);
         // SAFETY: the caller's promise. No object has an address as low as a predefined handle.
         let (datatype, size) = unsafe {
-            let datatype = Handle(if is_predefined { native_datatype(datatype)? } else { datatype });
-            (datatype.0 >= PREDEFINED_DATATYPES.end && datatype.is_committed()).then(|| (datatype, datatype.size()))?
+            let datatype = Type::new(if is_predefined { native_datatype(datatype)? } else { datatype });
+            (datatype.address() >= PREDEFINED_DATATYPES.end && datatype.is_committed())
+                .then(|| (datatype, datatype.size()))?
         };
         ((count as isize).checked_mul(size as isize)? > 0).then_some(Elements { address, count, datatype })
     }

@@ -101,7 +101,7 @@ unsafe fn external(call: Call, places: Places) -> Option<c_int> {
     // SAFETY: the caller's promise. A copy stands for its buffer, until the call has returned.
     unsafe {
         let (data, mut bytes) = (call.elements(places.data)?, 0);
-        checked((mpi().external_size)(call.arguments[FORMAT], data.count, data.datatype.0, &mut bytes)).ok()?;
+        checked((mpi().external_size)(call.arguments[FORMAT], data.count, data.datatype.address(), &mut bytes)).ok()?;
         let (packed, _) = next_bytes(&call, &places, &data, bytes, true)?;
         let convert = || {
             let (data_copy, packed_copy) = (download(&data)?, download(&packed)?);
@@ -121,6 +121,6 @@ pub unsafe fn replace(call: Call) -> Option<c_int> {
         let data = call.elements(REPLACED).filter(|data| !data.is_contiguous() && component::is_ob1())?;
         let stand_in = StandIn::new(data.address, data.count, data.datatype)?;
         let (address, datatype) = stand_in.buffer();
-        Some(call.with(REPLACED, address).with(REPLACED + DATATYPE, datatype.0).forward())
+        Some(call.with(REPLACED, address).with(REPLACED + DATATYPE, datatype.address()).forward())
     }
 }

@@ -13,7 +13,7 @@ pub use table::{CollComponent, Stock, framework_version, module_class};
 
 use super::Ompi;
 use super::abi::SUCCESS;
-use super::datatype::Handle;
+use super::datatype::Type;
 use std::ffi::c_int;
 
 pub const IN_PLACE: usize = 1;
@@ -101,9 +101,9 @@ pub struct Call {
     pub receive: usize,
     pub count: usize,
     pub counts: Counts,
-    pub datatype: Handle,
+    pub datatype: Type,
     pub send_count: usize,
-    pub send_type: Handle,
+    pub send_type: Type,
     /// The other lists of the v and w collectives. The last two are addresses of arrays of datatypes.
     pub places: Counts,
     pub send_counts: Counts,
@@ -115,8 +115,10 @@ pub struct Call {
 }
 
 impl Call {
+    /// # Safety
+    /// A datatype that the call is not given is never asked about.
     #[inline]
-    pub fn new(kind: Kind, comm: usize) -> Call {
+    pub unsafe fn new(kind: Kind, comm: usize) -> Call {
         // SAFETY: every field is a number or an address, and the first kind is zero.
         Call { kind, comm, ..unsafe { std::mem::zeroed() } }
     }
@@ -128,18 +130,19 @@ impl Call {
         *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_packed", "ompi_mpi_op_bor"].map(find))
     }
 
-    pub fn byte() -> Handle {
-        Handle(Call::predefined()[0])
+    pub fn byte() -> Type {
+        Type(Call::predefined()[0])
     }
 
-    pub fn packed() -> Handle {
-        Handle(Call::predefined()[1])
+    pub fn packed() -> Type {
+        Type(Call::predefined()[1])
     }
 
     /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
     pub fn on_bytes(kind: Kind, comm: usize, send: usize, receive: usize, count: usize) -> Call {
         let (datatype, send_type, op) = (Call::byte(), Call::byte(), Call::predefined()[2]);
-        Call { send, receive, count, datatype, send_count: count, send_type, op, ..Call::new(kind, comm) }
+        // SAFETY: it has both datatypes.
+        Call { send, receive, count, datatype, send_count: count, send_type, op, ..unsafe { Call::new(kind, comm) } }
     }
 
     /// Copies elements of the call's datatype between any two kinds of memory. They may overlap if `to` is lower.

@@ -3,7 +3,7 @@
 use super::{Call, Form, Kind};
 use crate::ompi::Release;
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, Object};
-use crate::ompi::datatype::Handle;
+use crate::ompi::datatype::Type;
 use std::ffi::c_int;
 use std::mem::transmute;
 
@@ -110,8 +110,9 @@ macro_rules! signatures {
                 $(Kind::$kind => {
                     #[inline(always)]
                     #[allow(clippy::too_many_arguments, reason = "they are MPI's")]
-                    fn call($($field: $type,)* comm: usize) -> Call {
-                        Call { $($field: $field.into(),)* ..Call::new(Kind::$kind, comm) }
+                    unsafe fn call($($field: $type,)* comm: usize) -> Call {
+// SAFETY: Open MPI has checked the call.
+                        Call { $($field: $field.into(),)* ..unsafe { Call::new(Kind::$kind, comm) } }
                     }
                     unsafe extern "C" fn blocking<H: Handler>($($field: $type,)* comm: usize, module: *mut Object) -> c_int {
                         // SAFETY: Open MPI has checked the call.
@@ -169,45 +170,45 @@ macro_rules! signatures {
 }
 
 signatures! {
-    Allreduce(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
-    Reduce(send: usize, receive: usize, count: Count, datatype: Handle, op: usize, root: c_int);
-    ReduceScatter(send: usize, receive: usize, counts: Counts, datatype: Handle, op: usize);
-    ReduceScatterBlock(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
-    Scan(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
-    Exscan(send: usize, receive: usize, count: Count, datatype: Handle, op: usize);
-    Bcast(receive: usize, count: Count, datatype: Handle, root: c_int);
-    Allgather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
-    Alltoall(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    Allreduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    Reduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize, root: c_int);
+    ReduceScatter(send: usize, receive: usize, counts: Counts, datatype: Type, op: usize);
+    ReduceScatterBlock(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    Scan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    Exscan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    Bcast(receive: usize, count: Count, datatype: Type, root: c_int);
+    Allgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
+    Alltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
     Allgatherv(
-        send: usize, send_count: Count, send_type: Handle, receive: usize, counts: Counts, places: Counts, datatype: Handle
+        send: usize, send_count: Count, send_type: Type, receive: usize, counts: Counts, places: Counts, datatype: Type
     );
     Alltoallv(
-        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
-        receive: usize, counts: Counts, places: Counts, datatype: Handle
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
+        receive: usize, counts: Counts, places: Counts, datatype: Type
     );
     Alltoallw(
         send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
         receive: usize, counts: Counts, places: Counts, datatypes: usize
     );
-    Gather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle, root: c_int);
+    Gather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
     Gatherv(
-        send: usize, send_count: Count, send_type: Handle,
-        receive: usize, counts: Counts, places: Counts, datatype: Handle, root: c_int
+        send: usize, send_count: Count, send_type: Type,
+        receive: usize, counts: Counts, places: Counts, datatype: Type, root: c_int
     );
-    Scatter(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle, root: c_int);
+    Scatter(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
     Scatterv(
-        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
-        receive: usize, count: Count, datatype: Handle, root: c_int
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
+        receive: usize, count: Count, datatype: Type, root: c_int
     );
     Barrier();
-    NeighborAllgather(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    NeighborAllgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
     NeighborAllgatherv(
-        send: usize, send_count: Count, send_type: Handle, receive: usize, counts: Counts, places: Counts, datatype: Handle
+        send: usize, send_count: Count, send_type: Type, receive: usize, counts: Counts, places: Counts, datatype: Type
     );
-    NeighborAlltoall(send: usize, send_count: Count, send_type: Handle, receive: usize, count: Count, datatype: Handle);
+    NeighborAlltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
     NeighborAlltoallv(
-        send: usize, send_counts: Counts, send_places: Counts, send_type: Handle,
-        receive: usize, counts: Counts, places: Counts, datatype: Handle
+        send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
+        receive: usize, counts: Counts, places: Counts, datatype: Type
     );
     NeighborAlltoallw(
         send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
@@ -215,17 +216,19 @@ signatures! {
     );
 }
 
-type ReduceLocal = unsafe extern "C" fn(usize, usize, Count, Handle, usize, *mut Object) -> c_int;
+type ReduceLocal = unsafe extern "C" fn(usize, usize, Count, Type, usize, *mut Object) -> c_int;
 
 unsafe extern "C" fn reduce_local<H: Handler>(
     send: usize,
     receive: usize,
     count: Count,
-    datatype: Handle,
+    datatype: Type,
     op: usize,
     module: *mut Object,
 ) -> c_int {
-    let call = move || Call { send, receive, count: count.into(), datatype, op, ..Call::new(Kind::ReduceLocal, 0) };
+    // SAFETY: Open MPI has checked the call.
+    let blank = unsafe { Call::new(Kind::ReduceLocal, 0) };
+    let call = move || Call { send, receive, count: count.into(), datatype, op, ..blank };
     // SAFETY: Open MPI has checked the call.
     unsafe { H::handle(module, move || (call(), Form::Blocking)) }
 }

@@ -89,12 +89,9 @@ impl Comm {
     }
 
     /// As `gather_all`, from the ranks on this rank's node.
-    ///
-    /// # Safety
-    /// The type has no padding, and any bytes are a value of it.
-    pub unsafe fn gather_on_node<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
+    pub fn gather_on_node<Plain: Pod>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let node = self.split_by_node()?;
-        let values = node.gather_bytes(own);
+        let values = node.gather_all(own);
         // SAFETY: it is not used again.
         unsafe { node.free() }.and(values)
     }

@@ -3,8 +3,7 @@
 use super::{ERR_COUNT, ERR_TYPE, Operator, Outcome, checked, mpi};
 use crate::ompi::abi::Object;
 use crate::ompi::coll::Retained;
-use crate::ompi::datatype::Handle;
-use crate::ompi::ob1::Datatype;
+use crate::ompi::datatype::Type;
 use crate::ompi::{Release, object};
 use bytemuck::Pod;
 use std::ffi::c_int;
@@ -17,46 +16,16 @@ pub(super) fn fitting(count: usize) -> Outcome<usize> {
     Some(count).filter(|count| *count <= Release::current().pick(c_int::MAX as usize, usize::MAX)).ok_or(ERR_COUNT)
 }
 
-/// A live `MPI_Datatype`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Type(pub(super) usize);
-
 impl Type {
     pub fn byte() -> Type {
         const FORTRAN_BYTE: c_int = 1;
         Type((mpi().type_f2c)(FORTRAN_BYTE))
     }
 
-    pub fn handle(self) -> Handle {
-        Handle(self.0)
-    }
-
-    #[inline]
-    fn fields(&self) -> &Datatype {
-        // SAFETY: the type is live.
-        unsafe { &*(self.0 as *const Datatype) }
-    }
-
-    #[inline]
-    pub fn size(self) -> usize {
-        self.fields().size
-    }
-
-    pub fn extent(self) -> isize {
-        // SAFETY: the type is live.
-        unsafe { self.handle().extent() }
-    }
-
     /// The one predefined type that this is made of, or a byte if there are several.
     pub fn element(self) -> Type {
         // SAFETY: the type is live.
         Some(unsafe { (mpi().single_element)(self.0) }).filter(|element| *element != 0).map_or_else(Type::byte, Type)
-    }
-
-    pub fn retain(self) -> Retained {
-        // SAFETY: the type is live.
-        unsafe { Retained::new(self.0) }
     }
 
     /// # Safety
@@ -117,8 +86,8 @@ impl Data {
     }
 
     /// # Safety
-    /// As for `new`, and any bytes that are written are a valid value.
-    pub unsafe fn of_slice<Plain: Copy>(values: &mut [Plain]) -> Data {
+    /// As for `new`.
+    pub unsafe fn of_slice(values: &mut [impl Pod]) -> Data {
         Data { address: values.as_mut_ptr() as usize, count: size_of_val(values), datatype: Type::byte() }
     }
 
@@ -174,19 +143,18 @@ impl Data {
     /// A byte of the first element, unless there is no data.
     #[inline]
     pub fn first_byte(&self) -> Option<usize> {
-        (self.bytes() > 0).then(|| self.address.wrapping_add_signed(self.datatype.fields().true_lower_bound))
+        (self.bytes() > 0).then(|| self.address.wrapping_add_signed(self.datatype.head().front.true_lower_bound))
     }
 
     #[inline]
     pub fn contiguous_start(&self) -> Option<usize> {
-        self.first_byte().filter(|_| self.datatype.fields().is_contiguous(self.count))
+        self.first_byte().filter(|_| self.datatype.head().front.is_contiguous(self.count))
     }
 
     /// From the lowest byte to the highest, relative to the address. It is wide, so that nonsense cannot wrap around.
     #[inline]
     pub fn span(&self) -> Range<i128> {
-        // SAFETY: the type is live.
-        let Range { start, end } = unsafe { self.datatype.handle().true_bounds() };
+        let Range { start, end } = self.datatype.true_bounds();
         let to_last = (self.count as i128 - 1) * self.datatype.extent() as i128;
         start as i128 + to_last.min(0)..end as i128 + to_last.max(0)
     }

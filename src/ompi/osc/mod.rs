@@ -7,9 +7,10 @@ mod request;
 mod stock;
 mod table;
 
+pub use super::datatype::Type;
 pub use access::{Access, Kind, Operator};
 pub use calls::{Comm, drain, has_ended, progress};
-pub use data::{Data, Type};
+pub use data::Data;
 pub use request::{COMPLETE_OFFSET, Listener, Requests, RmaRequest};
 pub use stock::{Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
 pub use table::{Count, OscComponent, Table, framework_version};

@@ -226,7 +226,7 @@ impl Stock {
     }
 
     /// Reads from a window whose unit is a byte, and waits for the data.
-    pub fn read<Plain: Copy>(&self, rank: c_int, offset: usize, into: &mut [Plain]) -> Outcome {
+    pub fn read<Plain: bytemuck::Pod>(&self, rank: c_int, offset: usize, into: &mut [Plain]) -> Outcome {
         // SAFETY: the flush ends the use of `into`.
         unsafe {
             let result = Data::of_slice(into);

@@ -70,7 +70,7 @@ impl<'a> Memory<'a> {
             Kind::Managed => allocate_managed(runtime, bytes)?,
             Kind::Pool => runtime.allocate_on(Stream::default(), bytes)?,
             Kind::Pageable => on_host,
-            Kind::Pinned => runtime.pin(on_host, bytes).map(|_| on_host)?,
+            Kind::Pinned => runtime.pinning()?.pin(on_host, bytes).map(|_| on_host)?,
         };
         let memory = Memory { gpu, kind, address, bytes, _host: host };
         memory.write(data).map(|()| memory)
@@ -122,7 +122,7 @@ impl Drop for Memory<'_> {
         // A failure here means a broken context, which the next call reports.
         let _ = match self.kind {
             Kind::Pageable => Ok(()),
-            Kind::Pinned => self.gpu.runtime.unpin(self.address),
+            Kind::Pinned => self.gpu.runtime.pinning().and_then(|it| it.unpin(self.address)),
             Kind::Device | Kind::Managed | Kind::Pool => self.gpu.runtime.free(self.address),
         };
     }

@@ -1,0 +1,317 @@
+//! The collectives of one communicator: the choice of route, in each of the three forms.
+
+use super::movement;
+use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
+use crate::collective::alltoall::ByAlltoall;
+use crate::collective::nodes::{self, Nodes};
+use crate::collective::staged::Staged;
+use crate::collective::{Series, Shape, SharedControl, direct, follow, wait_for};
+use crate::datatype::Elements;
+use crate::device::KnownHost;
+use crate::node::{self, EarlierWork, has_shared_large};
+use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::{
+    Call, Form, Group, Kind, Outcome, OwnCounts, PROC_NULL, Retained, Stock, StockRequest, checked,
+};
+use crate::ompi::osc::Comm;
+use crate::{device, settings};
+use bytemuck::Zeroable;
+use std::cell::OnceCell;
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+pub struct Communicator {
+    stock: Stock,
+    /// MPI cannot be asked yet when a communicator is set up.
+    group: OnceLock<Group>,
+    /// Open MPI starts non-blocking collectives of its own at any time, as for MPI_Comm_idup, so the two forms are numbered
+    /// apart. Persistent requests may be started in any order, so each has a series to itself.
+    blocking_series: OnceLock<Arc<Series>>,
+    nonblocking_series: OnceLock<Arc<Series>>,
+    nodes: OnceLock<Outcome<Option<Nodes>>>,
+}
+
+/// A non-blocking or persistent reduction.
+struct Deferred {
+    shape: Shape,
+    is_host: bool,
+    series: Option<Arc<Series>>,
+    /// Set before the call that starts the reduction returns.
+    staged: OnceLock<Outcome<Staged<'static>>>,
+    /// What the call names, which the application may free while it is under way.
+    _counts: OwnCounts,
+    _handles: [Retained; 3],
+}
+
+// SAFETY: one thread at a time runs an operation, and MPI's handles may be used from any.
+unsafe impl Send for Deferred {}
+// SAFETY: as above.
+unsafe impl Sync for Deferred {}
+
+impl Operation for Deferred {
+    async fn run(&self) -> Outcome {
+        let earlier = OnceCell::from(self.shape.earlier_work());
+        if let Some(series) = &self.series
+            && let Some(outcome) = direct::run(series, &self.shape, self.is_host, &earlier).await
+        {
+            return outcome;
+        }
+        let followed = follow(earlier.get_or_init(EarlierWork::default)).await;
+        wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await.and(followed)
+    }
+}
+
+impl Communicator {
+    pub fn new(stock: Stock) -> Communicator {
+        let (group, blocking_series, nonblocking_series, nodes) = Default::default();
+        Communicator { stock, group, blocking_series, nonblocking_series, nodes }
+    }
+
+    /// # Safety
+    /// The call is valid, on this communicator, whose handle keeps it alive.
+    #[inline(always)]
+    pub unsafe fn handle(&'static self, arguments: impl Fn() -> (Call, Form)) -> c_int {
+        let ((call, form), mut known) = (arguments(), KnownHost::default());
+        let has_passed = match device::has_no_runtime() {
+            true => self.pass_without_runtime(&call, form),
+            false => {
+                let is_barrier = call.kind == Kind::Barrier;
+                if device::has_met_a_buffer() && matches!(form, Form::Blocking) && (is_barrier || has_shared_large()) {
+                    node::release_freed(is_barrier);
+                }
+                is_barrier || self.pass_host_broadcast(&call, form, &mut known)
+            }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { if has_passed { self.stock.call(&call, form) } else { self.route(arguments) } }
+    }
+
+    /// Out of line, so that a call which passes at once is never written to memory.
+    ///
+    /// # Safety
+    /// As for `handle`.
+    #[inline(never)]
+    unsafe fn route(&'static self, arguments: impl Fn() -> (Call, Form)) -> c_int {
+        let (ref call, form) = arguments();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let group = if call.kind == Kind::ReduceLocal {
+                &Group::ALONE
+            } else {
+                self.group.get_or_init(|| Group::of(call.comm))
+            };
+            let (mut outcome, mut known) = (None, KnownHost::default());
+            if call.kind.reduces() || (call.kind.has_direct_route() && matches!(form, Form::Blocking)) {
+                outcome = self.serve(call, *group, form, &mut known);
+            }
+            if outcome.is_none() && !call.kind.reduces() {
+                outcome = movement::serve(&self.stock, call, *group, form, &mut known);
+            }
+            match outcome {
+                Some(outcome) => outcome.err().unwrap_or(SUCCESS),
+                None => self.stock.call(call, form),
+            }
+        }
+    }
+
+    /// Does what `route` would for a call that is as short as one message, and so would feel its cost.
+    #[inline(always)]
+    fn pass_host_broadcast(&self, call: &Call, form: Form, known: &mut KnownHost) -> bool {
+        let buffer = Elements { address: call.receive, count: call.count, datatype: call.datatype };
+        let (Kind::Bcast, Form::Blocking, Some(series)) = (call.kind, form, self.blocking_series.get()) else {
+            return false;
+        };
+        buffer.is_contiguous() && buffer.bytes() > 0 && buffer.is_on_host(known) && series.try_pass()
+    }
+
+    /// Does for the usual call what `route` would, without working out its shape.
+    #[inline(always)]
+    fn pass_without_runtime(&self, call: &Call, form: Form) -> bool {
+        let kind = call.kind;
+        if !kind.has_direct_route() {
+            return true;
+        }
+        let series = match form {
+            _ if kind.scatters() || kind == Kind::ReduceLocal => None,
+            Form::Blocking => self.blocking_series.get(),
+            _ if !kind.reduces() => return true,
+            Form::Nonblocking { .. } if self.stock.mixes_forms(kind) => self.nonblocking_series.get(),
+            _ => None,
+        };
+        series.is_some_and(|series| {
+            let bytes = Elements { address: 0, count: call.count, datatype: call.datatype }.bytes();
+            bytes > 0 && (!kind.reduces() || bytes <= settings::REDUCE_PIECE.bytes()) && series.try_pass()
+        })
+    }
+
+    /// `None` leaves the call to the stock module.
+    ///
+    /// # Safety
+    /// As for `handle`.
+    #[inline(always)]
+    unsafe fn serve(&'static self, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
+        let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
+        let has_series = direct::serves(&group);
+        let only_copies = !kind.reduces();
+        if (only_copies && !has_series) || (kind == Kind::Reduce && call.root == PROC_NULL) {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        let shape = unsafe { Shape::new(call, group) };
+        if shape.bytes() == 0 {
+            return None;
+        }
+        let is_host = shape.is_for_stock(known);
+        let is_blocking = matches!(form, Form::Blocking);
+        if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
+            return self.run_by_node(&shape, is_host);
+        }
+        let is_alone = group.size == 1 && !group.is_inter && !is_local;
+        if is_alone && (is_host || self.can_copy_alone(&shape, form)) {
+            return None;
+        }
+        let needs_no_vote = is_host && (only_copies || is_local || shape.is_one_piece());
+        let series = match form {
+            _ if !has_series => None,
+            Form::Blocking => Some(self.series(&self.blocking_series, &shape, true)),
+            Form::Nonblocking { .. } => Some(self.series(&self.nonblocking_series, &shape, false)),
+            Form::Persistent { .. } => {
+                let series = direct::reduction_of(&shape).and_then(|_| self.persistent_series(&shape, is_host));
+                return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, series));
+            }
+        };
+        if needs_no_vote
+            && (is_blocking || self.stock.mixes_forms(kind))
+            && series.is_none_or(|series| series.try_pass())
+        {
+            return None;
+        }
+        if is_blocking {
+            self.run_blocking(&shape, is_host, series)
+        } else {
+            Some(self.defer(&shape, form, is_host, series.cloned()))
+        }
+    }
+
+    /// A single rank only copies, which most stock modules do in any memory.
+    #[inline(never)]
+    fn can_copy_alone(&self, shape: &Shape, form: Form) -> bool {
+        let is_persistent = matches!(form, Form::Persistent { .. });
+        self.stock.takes_device_memory(shape.call.kind, form)
+            && shape.input.is_none_or(|input| input.is_contiguous())
+            && !(is_persistent && EarlierWork::is_awaited())
+            && block_on(follow(&shape.earlier_work())).is_ok()
+    }
+
+    /// The communicators of the nodes are made only once some rank has device buffers.
+    #[inline(never)]
+    fn run_by_node(&self, shape: &Shape, is_host: bool) -> Option<Outcome> {
+        let (sent, mut is_any_on_device) = (u8::from(!is_host), 0_u8);
+        let (from, to) = (&raw const sent as usize, &raw mut is_any_on_device as usize);
+        let vote = Call::on_bytes(Kind::Allreduce, shape.call.comm, from, to, 1);
+        // SAFETY: both bytes outlive the call.
+        if let Err(error) = checked(unsafe { self.stock.call(&vote, Form::Blocking) }) {
+            return Some(Err(error));
+        }
+        // SAFETY: the communicator is live.
+        let find = || Nodes::find(unsafe { Comm::new(shape.call.comm) });
+        match (is_any_on_device != 0).then(|| self.nodes.get_or_init(find))? {
+            Ok(Some(nodes)) => Some(nodes.reduce(shape)),
+            Ok(None) => self.run_blocking(shape, is_host, None),
+            Err(error) => Some(Err(*error)),
+        }
+    }
+
+    #[inline(never)]
+    fn run_blocking(&self, shape: &Shape, is_host: bool, series: Option<&Arc<Series>>) -> Option<Outcome> {
+        let earlier = if is_host { OnceCell::from(EarlierWork::default()) } else { OnceCell::new() };
+        let follow = || block_on(follow(earlier.get_or_init(|| shape.earlier_work())));
+        let direct = match series {
+            Some(series) => match ByAlltoall::new(shape, is_host) {
+                Some(by_alltoall) => block_on(by_alltoall.run(series, &self.stock)),
+                None => block_on(direct::run(series, shape, is_host, &earlier)),
+            },
+            None if shape.call.kind == Kind::ReduceLocal && follow().is_ok() => block_on(direct::reduce_local(shape)),
+            None => None,
+        };
+        let stage = || {
+            let followed = follow();
+            block_on(Staged::new(&self.stock, shape, is_host, true)?.run()).and(followed)
+        };
+        direct.or_else(|| shape.call.kind.reduces().then(stage))
+    }
+
+    #[inline(never)]
+    fn defer(&'static self, shape: &Shape, form: Form, is_host: bool, series: Option<Arc<Series>>) -> Outcome {
+        let call = shape.call;
+        // SAFETY: the call is still under way, so what it names is live.
+        let (_counts, _handles) = unsafe {
+            (
+                call.counts.duplicate(shape.group.size),
+                [call.op, call.datatype.address(), call.comm].map(|it| Retained::new(it)),
+            )
+        };
+        let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
+        let may_start_gpu = series.is_some() && !is_host && matches!(form, Form::Nonblocking { .. });
+        let deferred = Arc::new(Deferred { shape, is_host, series, staged: OnceLock::new(), _counts, _handles });
+        let prepare = || deferred.staged.get_or_init(|| Staged::new(&self.stock, &shape, is_host, false));
+        if !may_start_gpu {
+            prepare().as_ref().map_err(|error| *error)?;
+        }
+        // SAFETY: the form is the call's.
+        unsafe { give_request(call.comm, form, Arc::clone(&deferred)) }?;
+        // The fallback costs microseconds, which pass while the GPU works. Its failure counts only if it is needed.
+        prepare();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn series<'a>(&self, place: &'a OnceLock<Arc<Series>>, shape: &Shape, may_block: bool) -> &'a Arc<Series> {
+        place.get().unwrap_or_else(|| {
+            // In place first, as a stock allgather may be made of collectives that come back here.
+            let series = place.get_or_init(|| Arc::new(Series::open()));
+            self.connect(Some(series), shape, may_block);
+            series
+        })
+    }
+
+    /// A rank with host buffers shares no control block, which tells the others for good.
+    #[inline(never)]
+    fn persistent_series(&self, shape: &Shape, is_host: bool) -> Option<Arc<Series>> {
+        let series = (!is_host).then(|| Arc::new(Series::open()));
+        self.connect(series.as_ref(), shape, false);
+        series
+    }
+
+    /// The one allgather that a series costs. If it fails, no rank has a control block.
+    #[cold]
+    fn connect(&self, series: Option<&Arc<Series>>, shape: &Shape, may_block: bool) {
+        let (series, size) = (series.cloned(), shape.group.size);
+        let own = Box::new(series.as_ref().map_or_else(SharedControl::zeroed, |series| series.share()));
+        let mut all = vec![SharedControl::zeroed(); size];
+        let (from, to) = (&raw const *own as usize, all.as_mut_ptr() as usize);
+        let call = Call::on_bytes(Kind::Allgather, shape.call.comm, from, to, size_of::<SharedControl>());
+        let connect = move |outcome: Outcome| {
+            drop(own);
+            series.inspect(|series| {
+                series.connect(if outcome.is_ok() { all } else { vec![SharedControl::zeroed(); size] })
+            });
+        };
+        if may_block {
+            // SAFETY: `connect` holds both buffers.
+            return connect(checked(unsafe { self.stock.call(&call, Form::Blocking) }));
+        }
+        // SAFETY: as above, and the communicator is live.
+        let (request, comm) = unsafe { (StockRequest::begin(&self.stock, &call), Retained::new(call.comm)) };
+        spawn_unrequested(async move {
+            connect(
+                async {
+                    let request = request?;
+                    wait_for(|| request.outcome()).await
+                }
+                .await,
+            );
+            drop(comm);
+        });
+    }
+}

@@ -1,0 +1,63 @@
+//! The pinned memory through which an engine and its GPU talk. Other processes may map it, and so learn that work has
+//! ended without the help of the process that issued it.
+
+use super::{Line, PAGE_BYTES};
+use bytemuck::{Pod, Zeroable};
+use std::sync::atomic::{AtomicU64, Ordering::Acquire};
+
+/// As in copy.cu.
+pub const RING_JOBS: usize = 1024;
+/// The streams of an engine that count their batches.
+pub const STREAMS: usize = 7;
+
+/// An engine's completion flags, and the ring of its copy kernel. All zero is a valid start.
+#[repr(C, align(4096))]
+pub struct Flags {
+    pub jobs: [[AtomicU64; 4]; RING_JOBS],
+    pub jobs_done: [AtomicU64; RING_JOBS],
+    /// They start a page, which is all that another GPU needs pinned to wait for one.
+    pub batches_done: [Line; STREAMS],
+    pub leaving: Line,
+    pub has_failed: Line,
+}
+
+const _: () = assert!(std::mem::offset_of!(Flags, batches_done) % PAGE_BYTES == 0);
+
+/// A sequence number on one of the flags: work is done when the flag has reached it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sequence {
+    /// A slot of the ring, or past those a stream's count of batches.
+    pub flag: usize,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Pending,
+    Done,
+    Failed,
+}
+
+impl Flags {
+    #[inline]
+    pub fn flag(&self, Sequence { flag, .. }: Sequence) -> &AtomicU64 {
+        self.jobs_done.get(flag).unwrap_or_else(|| &self.batches_done[(flag - RING_JOBS) % STREAMS].0)
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.0.load(Acquire) != 0
+    }
+
+    #[inline]
+    pub fn status(&self, sequence: Sequence) -> Status {
+        if self.flag(sequence).load(Acquire) >= sequence.number {
+            Status::Done
+        } else if self.has_failed() {
+            Status::Failed
+        } else {
+            Status::Pending
+        }
+    }
+}
