@@ -1,4 +1,4 @@
-/* What must happen while a rank is outside MPI. Ranks 0 and 1 take part. */
+/* What must happen while a rank is outside MPI. Ranks 0 and 1 take part, and in one case rank 2. */
 #include "signals.h"
 
 static const size_t SIZES[] = {8, 2000, 70000, 4 * MIB};
@@ -80,6 +80,32 @@ static void small_isend_needs_no_further_call(void) {
     }
 }
 
+/* Rank 1 matches more long messages than rank 0 has staging memory for, and stays away until rank 2 has got one. */
+static void absent_rank_delays_no_other(void) {
+    enum { LONG = 24 };
+    const size_t bytes = 3 * MIB;
+    open_signals(WORLD);
+    char *data = filled(DEVICE, LONG * bytes, rank);
+    MPI_Request requests[LONG];
+    if (rank == 0) {
+        for (int i = 0; i < LONG; i++) MPI_Isend(data + i * bytes, (int)bytes, MPI_BYTE, 1, i, WORLD, &requests[i]);
+        MPI_Recv(NULL, 0, MPI_BYTE, 1, LONG, WORLD, MPI_STATUS_IGNORE);
+        for (int poll = 0; poll < 200; poll++) MPI_Iprobe(1, 0, WORLD, &(int){0}, MPI_STATUS_IGNORE), usleep(100);
+        MPI_Ssend(data, (int)bytes, MPI_BYTE, 2, 0, WORLD);
+        wake_peer();
+    } else if (rank == 1) {
+        MPI_Probe(0, LONG - 1, WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < LONG; i++) MPI_Irecv(data + i * bytes, (int)bytes, MPI_BYTE, 0, i, WORLD, &requests[i]);
+        MPI_Send(NULL, 0, MPI_BYTE, 0, LONG, WORLD);
+        sleep_outside_mpi();
+    } else {
+        MPI_Recv(data, (int)bytes, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    }
+    if (rank < 2) MPI_Waitall(LONG, requests, MPI_STATUSES_IGNORE);
+    EXPECT_PATTERN(data, rank < 2 ? LONG * bytes : bytes, 0);
+    release(DEVICE, data);
+}
+
 /* A kernel that stayed would hang the synchronise, and polling that kept launching would show in the stats. */
 static void idle_job(void) {
     open_signals(WORLD);
@@ -96,4 +122,5 @@ static void idle_job(void) {
     MPI_Wait(&unmatched, MPI_STATUS_IGNORE);
 }
 
-CASES(CASE(sender_is_away), CASE(receiver_is_away), CASE(small_isend_needs_no_further_call), CASE(idle_job))
+CASES(CASE(sender_is_away), CASE(receiver_is_away), CASE(small_isend_needs_no_further_call), CASE(idle_job),
+      CASE(absent_rank_delays_no_other))

@@ -60,6 +60,25 @@ static void pending(const char *name, bool is_synchronous) {
 static void pending_sends(void) { pending("pending", true); }
 static void parked_sends(void) { pending("parked", false); }
 
+/* Both ranks start every send before either posts a receive. The messages are too long to be eager, and overlap. */
+static void pending_each_way(void) {
+    enum { INTS = 2 * KIB, PLACES = 1000 };
+    const int count = setting("FERRY_TEST_COUNT", 1000);
+    int *out = sequence(DEVICE, INTS + PLACES, rank, 1), *in = sequence(DEVICE, INTS * PLACES, 0, 0);
+    MPI_Request *requests = allocate(HOST, 2 * count * sizeof *requests);
+    shift_ring_between(DEVICE, DEVICE, INTS * sizeof(int));
+    usage idle = measure_usage();
+    cost before = spent();
+    for (int i = 0; i < count; i++) MPI_Isend(out + i % PLACES, INTS, MPI_INT, next, 0, WORLD, &requests[i]);
+    MPI_Barrier(WORLD);
+    for (int i = 0; i < count; i++)
+        MPI_Irecv(in + i % PLACES * INTS, INTS, MPI_INT, previous, 0, WORLD, &requests[count + i]);
+    MPI_Waitall(2 * count, requests, MPI_STATUSES_IGNORE);
+    print_cost("each_way", before, 2 * count);
+    print_growth("each_way", idle, measure_usage());
+    for (int i = 0; i < PLACES; i++) EXPECT_SEQUENCE(in + i * INTS, INTS, previous + i, 1);
+}
+
 static void live_allocations(void) {
     int count = setting("FERRY_TEST_COUNT", 1000), **buffers = allocate(HOST, count * sizeof *buffers);
     shift_ring_between(DEVICE, DEVICE, BYTES);
@@ -113,4 +132,4 @@ static void many_ranks(void) {
     exchange("all", ranks - 1, idle);
 }
 
-CASES(CASE(pending_sends), CASE(parked_sends), CASE(live_allocations), CASE(many_ranks))
+CASES(CASE(pending_sends), CASE(parked_sends), CASE(pending_each_way), CASE(live_allocations), CASE(many_ranks))
