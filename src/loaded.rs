@@ -58,7 +58,7 @@ pub fn next_definition(name: &str, library_prefix: &str) -> Option<*mut c_void> 
 }
 
 /// Fails if another copy of ferry's library is loaded, which knows nothing of what the application tells this one.
-pub fn check_for_twin() -> Result<(), String> {
+pub fn check_for_second_copy() -> Result<(), String> {
     let object_at = |address: *const c_void| {
         // SAFETY: the struct is plain pointers, and the call fills it or leaves it zero.
         unsafe {
@@ -67,16 +67,16 @@ pub fn check_for_twin() -> Result<(), String> {
             object.dli_fbase
         }
     };
-    let is_twin = |path: &PathBuf| {
+    let is_other_copy = |path: &PathBuf| {
         let function = reopen(path.as_os_str()).and_then(|library| symbol(&library, "ferry_version"));
         function.is_some_and(|function| object_at(function) != object_at(ANCHOR.as_ptr().cast()))
     };
     let names_ferry = |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().contains("ferry"));
-    paths().into_iter().filter(names_ferry).find(is_twin).map_or(Ok(()), |twin| {
+    paths().into_iter().filter(names_ferry).find(is_other_copy).map_or(Ok(()), |copy| {
         Err(format!(
             "{} is a second copy of ferry in this process, so MPI cannot know the program's OpenCL memory. \
              Link the program with the library that `ferry doctor` names",
-            twin.display()
+            copy.display()
         ))
     })
 }

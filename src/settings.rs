@@ -170,7 +170,7 @@ settings! {
         "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
-    REDUCE_FOLD "reduce_fold": ANY, 8 << 20,
+    REDUCE_BY_ALLTOALL "reduce_fold": ANY, 8 << 20,
         "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel, unless ranks take turns on one GPU";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
         "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
@@ -180,7 +180,7 @@ settings! {
         "A rank that comes to a collective after this many microseconds outside MPI counts as its GPU's last user, and issues the work";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a rank issues a copy that it had handed to its peer";
-    PARK_US "park_us": Kind::Number(0, 1_000_000), 100,
+    EAGER_WAIT_US "park_us": Kind::Number(0, 1_000_000), 100,
         "Microseconds after which a small send that no receive has matched is copied to host memory and completes";
     WINDOW_BATCH "window_batch": Kind::Number(1, 256), 16, "Puts and Gets that follow each other closely start in batches of this many";
     WINDOW_KERNEL_BYTES "window_kernel_bytes": Kind::Number(1, u64::MAX), 4096,
@@ -197,7 +197,7 @@ settings! {
         "A device message between nodes is pipelined if it is longer than this many of the network's fragments";
     NETWORK_PIECE_BYTES "network_piece_bytes": Kind::Number(4096, 1 << 28), 1 << 20,
         "The longest piece in which a pipelined message crosses the network";
-    NETWORK_LANES "network_lanes": Kind::Number(0, 1024), 4,
+    NETWORK_PIPELINES "network_lanes": Kind::Number(0, 1024), 4,
         "Messages between nodes that pass pinned memory at a time. Each takes room for four pieces";
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }

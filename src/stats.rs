@@ -36,9 +36,9 @@ counters! {
     RESIDENT_LAUNCHES "resident_launches",
     DRIVER_COPIES "driver_copies",
     SERVED_FOR_PEER "served_for_peer",
-    PARKED "parked",
+    BUFFERED_SENDS "parked",
     DIRECT_COLLECTIVES "direct_collectives",
-    FOLDED_REDUCTIONS "folded_reductions",
+    ALLTOALL_REDUCTIONS "folded_reductions",
     STAGED_REDUCTIONS "staged_reductions",
     IPC_OPENS "ipc_opens",
     IPC_CLOSES "ipc_closes",
@@ -48,7 +48,7 @@ counters! {
     BAR_BYTES "bar_bytes",
     PINNED_BYTES "pinned_bytes",
     DEVICE_BYTES "device_bytes",
-    WINDOW_ORDERS "window_orders",
+    ACTIVE_MESSAGES "window_orders",
     WINDOW_REDUCED_BYTES "window_reduced_bytes",
 }
 

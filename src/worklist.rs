@@ -23,12 +23,6 @@ pub struct Worklist<Item> {
     length: AtomicUsize,
 }
 
-impl<Item> Default for Worklist<Item> {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
 impl<Item> Worklist<Item> {
     pub const fn new() -> Self {
         let lists = Lists { front: VecDeque::new(), back: VecDeque::new(), idle_polls: 0 };
@@ -106,12 +100,6 @@ impl<Item> Lists<Item> {
 
 /// Lets `LIMIT` transfers with each peer run, and keeps the others in order, unpolled. No peer waits for another.
 pub struct PeerQueues<Peer, Item, const LIMIT: usize>(Lock<FxHashMap<Peer, (usize, VecDeque<Item>)>>);
-
-impl<Peer: Hash + Eq, Item, const LIMIT: usize> Default for PeerQueues<Peer, Item, LIMIT> {
-    fn default() -> Self {
-        Self::new()
-    }
-}
 
 impl<Peer: Hash + Eq, Item, const LIMIT: usize> PeerQueues<Peer, Item, LIMIT> {
     pub const fn new() -> Self {

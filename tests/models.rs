@@ -80,7 +80,8 @@ fn one_rank_claims_a_copy<W: Model>() {
     let receiver = thread::spawn(move || {
         let (state, target) = &*theirs;
         target.store(7, Relaxed);
-        state.advance(generation, Phase::Unmatched, Phase::Open) && state.advance(generation, Phase::Open, Phase::Claimed)
+        state.advance(generation, Phase::Unmatched, Phase::Open)
+            && state.advance(generation, Phase::Open, Phase::Claimed)
     });
     let (state, target) = &*descriptor;
     let buffers = state.advance(generation, Phase::Unmatched, Phase::Buffering);

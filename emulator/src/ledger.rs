@@ -20,28 +20,28 @@ pub const HOST: usize = MAX_DEVICES;
 
 const MAX_PROCESSES: usize = 512;
 const MAX_BLOCKS: usize = 1 << 20;
-/// The byte whose file lock guards the table. A process shows that it lives by locking the byte of its seat.
+/// The byte whose file lock guards the table. A process shows that it lives by locking the byte at its index.
 const TABLE_LOCK: usize = MAX_PROCESSES;
 const FIRST_OFFSET: usize = size_of::<Table>().next_multiple_of(GRANULE);
 /// Offsets are never reused, and only touched pages cost memory.
 const FILE_BYTES: u64 = 1 << 62;
 
-/// A set of seats.
+/// A set of processes, by their indices.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Seats([u64; MAX_PROCESSES / 64]);
+struct Processes([u64; MAX_PROCESSES / 64]);
 
-impl Seats {
-    fn contains(&self, seat: usize) -> bool {
-        self.0[seat / 64] >> (seat % 64) & 1 == 1
+impl Processes {
+    fn contains(&self, process: usize) -> bool {
+        self.0[process / 64] >> (process % 64) & 1 == 1
     }
 
-    fn insert(&mut self, seat: usize) {
-        self.0[seat / 64] |= 1 << (seat % 64);
+    fn insert(&mut self, process: usize) {
+        self.0[process / 64] |= 1 << (process % 64);
     }
 
-    fn remove(&mut self, seat: usize) {
-        self.0[seat / 64] &= !(1 << (seat % 64));
+    fn remove(&mut self, process: usize) {
+        self.0[process / 64] &= !(1 << (process % 64));
     }
 }
 
@@ -59,7 +59,7 @@ pub struct Export {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct Entry {
-    holders: Seats,
+    holders: Processes,
     owner: usize,
     physical: usize,
     offset: usize,
@@ -69,7 +69,7 @@ struct Entry {
 
 #[repr(C)]
 struct Table {
-    seated: Seats,
+    members: Processes,
     used: [usize; HOST + 1],
     issued_bytes: usize,
     /// No entry before this one is free.
@@ -82,7 +82,7 @@ struct Table {
 struct Ledger {
     job: Job,
     table: MmapRaw,
-    seat: usize,
+    process: usize,
     /// How many `Block`s of this process refer to each entry.
     references: Mutex<BTreeMap<usize, usize>>,
 }
@@ -110,13 +110,13 @@ impl Ledger {
     fn open() -> io::Result<Self> {
         let job = Job::join(FILE_BYTES)?;
         let table = MmapOptions::new().len(size_of::<Table>()).map_raw(&job.file)?;
-        let seat = (0..MAX_PROCESSES)
-            .find(|&seat| lock_byte(&job.file, libc::F_OFD_SETLK, libc::F_WRLCK, seat).is_ok())
+        let process = (0..MAX_PROCESSES)
+            .find(|&process| lock_byte(&job.file, libc::F_OFD_SETLK, libc::F_WRLCK, process).is_ok())
             .ok_or_else(|| io::Error::other(format!("the job has more than {MAX_PROCESSES} processes")))?;
-        let ledger = Self { job, table, seat, references: Mutex::default() };
+        let ledger = Self { job, table, process, references: Mutex::default() };
         ledger.locked(|table, _| {
-            ledger.evict(table, seat);
-            table.seated.insert(seat);
+            ledger.evict(table, process);
+            table.members.insert(process);
         });
         Ok(ledger)
     }
@@ -134,13 +134,13 @@ impl Ledger {
         result
     }
 
-    fn release(&self, table: &mut Table, index: usize, seat: usize) {
+    fn release(&self, table: &mut Table, index: usize, process: usize) {
         let entry = &mut table.entries[index];
-        entry.holders.remove(seat);
-        if entry.owner == seat {
+        entry.holders.remove(process);
+        if entry.owner == process {
             entry.export = Export::default();
         }
-        if entry.holders == Seats::default() {
+        if entry.holders == Processes::default() {
             let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
             // SAFETY: the call takes no pointer, and nobody holds the range any more.
             unsafe { libc::fallocate(self.job.file.as_raw_fd(), mode, entry.offset as i64, entry.bytes as i64) };
@@ -150,21 +150,21 @@ impl Ledger {
     }
 
     /// Releases what a process that has ended still held.
-    fn evict(&self, table: &mut Table, seat: usize) {
+    fn evict(&self, table: &mut Table, process: usize) {
         for index in 0..table.end {
-            if table.entries[index].holders.contains(seat) {
-                self.release(table, index, seat);
+            if table.entries[index].holders.contains(process) {
+                self.release(table, index, process);
             }
         }
-        table.seated.remove(seat);
+        table.members.remove(process);
     }
 
     fn evict_the_dead(&self, table: &mut Table) {
-        let seated = table.seated;
-        for seat in (0..MAX_PROCESSES).filter(|&seat| seat != self.seat && seated.contains(seat)) {
-            let holder = lock_byte(&self.job.file, libc::F_OFD_GETLK, libc::F_WRLCK, seat);
+        let members = table.members;
+        for process in (0..MAX_PROCESSES).filter(|&process| process != self.process && members.contains(process)) {
+            let holder = lock_byte(&self.job.file, libc::F_OFD_GETLK, libc::F_WRLCK, process);
             if holder.is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK) {
-                self.evict(table, seat);
+                self.evict(table, process);
             }
         }
     }
@@ -200,14 +200,14 @@ impl Block {
                 require(table.free_bytes(physical) >= bytes, Error::OUT_OF_MEMORY)?;
             }
             let index = (table.first_free..MAX_BLOCKS)
-                .find(|&index| table.entries[index].holders == Seats::default())
+                .find(|&index| table.entries[index].holders == Processes::default())
                 .ok_or(Error::OUT_OF_MEMORY)?;
             let offset = FIRST_OFFSET + table.issued_bytes;
             table.issued_bytes += bytes;
             table.used[physical] += bytes;
             table.first_free = index + 1;
             table.end = table.end.max(index + 1);
-            table.entries[index] = Entry { owner: LEDGER.seat, physical, offset, bytes, ..Entry::default() };
+            table.entries[index] = Entry { owner: LEDGER.process, physical, offset, bytes, ..Entry::default() };
             Ok(Self::hold(table, references, index))
         })
     }
@@ -223,7 +223,7 @@ impl Block {
 
     fn hold(table: &mut Table, references: &mut BTreeMap<usize, usize>, index: usize) -> Self {
         let entry = &mut table.entries[index];
-        entry.holders.insert(LEDGER.seat);
+        entry.holders.insert(LEDGER.process);
         *references.entry(index).or_default() += 1;
         Self { index, offset: entry.offset, bytes: entry.bytes, physical: entry.physical }
     }
@@ -255,7 +255,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         LEDGER.locked(|table, references| match references.remove(&self.index) {
             Some(count) if count > 1 => _ = references.insert(self.index, count - 1),
-            _ => LEDGER.release(table, self.index, LEDGER.seat),
+            _ => LEDGER.release(table, self.index, LEDGER.process),
         });
     }
 }

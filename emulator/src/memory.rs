@@ -70,7 +70,7 @@ pub struct Region {
     /// The end of the last queued copy from or to imported memory.
     pub last_copy: Mutex<Option<Marker>>,
     /// Registered memory is known by two addresses, and kernels may use only the second. Each region names the other.
-    twin: Option<usize>,
+    other_start: Option<usize>,
     removed: AtomicBool,
     mapping: Option<MmapRaw>,
     pub block: Option<Arc<Block>>,
@@ -92,7 +92,7 @@ impl Region {
             sync_memops: AtomicBool::new(false),
             opens: AtomicU32::new(1),
             last_copy: Mutex::default(),
-            twin: None,
+            other_start: None,
             removed: AtomicBool::new(false),
             mapping: None,
             block: None,
@@ -111,12 +111,16 @@ impl Region {
 
     /// What the CPU calls an address in the region.
     pub fn on_host(&self, address: usize) -> usize {
-        self.twin.filter(|_| self.kind == Kind::Aliased).map_or(address, |twin| twin + (address - self.start))
+        self.other_start
+            .filter(|_| self.kind == Kind::Aliased)
+            .map_or(address, |other_start| other_start + (address - self.start))
     }
 
     /// What kernels call it.
     pub fn on_device(&self, address: usize) -> usize {
-        self.twin.filter(|_| self.kind == Kind::Registered).map_or(address, |twin| twin + (address - self.start))
+        self.other_start
+            .filter(|_| self.kind == Kind::Registered)
+            .map_or(address, |other_start| other_start + (address - self.start))
     }
 
     /// A range may run on into the next chunks of a reservation.
@@ -176,7 +180,7 @@ impl Region {
             self.set_bar(None)?;
         }
         self.release_addresses();
-        let alias = self.twin.filter(|_| self.kind == Kind::Registered).and_then(find);
+        let alias = self.other_start.filter(|_| self.kind == Kind::Registered).and_then(find);
         alias.map_or(Ok(()), |alias| alias.remove())
     }
 }
@@ -261,8 +265,11 @@ pub fn register(start: usize, bytes: usize, flags: u32) -> Result {
     Device::current().activate();
     let pages = DEVICE_ADDRESSES.lock().allocate_range((end - first_page).next_multiple_of(GRANULE));
     let alias = pages.map_err(|_| Error::OUT_OF_MEMORY)?.start + (start - first_page);
-    for (kind, start, twin) in [(Kind::Registered, start, alias), (Kind::Aliased, alias, start)] {
-        regions.insert(start, Arc::new(Region { twin: Some(twin), ..Region::new(kind, start, bytes, flags) }));
+    for (kind, start, other_start) in [(Kind::Registered, start, alias), (Kind::Aliased, alias, start)] {
+        regions.insert(
+            start,
+            Arc::new(Region { other_start: Some(other_start), ..Region::new(kind, start, bytes, flags) }),
+        );
     }
     Ok(())
 }

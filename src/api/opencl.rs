@@ -41,7 +41,7 @@ pub extern "C" fn ferry_opencl_device(device: Option<&mut *mut ClDevice>) -> Cod
 pub unsafe extern "C" fn ferry_opencl_attach(context: *mut ClContext) -> Code {
     entry("ferry_opencl_attach", || {
         let (context, opencl) = (handle(context, "context")?, opencl()?);
-        loaded::check_for_twin().map_err(|message| Failure(Code::Unavailable, message))?;
+        loaded::check_for_second_copy().map_err(|message| Failure(Code::Unavailable, message))?;
         device::adopt(opencl).map_err(refused_as(Code::Unavailable))?;
         // SAFETY: the caller's promise.
         unsafe { opencl.attach(context) }.map_err(refused_as(Code::Unavailable))

@@ -32,7 +32,8 @@ pub struct ByAlltoall<'a> {
 
 impl<'a> ByAlltoall<'a> {
     pub fn new(shape: &'a Shape, is_host: bool) -> Option<Self> {
-        (!is_host && shape.call.kind.reduces() && shape.bytes() >= settings::REDUCE_FOLD.bytes()).then_some(())?;
+        (!is_host && shape.call.kind.reduces() && shape.bytes() >= settings::REDUCE_BY_ALLTOALL.bytes())
+            .then_some(())?;
         let engine_of = |buffer: &Elements| {
             let at = DeviceAddress::locate(buffer.address)?.ok()?;
             (buffer.is_contiguous() && at.holds(buffer.bytes())).then_some(at.engine)
@@ -95,7 +96,7 @@ impl<'a> ByAlltoall<'a> {
         }
         let (has_failed, mut any_has_failed) = (u8::from(on_gpu.is_err() || in_mpi.is_err()), 0u8);
         exchange(Kind::Allreduce, &raw const has_failed as usize, &raw mut any_has_failed as usize, 1)?;
-        stats::FOLDED_REDUCTIONS.add(1);
+        stats::ALLTOALL_REDUCTIONS.add(1);
         if any_has_failed == 0 { Ok(()) } else { Err(MPI_ERR_OTHER) }
     }
 

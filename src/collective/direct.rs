@@ -13,6 +13,7 @@ use crate::engine::{Completion, DeviceAddress, Engine, Kernel, SharedCompletion,
 use crate::node::{self, EarlierWork, SharedAddress, now};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome, mpi};
+use crate::ompi::osc::Data;
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use bytemuck::Zeroable;
@@ -285,7 +286,9 @@ impl Collective<'_> {
             return Ok(());
         };
         // SAFETY: in place, the buffer holds all blocks.
-        unsafe { self.shape.call.copy(output.address, output.address_of(block.start), block.len()) }
+        let [to, from] =
+            [0, block.start].map(|at| unsafe { Data::new(output.address_of(at), block.len(), output.datatype) });
+        from.copy_to(&to)
     }
 }
 

@@ -4,8 +4,9 @@ use super::layout_of;
 use crate::device::{self, Allocation, Error, KnownHost, Result};
 use crate::engine::layout::{Array, Layout};
 use crate::engine::{self, Buffer, Engine, Place};
-use crate::ompi::coll::{Call, mpi};
+use crate::ompi::coll::mpi;
 use crate::ompi::datatype::Type;
+use crate::ompi::osc::Data;
 use crate::stats;
 use std::ops::Range;
 use std::sync::Arc;
@@ -53,7 +54,7 @@ impl Elements {
     }
 
     pub fn of_bytes(address: usize, count: usize) -> Elements {
-        Elements { address, count, datatype: Call::byte() }
+        Elements { address, count, datatype: Type::byte() }
     }
 
     /// From the lowest byte to the one past the highest. There must be some.
@@ -128,15 +129,9 @@ impl Elements {
                 return engine::copy(&to?.buffer(bytes)?, &from?.buffer(bytes)?)
                     .map(|staged| stats::STAGED_BYTES.add(staged));
             }
-            let status = (mpi().copy_typed)(
-                from.address,
-                from.count,
-                from.datatype.address(),
-                self.address,
-                self.count,
-                self.datatype.address(),
-            );
-            (status == 0).then_some(()).ok_or_else(|| Error::Unavailable("its datatype could not be converted".into()))
+            Data::new(from.address, from.count, from.datatype)
+                .copy_to(&Data::new(self.address, self.count, self.datatype))
+                .map_err(|_| Error::Unavailable("its datatype could not be converted".into()))
         }
     }
 }

@@ -1,7 +1,8 @@
 //! What is particular to CUDA's driver API.
 
-use super::driver::{Lookup, NOT_MINE, Vendor, call, functions};
+use super::driver::{NOT_MINE, Vendor};
 use super::kernels::Source;
+use super::symbols::{Lookup, call, functions};
 use super::unanswered::require_host_memory;
 use super::{runtime::*, types::*};
 use parking_lot::Mutex;
@@ -58,14 +59,16 @@ pub struct RowCopy {
     rows: usize,
 }
 
-const POINTER_CONTEXT: c_int = 1;
-const POINTER_MEMORY_TYPE: c_int = 2;
-const POINTER_SYNC_MEMOPS: c_int = 6;
-const POINTER_BUFFER_ID: c_int = 7;
-const POINTER_IS_MANAGED: c_int = 8;
-const POINTER_ORDINAL: c_int = 9;
-const POINTER_RANGE_START: c_int = 11;
-const POINTER_RANGE_SIZE: c_int = 12;
+// Attributes of pointers.
+const CONTEXT: c_int = 1;
+const MEMORY_TYPE: c_int = 2;
+const SYNC_MEMOPS: c_int = 6;
+const BUFFER_ID: c_int = 7;
+const IS_MANAGED: c_int = 8;
+const ORDINAL: c_int = 9;
+const RANGE_START: c_int = 11;
+const RANGE_SIZE: c_int = 12;
+
 const MEMORY_HOST: u64 = 1;
 const MEMORY_DEVICE: u64 = 2;
 const MEMORY_ANY: c_uint = 4;
@@ -162,19 +165,9 @@ impl Vendor for Cuda {
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         let (text, mut link, mut image, mut bytes) = ([source.ptx.as_bytes(), b"\0"].concat(), 0, std::ptr::null(), 0);
         call!(self, self.api.create_link, 0, 0, 0, &mut link)?;
-        let linked = call!(
-            self,
-            self.api.add_to_link,
-            link,
-            INPUT_IS_PTX,
-            text.as_ptr(),
-            text.len(),
-            c"ferry".as_ptr(),
-            0,
-            0,
-            0
-        )
-        .and_then(|()| call!(self, self.api.complete_link, link, &mut image, &mut bytes));
+        let (add, name) = (&self.api.add_to_link, c"ferry".as_ptr());
+        let linked = call!(self, add, link, INPUT_IS_PTX, text.as_ptr(), text.len(), name, 0, 0, 0)
+            .and_then(|()| call!(self, self.api.complete_link, link, &mut image, &mut bytes));
         // SAFETY: the image has that many bytes until the link is destroyed.
         let image = linked.map(|()| unsafe { std::slice::from_raw_parts(image, bytes) }.to_vec());
         call!(self, self.api.destroy_link, link).and(image)
@@ -220,15 +213,7 @@ impl Vendor for Cuda {
     }
 
     fn locate(&self, address: usize) -> Option<Allocation> {
-        let attributes = [
-            POINTER_MEMORY_TYPE,
-            POINTER_IS_MANAGED,
-            POINTER_CONTEXT,
-            POINTER_ORDINAL,
-            POINTER_BUFFER_ID,
-            POINTER_RANGE_START,
-            POINTER_RANGE_SIZE,
-        ];
+        let attributes = [MEMORY_TYPE, IS_MANAGED, CONTEXT, ORDINAL, BUFFER_ID, RANGE_START, RANGE_SIZE];
         let [memory_type, managed, context, ordinal, id, base, size] = self.ask(attributes, address)?;
         if memory_type != MEMORY_DEVICE && managed == 0 {
             return None;
@@ -242,8 +227,7 @@ impl Vendor for Cuda {
     }
 
     fn classify(&self, address: usize) -> Option<(i32, bool)> {
-        let [memory_type, managed, ordinal] =
-            self.ask([POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL], address)?;
+        let [memory_type, managed, ordinal] = self.ask([MEMORY_TYPE, IS_MANAGED, ORDINAL], address)?;
         // A load wider than the driver's store would wait for all earlier stores, those of the last message among them.
         let (memory_type, is_managed) = (u64::from(memory_type as u8), managed as u8 != 0);
         (memory_type == MEMORY_DEVICE || is_managed).then_some((ordinal as i32, is_managed))
@@ -251,9 +235,9 @@ impl Vendor for Cuda {
 
     fn make_copies_synchronous(&self, allocation: &Allocation) {
         // Open MPI and UCX set this too, and programs that send right after a cudaMemcpy rely on it.
-        if self.query([POINTER_SYNC_MEMOPS], allocation.base) == Ok([0]) {
+        if self.query([SYNC_MEMOPS], allocation.base) == Ok([0]) {
             // VMM memory has no such attribute.
-            let _ = call!(self, self.api.set_pointer_attribute, &1, POINTER_SYNC_MEMOPS, allocation.base);
+            let _ = call!(self, self.api.set_pointer_attribute, &1, SYNC_MEMOPS, allocation.base);
         }
     }
 

@@ -3,11 +3,12 @@
 //! memory from HSA, which any HIP beside it can copy.
 
 use super::cuda::Cuda;
-use super::driver::{Driver, Lookup, NOT_MINE};
+use super::driver::{Driver, NOT_MINE};
 use super::hip::Hip;
 use super::hsa::Hsa;
 use super::known_host;
 use super::opencl::OpenCl;
+use super::symbols::Lookup;
 use super::unanswered::require_host_memory;
 use super::{Allocation, Backend, Error, Result, Runtime};
 use crate::{explain, loaded, settings, warn};

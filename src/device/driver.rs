@@ -2,57 +2,13 @@
 
 use super::kernels::Source;
 use super::priority::{StreamChoice, StreamLimits};
+use super::symbols::{Entry, Lookup, call, functions};
 use super::{runtime::*, types::*};
+use delegate::delegate;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::ptr;
-
-/// Finds a function of the runtime by name.
-pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<*mut c_void>;
-
-/// A function of the runtime, with its name for messages.
-pub struct Entry<Signature> {
-    pub name: &'static str,
-    pub function: Signature,
-}
-
-/// Declares a table of functions that return a status. A row has one name for each vendor that the table serves.
-macro_rules! functions {
-    ($table:ident { $($field:ident: [$($name:literal),*] ($($argument:ty),*);)* }) => {
-        pub struct $table {
-            $(pub $field: $crate::device::driver::Entry<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>,)*
-        }
-
-        impl $table {
-            pub fn load(lookup: $crate::device::driver::Lookup, column: usize) -> $crate::device::Result<Self> {
-                Ok(Self { $($field: {
-                    type Signature = unsafe extern "C" fn($($argument),*) -> std::ffi::c_int;
-                    let name = [$($name),*][column];
-                    let address = lookup(name).ok_or_else(|| $crate::device::Error::Unavailable(format!(
-                        "the GPU runtime has no {name}; ferry needs ROCm 5.7 or later, or a CUDA 12 driver or later"
-                    )))?;
-                    // SAFETY: the row gives the function's documented signature.
-                    let function = unsafe { std::mem::transmute::<*mut std::ffi::c_void, Signature>(address) };
-                    $crate::device::driver::Entry { name, function }
-                },)* })
-            }
-        }
-    };
-}
-pub(super) use functions;
-
-/// Calls an `Entry` and has the vendor turn its status into a `Result`.
-macro_rules! call {
-    ($vendor:expr, $entry:expr $(, $argument:expr)*) => {{
-        let entry = &$entry;
-        // SAFETY: the signature is the runtime's own. Callers pass references for outputs, and plain numbers that the
-        // runtime checks; the `unsafe fn`s among them have the promise of their own callers for host addresses.
-        let status = unsafe { (entry.function)($($argument),*) };
-        if status == 0 { Ok(()) } else { Err($vendor.failure(entry.name, status)) }
-    }};
-}
-pub(super) use call;
 
 functions!(Common {
     init: ["hipInit", "cuInit"](c_uint);
@@ -240,9 +196,9 @@ impl<V: Vendor> Runtime for Driver<V> {
         V::BACKEND
     }
 
-    fn version(&self) -> (u32, u32) {
-        self.vendor.version()
-    }
+    delegate! { to self.vendor {
+        fn version(&self) -> (u32, u32);
+    } }
 
     fn library_path(&self) -> &Path {
         &self.library
@@ -313,21 +269,12 @@ impl<V: Vendor> Devices for Driver<V> {
         Ok(matches!(enabled, Ok(()) | Err(Error::Call { code: PEER_ACCESS_ALREADY_ENABLED, .. })))
     }
 
-    fn open_device(&self, ordinal: i32) -> Result<Device> {
-        self.vendor.open_device(ordinal)
-    }
-
-    fn current_device(&self) -> Option<Device> {
-        self.vendor.current_device()
-    }
-
-    fn select(&self, device: Device) -> Result<Option<Device>> {
-        self.vendor.select(device)
-    }
-
-    fn restore(&self, previous: Device) {
-        self.vendor.restore(previous);
-    }
+    delegate! { to self.vendor {
+        fn open_device(&self, ordinal: i32) -> Result<Device>;
+        fn current_device(&self) -> Option<Device>;
+        fn select(&self, device: Device) -> Result<Option<Device>>;
+        fn restore(&self, previous: Device);
+    } }
 
     fn synchronize_device(&self) -> Result<()> {
         call!(self.vendor, self.api.synchronize_device)
@@ -335,13 +282,10 @@ impl<V: Vendor> Devices for Driver<V> {
 }
 
 impl<V: Vendor> Memory for Driver<V> {
-    fn locate(&self, address: usize) -> Option<Allocation> {
-        self.vendor.locate(address)
-    }
-
-    fn classify(&self, address: usize) -> Option<(i32, bool)> {
-        self.vendor.classify(address)
-    }
+    delegate! { to self.vendor {
+        fn locate(&self, address: usize) -> Option<Allocation>;
+        fn classify(&self, address: usize) -> Option<(i32, bool)>;
+    } }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
         output!(self.allocate(bytes))
@@ -371,10 +315,9 @@ impl<V: Vendor> Memory for Driver<V> {
         unsafe { self.vendor.copy(to, from, bytes, Some(stream)) }
     }
 
-    unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.vendor.upload_rows(to, from, row_bytes, stream) }
-    }
+    delegate! { to self.vendor {
+        unsafe fn upload_rows(&self, to: usize, from: usize, row_bytes: usize, stream: Stream) -> Result<()>;
+    } }
 }
 
 impl<V: Vendor> Streams for Driver<V> {
@@ -441,9 +384,9 @@ impl<V: Vendor> Streams for Driver<V> {
 }
 
 impl<V: Vendor> Kernels for Driver<V> {
-    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
-        self.vendor.compile(source)
-    }
+    delegate! { to self.vendor {
+        fn compile(&self, source: &Source) -> Result<Vec<u8>>;
+    } }
 
     fn load_module(&self, image: Vec<u8>) -> Result<Module> {
         // HIP reads the image again when it loads the kernels lazily.
@@ -514,10 +457,9 @@ impl<V: Vendor> Pinning for Driver<V> {
 }
 
 impl<V: Vendor> RowCopies for Driver<V> {
-    unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.vendor.copy_rows(rows, stream) }
-    }
+    delegate! { to self.vendor {
+        unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()>;
+    } }
 }
 
 impl<V: Vendor> DefaultStream for Driver<V> {
@@ -539,7 +481,7 @@ impl<V: Vendor> DefaultStream for Driver<V> {
         )
     }
 
-    fn make_copies_synchronous(&self, allocation: &Allocation) {
-        self.vendor.make_copies_synchronous(allocation);
-    }
+    delegate! { to self.vendor {
+        fn make_copies_synchronous(&self, allocation: &Allocation);
+    } }
 }

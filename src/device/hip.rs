@@ -1,7 +1,8 @@
 //! What is particular to HIP, from ROCm 5.7 to 7.
 
-use super::driver::{Entry, Lookup, NOT_MINE, NOT_READY, Vendor, call, functions};
+use super::driver::{NOT_MINE, NOT_READY, Vendor};
 use super::kernels::Source;
+use super::symbols::{Entry, Lookup, call, functions};
 use super::unanswered::require_host_memory;
 use super::{runtime::*, types::*};
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};

@@ -1,7 +1,7 @@
 //! Compiles ferry's kernels for an AMD GPU at run time.
 
-use super::driver::{call, functions};
 use super::kernels::Source;
+use super::symbols::{call, functions};
 use super::{Error, Result};
 use crate::loaded;
 use libloading::os::unix::Library;

@@ -1,7 +1,7 @@
 //! HSA, the layer beneath HIP. Unlike HIP it can be asked about an address without being started, and it knows the memory
 //! of programs that never load HIP, such as those with OpenMP offload.
 
-use super::driver::functions;
+use super::symbols::functions;
 use crate::loaded;
 use std::ffi::c_int;
 use std::path::PathBuf;

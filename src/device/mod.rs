@@ -13,6 +13,7 @@ mod linked_hip;
 pub mod opencl;
 mod priority;
 mod runtime;
+mod symbols;
 mod types;
 mod unanswered;
 

@@ -11,13 +11,14 @@ use crate::settings;
 pub const DEPTH: usize = 4;
 
 /// Where the memory of chunks comes from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub enum Supply {
     /// One end is this host memory, and the other works on it directly.
     InPlace(usize),
     /// The engine's pinned pool. While that is used up, one pageable chunk at a time, so that no transfer stands still.
     Pinned(&'static Engine),
     /// One chunk at a time.
+    #[default]
     Pageable,
 }
 
@@ -141,6 +142,7 @@ pub trait End {
     fn release(&mut self, _chunk: &Chunk) {}
 }
 
+#[derive(Default)]
 pub struct Pipeline {
     /// The chunk with number `n` is at `n % DEPTH`.
     chunks: [Option<Chunk>; DEPTH],
@@ -163,21 +165,7 @@ impl Pipeline {
     /// # Safety
     /// A supply in place holds `bytes` for as long as the pipeline lives.
     pub unsafe fn new(bytes: usize, chunk_bytes: usize, supply: Supply) -> Pipeline {
-        let (chunks, filling, emptying, emptied, started_bytes, is_backward, is_blocking, queued_bytes) =
-            Default::default();
-        Pipeline {
-            chunks,
-            filling,
-            emptying,
-            emptied,
-            started_bytes,
-            bytes,
-            chunk_bytes,
-            supply,
-            is_backward,
-            is_blocking,
-            queued_bytes,
-        }
+        Pipeline { bytes, chunk_bytes, supply, ..Pipeline::default() }
     }
 
     pub fn is_done(&self) -> bool {

@@ -165,7 +165,7 @@ impl Block {
 impl Engine {
     /// `None` while the pool is used up. Where pinning is refused, the memory is pageable.
     pub fn pinned(&'static self, bytes: usize) -> Option<Block> {
-        let for_network = settings::NETWORK_LANES.bytes() * DEPTH * settings::NETWORK_PIECE_BYTES.bytes();
+        let for_network = settings::NETWORK_PIPELINES.bytes() * DEPTH * settings::NETWORK_PIECE_BYTES.bytes();
         self.pinned.take(bytes, HOST_LIMIT.max(for_network), |bytes| {
             if let Ok(address) = self.call(|runtime| runtime.pinned_allocator()?.allocate_pinned(bytes)) {
                 stats::PINNED_BYTES.add(bytes);

@@ -49,7 +49,7 @@ pub enum StreamKind {
     /// Its work follows the default stream's.
     Blocking,
     /// The same, with empty batches.
-    DefaultStreamMarks,
+    AfterDefaultStream,
     /// For chunks. They end with events, which need no turn on a time-sliced GPU.
     Upload,
     Download,
@@ -66,12 +66,17 @@ pub(super) struct Queue {
     flushed: [AtomicU64; STREAMS],
     /// The GPU has been too busy so far to load the copy kernel.
     awaits_ring: AtomicBool,
-    /// These tell without the lock what the state was when it was last held.
+    hints: Hints,
+    state: Lock<State>,
+}
+
+/// These tell without the lock what the state was when it was last held.
+#[derive(Default)]
+struct Hints {
     is_resident: AtomicBool,
     is_ring_full: AtomicBool,
     needs_flush: AtomicBool,
     needs_progress: AtomicBool,
-    state: Lock<State>,
 }
 
 #[derive(Default)]
@@ -109,21 +114,9 @@ impl Queue {
         let explain = |error: &_| explain!("the runtime makes every copy, since no memory can be pinned: {error}");
         let pin = || engine.pin_own(std::ptr::from_ref(flags) as usize, size_of::<Flags>()).inspect_err(explain).ok();
         let flags_for_gpu = engine.pins_in_place().then(pin).flatten();
-        let (streams, is_resident, is_ring_full, needs_flush, needs_progress, state) = Default::default();
+        let (streams, hints, state) = Default::default();
         let (flushed, awaits_ring) = ([first; _].map(AtomicU64::new), flags_for_gpu.is_some().into());
-        Queue {
-            flags,
-            flags_for_gpu,
-            first,
-            streams,
-            flushed,
-            awaits_ring,
-            is_resident,
-            is_ring_full,
-            needs_flush,
-            needs_progress,
-            state,
-        }
+        Queue { flags, flags_for_gpu, first, streams, flushed, awaits_ring, hints, state }
     }
 
     /// After a failure all work reads as failed until it is done, so new work would be reported while it still runs.
@@ -137,7 +130,7 @@ impl Queue {
     #[inline]
     fn add_to_batch(&self, state: &mut State, kind: StreamKind) -> Sequence {
         state.open_batches |= 1 << kind as usize;
-        self.needs_flush.store(true, Relaxed);
+        self.hints.needs_flush.store(true, Relaxed);
         Sequence { flag: RING_JOBS + kind as usize, number: self.flushed[kind as usize].load(Relaxed) + 1 }
     }
 
@@ -165,7 +158,7 @@ impl Engine {
     /// The null stream serves for the first two, though it waits for the application's work.
     pub(super) fn stream(&self, kind: StreamKind) -> Result<Stream> {
         let create = || match kind {
-            StreamKind::Blocking | StreamKind::DefaultStreamMarks => {
+            StreamKind::Blocking | StreamKind::AfterDefaultStream => {
                 self.runtime.default_stream()?.create_blocking_stream()
             }
             _ => self.runtime.create_stream(),
@@ -195,20 +188,20 @@ impl Engine {
         let ring =
             Ring::new(self, queue.flags, queue.flags_for_gpu.unwrap_or(0), stream, resident.is_some(), queue.first);
         queue.state.lock().ring = Some(ring.inspect_err(|error| explain!("the runtime makes every copy: {error}"))?);
-        queue.is_resident.store(resident.is_some(), Relaxed);
+        queue.hints.is_resident.store(resident.is_some(), Relaxed);
         Ok(())
     }
 
     /// Whether a copy added and flushed now would start without a launch, or without one behind earlier work.
     #[inline]
     pub fn is_cheap_to_start(&self) -> bool {
-        self.queue().is_resident.load(Relaxed) || self.queue().is_idle(StreamKind::Main as usize)
+        self.queue().hints.is_resident.load(Relaxed) || self.queue().is_idle(StreamKind::Main as usize)
     }
 
     /// Whether the copy kernel takes another job. True after a failure too, since the ring will never empty.
     #[inline]
     pub fn has_room(&self) -> bool {
-        !self.queue().is_ring_full.load(Relaxed) || self.queue().flags.has_failed()
+        !self.queue().hints.is_ring_full.load(Relaxed) || self.queue().flags.has_failed()
     }
 
     /// Adds a copy, in no order with other work. After an error nothing is under way.
@@ -230,8 +223,8 @@ impl Engine {
         {
             // SAFETY: the caller's promise.
             let job = unsafe { ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice) };
-            queue.is_ring_full.store(!ring.has_room(), Relaxed);
-            queue.needs_flush.store(true, Relaxed);
+            queue.hints.is_ring_full.store(!ring.has_room(), Relaxed);
+            queue.hints.needs_flush.store(true, Relaxed);
             // An AMD GPU promises that ordinary memory is coherent only once the kernel has ended.
             let sequence = if ring.is_resident { job } else { queue.add_to_batch(&mut state, StreamKind::Main) };
             return Ok(Completion::new(self, sequence));
@@ -255,16 +248,16 @@ impl Engine {
     }
 
     /// The end of the default stream's work so far. After a failure it reads as done, so that no stream waits for ever.
-    pub fn mark_default_stream(&'static self) -> Result<Completion> {
-        let (queue, index) = (self.queue(), StreamKind::DefaultStreamMarks as usize);
-        let stream = queue.require_health().and_then(|()| self.stream(StreamKind::DefaultStreamMarks))?;
+    pub fn default_stream_completion(&'static self) -> Result<Completion> {
+        let (queue, index) = (self.queue(), StreamKind::AfterDefaultStream as usize);
+        let stream = queue.require_health().and_then(|()| self.stream(StreamKind::AfterDefaultStream))?;
         let flag = queue.flag_for_gpu(index).ok_or(Error::Unsupported("pin the completion flags"))?;
         let _in_order = queue.state.lock();
         let number = queue.flushed[index].load(Relaxed) + 1;
         // SAFETY: the flags are atomic, and stay pinned.
         self.call(|runtime| unsafe { runtime.pinning()?.write_after(stream, flag, number) })?;
         queue.flushed[index].store(number, Relaxed);
-        queue.needs_progress.store(true, Relaxed);
+        queue.hints.needs_progress.store(true, Relaxed);
         Ok(Completion::new(self, Sequence { flag: RING_JOBS + index, number }))
     }
 
@@ -279,7 +272,7 @@ impl Engine {
     /// Starts all that was added. Where the flags are pinned, it then ends whatever this process does next.
     #[inline]
     pub fn flush(&self) {
-        if let Some(queue) = self.queue.get().filter(|queue| queue.needs_flush.load(Relaxed)) {
+        if let Some(queue) = self.queue.get().filter(|queue| queue.hints.needs_flush.load(Relaxed)) {
             while let Some(wait) = self.start_work(queue) {
                 self.wait_for(queue, wait).unwrap_or_else(|error| self.fail(&error));
             }
@@ -288,7 +281,7 @@ impl Engine {
 
     fn start_work(&self, queue: &Queue) -> Option<Wait> {
         let state = &mut *queue.state.lock();
-        queue.needs_progress.store(true, Relaxed);
+        queue.hints.needs_progress.store(true, Relaxed);
         match state.ring.as_mut().map(Ring::serve) {
             _ if state.is_recovering => return None,
             None | Some(Ok(None)) => {}
@@ -308,7 +301,7 @@ impl Engine {
                 return Some(Wait::Batch(stream, number));
             }
         }
-        queue.needs_flush.store(false, Relaxed);
+        queue.hints.needs_flush.store(false, Relaxed);
         None
     }
 
@@ -337,7 +330,9 @@ impl Engine {
             Wait::FailedRing(mut ring) => {
                 // Before batches end again, which would report the ring's copies as done.
                 ring.finish_without_kernel().unwrap_or_else(|error| self.fail(&error));
-                [&queue.is_resident, &queue.is_ring_full].iter().for_each(|hint| hint.store(false, Relaxed));
+                [&queue.hints.is_resident, &queue.hints.is_ring_full]
+                    .iter()
+                    .for_each(|hint| hint.store(false, Relaxed));
                 queue.state.lock().is_recovering = false;
                 Ok(())
             }
@@ -366,12 +361,13 @@ impl Engine {
 
     #[cold]
     fn fail(&self, error: &Error) {
-        let (queue, marks, ordinal) = (self.queue(), StreamKind::DefaultStreamMarks as usize, self.device.ordinal);
+        let (queue, after_default, ordinal) =
+            (self.queue(), StreamKind::AfterDefaultStream as usize, self.device.ordinal);
         warn!(
             "a copy on device {ordinal} failed: {error}. Look for a fault in an earlier kernel, or a buffer freed while in use."
         );
         queue.flags.has_failed.0.store(1, Release);
-        queue.flags.batches_done[marks].0.store(queue.flushed[marks].load(Relaxed), Release);
+        queue.flags.batches_done[after_default].0.store(queue.flushed[after_default].load(Relaxed), Release);
     }
 
     fn streams(&self, queue: &Queue) -> impl Iterator<Item = Stream> {
@@ -393,20 +389,20 @@ pub fn flush() {
 /// Belongs in MPI's progress loop. It lets an idle copy kernel leave, and tells peers of batches that ended with events.
 #[inline]
 pub fn progress() {
-    for (engine, queue) in queues().filter(|(_, queue)| queue.needs_progress.load(Relaxed)) {
+    for (engine, queue) in queues().filter(|(_, queue)| queue.hints.needs_progress.load(Relaxed)) {
         if queue.flags_for_gpu.is_none() {
             (0..STREAMS).for_each(|stream| engine.retire_events(RING_JOBS + stream));
         }
         let mut state = queue.state.lock();
         let is_idle = state.ring.as_mut().is_none_or(Ring::settle) && (0..STREAMS).all(|stream| queue.is_idle(stream));
-        queue.is_ring_full.store(state.ring.as_mut().is_some_and(|ring| !ring.has_room()), Relaxed);
-        queue.needs_progress.store(!is_idle && !queue.flags.has_failed(), Relaxed);
+        queue.hints.is_ring_full.store(state.ring.as_mut().is_some_and(|ring| !ring.has_room()), Relaxed);
+        queue.hints.needs_progress.store(!is_idle && !queue.flags.has_failed(), Relaxed);
     }
 }
 
 /// Call now and then: a GPU that has faulted never writes a flag again.
 pub fn check_health() {
-    for (engine, queue) in queues().filter(|(_, queue)| queue.needs_progress.load(Relaxed)) {
+    for (engine, queue) in queues().filter(|(_, queue)| queue.hints.needs_progress.load(Relaxed)) {
         (0..STREAMS).for_each(|stream| engine.retire_events(RING_JOBS + stream));
         let ask = |stream| engine.call(|runtime| runtime.is_stream_idle(stream)).map(drop);
         let was_reset = || Err(Error::Unavailable("the device was reset".into()));

@@ -53,7 +53,7 @@ fn install<const BTL: usize>(path: &mut DataPath) {
     *path = DataPath {
         prepare_source: prepare_source::<BTL>,
         send: send::<BTL>,
-        send_inline: send_inline::<BTL>,
+        send_inline: send_inline::<BTL, false>,
         get,
         ..*path
     };
@@ -88,32 +88,9 @@ unsafe fn must_copy_behind_header<const BTL: usize>(convertor: *const Convertor,
     BTL == SELF && data_bytes > 0 && device::has_met_a_buffer() && unsafe { !(*convertor).is_on_device() }
 }
 
-/// Apart from `examine_inline`, so that a short host message costs a few tests and a jump.
-unsafe extern "C" fn send_inline<const BTL: usize>(
-    module: *mut Module,
-    endpoint: Endpoint,
-    convertor: *mut Convertor,
-    header: *const u8,
-    header_bytes: usize,
-    data_bytes: usize,
-    order: u8,
-    flags: u32,
-    tag: u8,
-    descriptor: *mut *mut Descriptor,
-) -> c_int {
-    // SAFETY: a convertor comes with any data, and the arguments are the entry's own.
-    unsafe {
-        let is_on_device = || data_bytes > 0 && (*convertor).is_on_device();
-        let concerns_ferry = tag == TAG_ACK
-            || !descriptor.is_null()
-            || (device::has_met_a_buffer() && (BTL == SELF || !backlog::is_empty() || is_on_device()));
-        let entry = if concerns_ferry { examine_inline::<BTL> } else { stock::<BTL>().send_inline };
-        entry(module, endpoint, convertor, header, header_bytes, data_bytes, order, flags, tag, descriptor)
-    }
-}
-
+/// The half that `EXAMINES` is a function apart, so that a short host message costs a few tests and a jump.
 #[inline(never)]
-unsafe extern "C" fn examine_inline<const BTL: usize>(
+unsafe extern "C" fn send_inline<const BTL: usize, const EXAMINES: bool>(
     module: *mut Module,
     endpoint: Endpoint,
     convertor: *mut Convertor,
@@ -125,8 +102,16 @@ unsafe extern "C" fn examine_inline<const BTL: usize>(
     tag: u8,
     descriptor: *mut *mut Descriptor,
 ) -> c_int {
-    // SAFETY: a convertor comes with any data, and the tag says what the header is.
+    // SAFETY: a convertor comes with any data, the tag says what the header is, and the arguments are the entry's own.
     unsafe {
+        if !EXAMINES {
+            let is_on_device = || data_bytes > 0 && (*convertor).is_on_device();
+            let concerns_ferry = tag == TAG_ACK
+                || !descriptor.is_null()
+                || (device::has_met_a_buffer() && (BTL == SELF || !backlog::is_empty() || is_on_device()));
+            let entry = if concerns_ferry { send_inline::<BTL, true> } else { stock::<BTL>().send_inline };
+            return entry(module, endpoint, convertor, header, header_bytes, data_bytes, order, flags, tag, descriptor);
+        }
         // Refused here, ob1 makes a request and comes to `prepare_source`. A buffered send, which asks for a descriptor,
         // has no such second way.
         if data_bytes > 0 && (*convertor).is_on_device() && tag == TAG_MATCH && descriptor.is_null() {
@@ -202,6 +187,7 @@ unsafe extern "C" fn send<const BTL: usize>(
     // SAFETY: the descriptor is the caller's. Under these tags it is ob1's, and its callback data is a send request.
     unsafe {
         let Segment { address: header, length } = *(*descriptor).segments;
+        let link = Link { stock: stock::<BTL>(), module, endpoint };
         match (tag, length) {
             (TAG_ACK, _)
                 if guard_or_abort(|| messages::accept(module, &header.cast::<AckHeader>().read_unaligned())) =>
@@ -213,44 +199,18 @@ unsafe extern "C" fn send<const BTL: usize>(
             {
                 let request = (*descriptor).callback_data.cast::<Request>();
                 if (*request).convertor.is_on_device() && (*request).bytes() > 0 {
-                    return guard_or_abort(|| send_from_device(stock::<BTL>(), module, endpoint, descriptor, tag));
+                    return guard_or_abort(|| send_from_device(link, descriptor, tag));
                 }
             }
             _ => {}
         }
-        send_in_order(stock::<BTL>(), module, endpoint, descriptor, tag)
-    }
-}
-
-/// # Safety
-/// As for the BTL's own `send`.
-#[inline(always)]
-unsafe fn send_in_order(
-    stock: &'static DataPath,
-    module: *mut Module,
-    endpoint: Endpoint,
-    descriptor: *mut Descriptor,
-    tag: u8,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if backlog::holds_up(endpoint) {
-            Link { stock, module, endpoint }.send(Outgoing::Descriptor(descriptor, tag), drop);
-            return SUCCESS;
-        }
-        (stock.send)(module, endpoint, descriptor, tag)
+        link.send_descriptor(descriptor, tag)
     }
 }
 
 /// # Safety
 /// The descriptor is the first of one of ob1's device sends, and holds only its header.
-unsafe fn send_from_device(
-    stock: &'static DataPath,
-    module: *mut Module,
-    endpoint: Endpoint,
-    descriptor: *mut Descriptor,
-    tag: u8,
-) -> c_int {
+unsafe fn send_from_device(link @ Link { module, endpoint, .. }: Link, descriptor: *mut Descriptor, tag: u8) -> c_int {
     // SAFETY: the caller's promise.
     let (first, segment) = unsafe { (&mut *descriptor, &mut *(*descriptor).segments) };
     let Some(callback) = first.callback else { return ERROR };
@@ -269,7 +229,7 @@ unsafe fn send_from_device(
                 return ERROR;
             }
             segment.length += if is_eager { bytes } else { 0 };
-            send_in_order(stock, module, endpoint, descriptor, tag)
+            link.send_descriptor(descriptor, tag)
         };
     };
     // SAFETY: the descriptor has room for this header, which starts as a match header does. It has served its purpose
@@ -280,8 +240,7 @@ unsafe fn send_from_device(
         ((*module).free)(module, descriptor);
         let header = RendezvousHeader { envelope, message_bytes: bytes as u64, send_request: id.0 };
         // A send that completed while this waits in the backlog would need its rank to call MPI again.
-        Link { stock, module, endpoint }
-            .send(Outgoing::RequestToSend(header, enclosed), |id| messages::SENDS.hold(id, true));
+        link.send(Outgoing::RequestToSend(header, enclosed), |id| messages::SENDS.hold(id, true));
     }
     SUCCESS
 }

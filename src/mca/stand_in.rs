@@ -15,9 +15,9 @@ use slab::Slab;
 use std::sync::Arc;
 
 /// An address is this bit, a slot, and an offset.
-const MARK: usize = 1 << 62;
+const TAG: usize = 1 << 62;
 const OFFSET_BITS: u32 = 42;
-const SLOTS: usize = MARK >> OFFSET_BITS;
+const SLOTS: usize = TAG >> OFFSET_BITS;
 
 static ARRAYS: Mutex<Slab<Arc<Array>>> = Mutex::new(Slab::new());
 static TYPES: Subclass<Slot> = Subclass::new(interposed::STAND_IN_CLASS);
@@ -51,7 +51,7 @@ impl StandIn {
             Array::new(datatype::layout_of(datatype)?, buffer, count, allocation).ok()?
         };
         let slot = Some(Slot(ARRAYS.lock().insert(Arc::new(array)))).filter(|slot| slot.0 < SLOTS)?;
-        let address = MARK | slot.0 << OFFSET_BITS;
+        let address = TAG | slot.0 << OFFSET_BITS;
         // SAFETY: the parent is always the datatype class, and the new type is this function's alone.
         unsafe {
             let stand_in =
@@ -75,7 +75,7 @@ impl Drop for StandIn {
 
 #[inline]
 pub fn is_stand_in(address: usize) -> bool {
-    address / MARK == 1
+    address / TAG == 1
 }
 
 /// The array that an address of a stand-in is part of, and the offset into its packed bytes.
@@ -84,7 +84,7 @@ pub fn is_stand_in(address: usize) -> bool {
 /// The stand-in outlives the reference.
 #[inline]
 pub unsafe fn resolve<'a>(address: usize) -> Option<(&'a Array, usize)> {
-    let slot = is_stand_in(address).then(|| (address - MARK) >> OFFSET_BITS)?;
+    let slot = is_stand_in(address).then(|| (address - TAG) >> OFFSET_BITS)?;
     let array = Arc::as_ptr(ARRAYS.lock().get(slot)?);
     // SAFETY: the caller's promise.
     Some((unsafe { &*array }, address % (1 << OFFSET_BITS)))

@@ -92,7 +92,9 @@ impl Transfer {
         }
         announce(&self.plan).then_some(())?;
         let may_pin = || {
-            PINNED.fetch_update(Relaxed, Relaxed, |n| (n < settings::NETWORK_LANES.bytes()).then_some(n + 1)).is_ok()
+            PINNED
+                .fetch_update(Relaxed, Relaxed, |n| (n < settings::NETWORK_PIPELINES.bytes()).then_some(n + 1))
+                .is_ok()
         };
         let supply = match (self.buffer.place(), self.buffer.engine()) {
             (Place::Host(start), _) => Supply::InPlace(*start),

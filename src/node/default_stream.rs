@@ -32,7 +32,7 @@ impl EarlierWork {
         if self.last_engine.replace(engine) == Some(engine) || engine.is_default_stream_busy() == Some(false) {
             return;
         }
-        if let Some(Ok(completion)) = (!self.completions.is_full()).then(|| engine.mark_default_stream()) {
+        if let Some(Ok(completion)) = (!self.completions.is_full()).then(|| engine.default_stream_completion()) {
             self.completions.push(completion);
             super::note_gpu_use(engine);
             super::flush();

@@ -18,43 +18,18 @@ fn register(ompi: &Ompi, setting: &'static Setting) -> Option<String> {
     let (name, help, default) = (c_text(setting.name), c_text(setting.help), c_text(&setting.text()));
     // Open MPI keeps this address, and replaces the string behind it with a copy of its own.
     let storage: *mut *const c_char = Box::into_raw(Box::new(default.as_ptr()));
-    let (project, framework) = (c"opal".as_ptr(), c"accelerator".as_ptr());
+    let [project, framework, own, name, help] = [c"opal", c"accelerator", c"ferry", &name, &help].map(CStr::as_ptr);
+    let (add, level, scope) = (ompi.register_variable, LEVEL_USER_BASIC, SCOPE_READ_ONLY);
     // SAFETY: the strings outlive the call, and the storage is never freed.
-    let index = unsafe {
-        let (name, help) = (name.as_ptr(), help.as_ptr());
-        (ompi.register_variable)(
-            project,
-            framework,
-            c"ferry".as_ptr(),
-            name,
-            help,
-            TYPE_STRING,
-            0,
-            0,
-            0,
-            LEVEL_USER_BASIC,
-            SCOPE_READ_ONLY,
-            storage,
-        )
-    };
+    let index = unsafe { add(project, framework, own, name, help, TYPE_STRING, 0, 0, 0, level, scope, storage) };
     if index < 0 {
         return None;
     }
     if settings::STOCK_NAMED.iter().any(|named| std::ptr::eq(*named, setting)) {
-        for (project, framework, component) in
-            [(c"opal", c"accelerator", c"rocm"), (c"ompi", c"mpi", c"accelerator_rocm")]
-        {
+        for prefix in [[c"opal", c"accelerator", c"rocm"], [c"ompi", c"mpi", c"accelerator_rocm"]] {
+            let [project, framework, component] = prefix.map(CStr::as_ptr);
             // SAFETY: the strings outlive the call.
-            unsafe {
-                (ompi.register_synonym)(
-                    index,
-                    project.as_ptr(),
-                    framework.as_ptr(),
-                    component.as_ptr(),
-                    name.as_ptr(),
-                    0,
-                )
-            };
+            unsafe { (ompi.register_synonym)(index, project, framework, component, name, 0) };
         }
     }
     // SAFETY: after registration the storage holds a string, or null for an empty one.

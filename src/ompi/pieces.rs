@@ -89,7 +89,7 @@ impl Channel {
     /// # Safety
     /// The communicator is live, and so are the bytes until the piece is complete.
     pub unsafe fn send(self, ompi: &Ompi, address: usize, bytes: usize, tag: c_int) -> Option<Piece> {
-        let (Channel { communicator, rank }, byte, mut request) = (self, Type(ompi.byte as usize), 0);
+        let (Channel { communicator, rank }, byte, mut request) = (self, Type::byte(), 0);
         // SAFETY: the caller's promise. MPI_Isend would refuse the tag.
         let status =
             unsafe { ((*ompi.pml).isend)(address, bytes, byte, rank, tag, SEND_STANDARD, communicator, &mut request) };
@@ -99,7 +99,7 @@ impl Channel {
     /// # Safety
     /// As for `send`.
     pub unsafe fn receive(self, ompi: &Ompi, address: usize, bytes: usize, tag: c_int) -> Option<Piece> {
-        let (Channel { communicator, rank }, byte, mut request) = (self, Type(ompi.byte as usize), 0);
+        let (Channel { communicator, rank }, byte, mut request) = (self, Type::byte(), 0);
         // SAFETY: the caller's promise.
         let status = unsafe { ((*ompi.pml).irecv)(address, bytes, byte, rank, tag, communicator, &mut request) };
         (status == SUCCESS).then_some(Piece(request))

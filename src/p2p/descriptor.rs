@@ -4,6 +4,7 @@ use super::fifo::Fifo;
 use crate::engine::SharedCompletion;
 use crate::node::{SharedAddress, SharedLayout};
 use crate::shm::{Attached, Posted, Process, SegmentKey, Shared, Word, prefetch_to_write};
+use bytemuck::Contiguous;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
@@ -34,7 +35,8 @@ impl DescriptorId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+#[repr(u8)]
 pub enum Phase {
     Unmatched,
     /// The sender is copying the data to the eager buffer.
@@ -57,11 +59,6 @@ pub enum Phase {
     /// Final: such a descriptor is never used again.
     Failed,
 }
-
-const PHASES: [Phase; 11] = {
-    use Phase::*;
-    [Unmatched, Buffering, Buffered, Open, Returned, Claimed, Queued, Staging, Running, Done, Failed]
-};
 
 /// Counts the uses of a descriptor. The sender reuses it once the copy is done, without waiting for the receiver to notice.
 #[derive(Clone, Copy, PartialEq)]
@@ -86,11 +83,7 @@ impl<W: Word> State<W> {
     #[inline]
     pub fn phase(&self, Generation(generation): Generation) -> Phase {
         let state = self.0.load(Acquire);
-        if state >> 8 == generation {
-            PHASES.get(state as u8 as usize).copied().unwrap_or(Phase::Failed)
-        } else {
-            Phase::Done
-        }
+        if state >> 8 == generation { Phase::from_integer(state as u8).unwrap_or(Phase::Failed) } else { Phase::Done }
     }
 
     /// For the rank whose turn it is.

@@ -43,12 +43,6 @@ pub struct Receives<Request> {
     queued: PeerQueues<SegmentKey, Receive<Request>, MOST_STAGED>,
 }
 
-impl<Request: Copy> Default for Receives<Request> {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
 impl<Request: Copy> Receives<Request> {
     pub const fn new() -> Self {
         let senders = Lock::new(FxHashMap::with_hasher(FxBuildHasher));
@@ -102,7 +96,7 @@ impl<Request: Copy> Receives<Request> {
         if receive.phase() != Phase::Buffered {
             return self.ask_for_staging(self.queued.admit(receive.sender.process.key(), receive));
         }
-        let address = Table::eager_buffer(&receive.sender.table, receive.index, receive.message_bytes);
+        let address = Table::eager_buffer(&receive.sender.table, receive.index, receive.bytes);
         let needs_pinned = |engine: &&Engine| !engine.pins_in_place() || receive.buffer.packed_side().is_some();
         let supply =
             receive.buffer.engine().filter(needs_pinned).map_or(Supply::InPlace(address.unwrap_or(0)), Supply::Pinned);
@@ -113,7 +107,7 @@ impl<Request: Copy> Receives<Request> {
 
     fn ask_for_staging(&self, admitted: Option<Receive<Request>>) {
         let Some(mut receive) = admitted else { return };
-        let pipeline = receive.descriptor().0.fifo.open(&receive.sender.trial, &receive.buffer, receive.message_bytes);
+        let pipeline = receive.descriptor().0.fifo.open(&receive.sender.trial, &receive.buffer, receive.bytes);
         receive.set(Phase::Staging);
         receive.notify();
         self.staged.push((receive, pipeline, None));
@@ -191,7 +185,8 @@ struct Receive<Request> {
     generation: Generation,
     source: SharedAddress,
     buffer: Buffer<'static>,
-    message_bytes: usize,
+    /// Of the message.
+    bytes: usize,
     is_sender_polling: bool,
     /// An open copy is left to the sender until then.
     take_back_at: u64,
@@ -203,24 +198,13 @@ impl<Request> Receive<Request> {
     fn new(sender: Arc<Sender>, index: usize, buffer: Buffer<'static>, request: impl FnOnce(usize) -> Request) -> Self {
         let (descriptor, owner) = (&sender.table.descriptors[index], sender.process.key());
         prefetch_to_write(descriptor);
-        let (generation, message_bytes) = (descriptor.state.generation(), descriptor.bytes.get());
+        let (generation, bytes) = (descriptor.state.generation(), descriptor.bytes.get());
         // In this rank's own name it would be taken for an address of this process.
         let source = Some(descriptor.source.get())
             .filter(|source| source.owner == owner)
             .unwrap_or(SharedAddress::nowhere(owner));
-        let (request, direct) = (request(message_bytes), DirectCopy::default());
-        Receive {
-            request,
-            sender,
-            index,
-            generation,
-            source,
-            buffer,
-            message_bytes,
-            is_sender_polling: false,
-            take_back_at: 0,
-            direct,
-        }
+        let (request, (is_sender_polling, take_back_at, direct)) = (request(bytes), Default::default());
+        Receive { request, sender, index, generation, source, buffer, bytes, is_sender_polling, take_back_at, direct }
     }
 
     #[inline]
@@ -238,7 +222,7 @@ impl<Request> Receive<Request> {
     }
 
     fn accepted_bytes(&self) -> usize {
-        self.message_bytes.min(self.buffer.bytes())
+        self.bytes.min(self.buffer.bytes())
     }
 
     /// The one that would fetch the message.
@@ -288,9 +272,7 @@ impl<Request> Receive<Request> {
     #[inline]
     fn should_wait(&mut self) -> bool {
         let Some((engine, own)) = self.buffer.engine().zip(node::joined()) else { return false };
-        if self.source.owner == own.key()
-            || !self.source.can_be_mapped(self.message_bytes)
-            || !engine.reaches(self.source.gpu)
+        if self.source.owner == own.key() || !self.source.can_be_mapped(self.bytes) || !engine.reaches(self.source.gpu)
         {
             return false;
         }
@@ -369,7 +351,7 @@ impl<Request> Receive<Request> {
             Some(0) => Err(Error::Unavailable("the sender's shared memory is corrupt".into())),
             Some(address) => {
                 // SAFETY: the sender leaves the eager buffer alone until `Done`.
-                let source = unsafe { Buffer::new(Place::Host(address), self.message_bytes) };
+                let source = unsafe { Buffer::new(Place::Host(address), self.bytes) };
                 pipeline.advance(&mut Reader(&source), &mut Writer(target))
             }
             None => pipeline
@@ -377,13 +359,8 @@ impl<Request> Receive<Request> {
         };
         match advanced.inspect_err(report_failure) {
             Ok(_) if pipeline.is_done() => Step::Ended(true),
-            Ok(has_moved) => {
-                if has_moved {
-                    Step::Moved
-                } else {
-                    Step::Waiting
-                }
-            }
+            Ok(true) => Step::Moved,
+            Ok(false) => Step::Waiting,
             Err(_) => Step::Ended(false),
         }
     }

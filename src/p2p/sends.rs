@@ -106,7 +106,7 @@ impl<Request: Copy> Sends<Request> {
         }
         send.advance(Phase::Buffering, if copied.is_some() { Phase::Buffered } else { Phase::Failed });
         self.with_unmatched(|sends| sends.newly_buffered.push(send.number));
-        stats::PARKED.add(1);
+        stats::BUFFERED_SENDS.add(1);
         stats::STAGED_BYTES.add(bytes);
     }
 
@@ -259,13 +259,8 @@ fn step_staged<Request>(send: &Send<Request>, pipeline: &mut Pipeline, own: &Att
     let (fifo, source) = (&send.descriptor().0.fifo, &send.buffer);
     match send.phase() {
         Phase::Staging => match pipeline.advance(&mut Reader(source), &mut Producer { fifo, own, source }) {
-            Ok(has_moved) => {
-                if has_moved {
-                    Step::Moved
-                } else {
-                    Step::Waiting
-                }
-            }
+            Ok(true) => Step::Moved,
+            Ok(false) => Step::Waiting,
             Err(error) => {
                 report_failure(&error);
                 send.advance(Phase::Staging, Phase::Failed);

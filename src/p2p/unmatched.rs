@@ -178,7 +178,8 @@ impl<Request: Copy> Unmatched<Request> {
             if let Some(send) = self.sends[number].as_ref().filter(is_waiting) {
                 let (is_behind, time) =
                     (self.receivers.get(&send.receiver).is_some_and(|peer| peer.buffered > 0), now());
-                let is_due = is_behind || time - *self.waiting_since.get_or_insert(time) >= settings::PARK_US.get();
+                let is_due =
+                    is_behind || time - *self.waiting_since.get_or_insert(time) >= settings::EAGER_WAIT_US.get();
                 return is_due.then(|| self.claim_for_buffering(number))?;
             }
             self.eager.pop_front();

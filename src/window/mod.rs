@@ -47,13 +47,16 @@ pub struct Window {
     engines: Mutex<Vec<&'static Engine>>,
 }
 
-fn follow(earlier: EarlierWork) -> Outcome {
-    loop {
-        match earlier.outcome() {
-            Some(succeeded) => return succeeded.then_some(()).ok_or(MPI_ERR_OTHER),
-            None => osc::progress(),
-        }
+/// Makes progress until work on a GPU has ended.
+fn wait_for(outcome: impl Fn() -> Option<bool>) -> Outcome {
+    while outcome().is_none() {
+        osc::progress();
     }
+    outcome().filter(|succeeded| *succeeded).map(drop).ok_or(MPI_ERR_OTHER)
+}
+
+fn follow(earlier: EarlierWork) -> Outcome {
+    wait_for(|| earlier.outcome())
 }
 
 /// Whether other ranks may send this one active messages.

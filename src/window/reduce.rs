@@ -4,8 +4,7 @@ use super::message::{Header, Opcode};
 use super::staging::{self, Staging};
 use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
 use crate::engine::{Block, DeviceAddress, Kernel, StreamKind};
-use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::osc::{self, Data, ERR_OP, Operator, Outcome};
+use crate::ompi::osc::{Data, ERR_OP, Operator, Outcome};
 use crate::{node, ompi, settings, stats};
 
 /// The most that the kernel takes at a time.
@@ -47,12 +46,7 @@ impl OnDevice {
         node::note_gpu_use(engine);
         node::flush();
         stats::WINDOW_REDUCED_BYTES.add(self.operand.bytes());
-        loop {
-            match completion.outcome() {
-                Some(succeeded) => return Some(succeeded.then_some(()).ok_or(MPI_ERR_OTHER)),
-                None => osc::progress(),
-            }
-        }
+        Some(super::wait_for(|| completion.outcome()))
     }
 }
 

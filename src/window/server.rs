@@ -38,7 +38,7 @@ struct Operation {
 
 impl Operation {
     fn new(header: Header, comm: Comm) -> Box<Operation> {
-        stats::WINDOW_ORDERS.add(1);
+        stats::ACTIVE_MESSAGES.add(1);
         let (stage, mut requests) = (Stage::Description, Requests::default());
         let staging = requests.record(Staging::new(Type::byte(), header.description_bytes));
         let mut new =

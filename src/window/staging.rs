@@ -4,7 +4,7 @@ use crate::datatype::Elements;
 use crate::engine::Block;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::Retained;
-use crate::ompi::osc::{Data, ERR_NO_MEM, Outcome, Type};
+use crate::ompi::osc::{Data, MPI_ERR_NO_MEM, Outcome, Type};
 use crate::{device, warn};
 use std::ffi::c_int;
 
@@ -27,7 +27,7 @@ impl Staging {
             warn!(
                 "there is no host memory to stage {bytes} bytes. Use smaller one-sided operations, and flush sooner."
             );
-            ERR_NO_MEM
+            MPI_ERR_NO_MEM
         })?;
         // SAFETY: the memory lives as long as `data` can be had.
         let data = unsafe { Data::new(memory.address(), count, element) };

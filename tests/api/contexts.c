@@ -7,24 +7,24 @@
 typedef struct {
     cl_context context;
     cl_command_queue queue;
-} site;
+} queued_context;
 
 static cl_device_id devices[MOST_DEVICES];
 
-static site open_site(bool on_other_device) {
+static queued_context open_context(bool on_other_device) {
     const int count = list_devices(devices);
     cl_device_id device = devices[on_other_device ? count - 1 : 0];
     cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
-    return (site){context, clCreateCommandQueueWithProperties(context, device, NULL, NULL)};
+    return (queued_context){context, clCreateCommandQueueWithProperties(context, device, NULL, NULL)};
 }
 
-static site attached_site(bool on_other_device) {
-    site at = open_site(on_other_device);
+static queued_context attached_context(bool on_other_device) {
+    queued_context at = open_context(on_other_device);
     FERRY(ferry_opencl_attach(at.context));
     return at;
 }
 
-static char *svm(site at, cl_device_id device, size_t bytes, uint64_t seed) {
+static char *svm(queued_context at, cl_device_id device, size_t bytes, uint64_t seed) {
     char *memory = clSVMAlloc(at.context, CL_MEM_READ_WRITE, bytes, 0);
     uint8_t *data = new_pattern(bytes, seed);
     CL(clEnqueueSVMMemcpy(at.queue, CL_TRUE, memory, data, bytes, 0, NULL, NULL));
@@ -33,21 +33,21 @@ static char *svm(site at, cl_device_id device, size_t bytes, uint64_t seed) {
     return memory;
 }
 
-static void expect_svm(site at, const char *memory, size_t bytes, uint64_t seed) {
+static void expect_svm(queued_context at, const char *memory, size_t bytes, uint64_t seed) {
     uint8_t *actual = malloc(bytes), *expected = new_pattern(bytes, seed);
     CL(clEnqueueSVMMemcpy(at.queue, CL_TRUE, actual, memory, bytes, 0, NULL, NULL));
     EXPECT(!memcmp(actual, expected, bytes));
     free(actual), free(expected);
 }
 
-static cl_mem buffer(site at, size_t bytes, uint64_t seed) {
+static cl_mem buffer(queued_context at, size_t bytes, uint64_t seed) {
     uint8_t *data = new_pattern(bytes, seed);
     cl_mem made = clCreateBuffer(at.context, CL_MEM_COPY_HOST_PTR, bytes, data, NULL);
     free(data);
     return made;
 }
 
-static void expect_buffer(site at, cl_mem memory, const uint8_t *expected, size_t bytes) {
+static void expect_buffer(queued_context at, cl_mem memory, const uint8_t *expected, size_t bytes) {
     uint8_t *actual = malloc(bytes);
     CL(clEnqueueReadBuffer(at.queue, memory, CL_TRUE, 0, bytes, actual, 0, NULL, NULL));
     EXPECT(!memcmp(actual, expected, bytes));
@@ -68,7 +68,7 @@ static cl_uint references(cl_context context) {
 }
 
 static void ranges(void) {
-    site at = open_site(false);
+    queued_context at = open_context(false);
     char *memory = clSVMAlloc(at.context, CL_MEM_READ_WRITE, 8192, 0);
     REFUSED(ferry_opencl_register(at.context, NULL, memory, 4096), INVALID_ARGUMENT, "Call ferry_opencl_attach");
     REFUSED(ferry_opencl_detach(at.context), INVALID_ARGUMENT, "not attached");
@@ -87,7 +87,7 @@ static void ranges(void) {
 }
 
 /* Sends the next rank a few bytes, then every second half of a KiB, and then all of it. */
-static void exchange(site at, cl_device_id device) {
+static void exchange(queued_context at, cl_device_id device) {
     char *out = svm(at, device, MIB, (uint64_t)rank), *in = svm(at, device, MIB, 99);
     MPI_Sendrecv(out, 99, MPI_BYTE, next, 0, in, 99, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
     expect_svm(at, in, 99, (uint64_t)previous);
@@ -105,7 +105,7 @@ static void exchange(site at, cl_device_id device) {
 }
 
 static void detaching_releases_the_context(void) {
-    site at = open_site(false);
+    queued_context at = open_context(false);
     const cl_uint before = references(at.context);
     for (int round = 0; round < 2; round++) {
         FERRY(ferry_opencl_attach(at.context));
@@ -119,7 +119,7 @@ static void detaching_releases_the_context(void) {
 static void one_context_for_all_devices(void) {
     const int count = list_devices(devices);
     cl_context context = clCreateContext(NULL, (cl_uint)count, devices, NULL, NULL, NULL);
-    site at = {context, clCreateCommandQueueWithProperties(context, devices[count - 1], NULL, NULL)};
+    queued_context at = {context, clCreateCommandQueueWithProperties(context, devices[count - 1], NULL, NULL)};
     FERRY(ferry_opencl_attach(context));
     char *from = svm(at, NULL, KIB, 1), *to = svm(at, devices[count - 1], KIB, 2);
     EXPECT(owner(from) == 0 && owner(to) == count - 1);
@@ -133,7 +133,7 @@ static void one_context_for_all_devices(void) {
 /* Prints the route. */
 static void copy_between_buffers(void) {
     const size_t size = 5 * MIB, bytes = size - 100;
-    site here = attached_site(false), there = attached_site(true);
+    queued_context here = attached_context(false), there = attached_context(true);
     cl_mem from = buffer(here, size, 1), to = buffer(there, size, 2), back = buffer(here, size, 3);
     cl_event gates[] = {clCreateUserEvent(here.context, NULL), clCreateUserEvent(there.context, NULL)};
     ferry_event waits[2], first, second;
@@ -156,7 +156,7 @@ static void copy_between_buffers(void) {
 }
 
 static void refused_buffers_and_events(void) {
-    site at = attached_site(false), stranger = open_site(true);
+    queued_context at = attached_context(false), stranger = open_context(true);
     cl_mem whole = buffer(at, 8192, 1), foreign = buffer(stranger, 8192, 2);
     cl_mem half = clCreateSubBuffer(whole, 0, CL_BUFFER_CREATE_TYPE_REGION, &(cl_buffer_region){4096, 4096}, NULL);
     REFUSED(ferry_opencl_copy_peer(whole, half, 0, 1, 4096, 0, NULL, NULL), OUT_OF_RANGE, "4096 bytes of `to`");
@@ -180,14 +180,14 @@ static void refused_buffers_and_events(void) {
 
 /* Prints what Open MPI learns of the last device. */
 static void pci_address(void) {
-    attached_site(true);
+    attached_context(true);
     opal_accelerator_pci_attr_t pci;
     if (CALL(get_device_pci_attr, list_devices(devices) - 1, &pci) != OPAL_SUCCESS) puts("pci unknown");
     else printf("pci %04x:%02x:%02x.%x\n", pci.domain_id, pci.bus_id, pci.device_id, pci.function_id);
 }
 
 static void refused_under_another_back_end(void) {
-    REFUSED(ferry_opencl_attach(open_site(false).context), UNAVAILABLE, "Set accelerator_ferry_backend to opencl");
+    REFUSED(ferry_opencl_attach(open_context(false).context), UNAVAILABLE, "Set accelerator_ferry_backend to opencl");
 }
 
 #define OWN(function) CASE_WITH(function, LATE_RUNTIME)

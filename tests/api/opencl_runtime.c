@@ -11,20 +11,20 @@
 typedef struct {
     cl_context context;
     cl_command_queue queue;
-} site;
+} queued_context;
 
 typedef struct allocation {
     struct allocation *next;
     char *base;
     size_t bytes;
-    site *site;
+    queued_context *owner;
     enum { SVM, DEVICE_USM, SHARED_USM, HOST_USM } kind;
 } allocation;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cl_device_id devices[MOST_DEVICES];
 static cl_platform_id platform;
-static site sites[MOST_DEVICES];
+static queued_context contexts[MOST_DEVICES];
 static int count;
 static allocation *allocations;
 static _Thread_local int current;
@@ -40,10 +40,10 @@ int openclGetDeviceCount(int *out) {
     return 0;
 }
 
-static site *current_site(void) {
+static queued_context *current_context(void) {
     openclGetDeviceCount(&(int){0});
     pthread_mutex_lock(&lock);
-    site *at = &sites[current];
+    queued_context *at = &contexts[current];
     if (!at->context) {
         at->context = clCreateContext(NULL, 1, &devices[current], NULL, NULL, NULL);
         at->queue = clCreateCommandQueueWithProperties(at->context, devices[current], NULL, NULL);
@@ -65,10 +65,10 @@ int openclGetDevice(int *ordinal) {
     return 0;
 }
 
-int openclDeviceSynchronize(void) { return clFinish(current_site()->queue); }
+int openclDeviceSynchronize(void) { return clFinish(current_context()->queue); }
 
 static int allocate(void **out, size_t bytes, int kind) {
-    site *at = current_site();
+    queued_context *at = current_context();
     if (!USM(clDeviceMemAlloc)) kind = SVM;
     /* NVIDIA's clSVMAlloc can fail while another thread allocates or frees. */
     pthread_mutex_lock(&lock);
@@ -89,7 +89,7 @@ static int allocate(void **out, size_t bytes, int kind) {
     return 0;
 }
 
-/* A copy of the record of the allocation around an address, which has no site for plain host memory. */
+/* A copy of the record of the allocation around an address, which has no owner for plain host memory. */
 static allocation find(const char *address, bool forget) {
     pthread_mutex_lock(&lock);
     allocation **link = &allocations;
@@ -105,17 +105,17 @@ int openclMallocAsync(void **out, size_t bytes, void *stream) { return (void)str
 int openclMallocManaged(void **out, size_t bytes, unsigned flags) { return (void)flags, allocate(out, bytes, SHARED_USM); }
 
 int openclHostMalloc(void **out, size_t bytes, unsigned flags) {
-    (void)flags, current_site();
+    (void)flags, current_context();
     return USM(clHostMemAlloc) ? allocate(out, bytes, HOST_USM) : !(*out = malloc(bytes));
 }
 
 int openclFree(void *base) {
     allocation found = find(base, true);
-    if (!found.site) return free(base), 0;
-    if (found.kind != SVM) return USM(clMemBlockingFree)(found.site->context, base);
+    if (!found.owner) return free(base), 0;
+    if (found.kind != SVM) return USM(clMemBlockingFree)(found.owner->context, base);
     FERRY(ferry_opencl_unregister(base));
     pthread_mutex_lock(&lock);
-    clSVMFree(found.site->context, base);
+    clSVMFree(found.owner->context, base);
     pthread_mutex_unlock(&lock);
     return 0;
 }
@@ -125,7 +125,7 @@ int openclHostFree(void *base) { return openclFree(base); }
 int openclMemcpy(void *to, const void *from, size_t bytes, int direction) {
     (void)direction;
     allocation end = find(to, false);
-    if (!end.site) end = find(from, false);
-    if (!end.site) return memcpy(to, from, bytes), 0;
-    return (end.kind == SVM ? clEnqueueSVMMemcpy : USM(clEnqueueMemcpy))(end.site->queue, CL_TRUE, to, from, bytes, 0, NULL, NULL);
+    if (!end.owner) end = find(from, false);
+    if (!end.owner) return memcpy(to, from, bytes), 0;
+    return (end.kind == SVM ? clEnqueueSVMMemcpy : USM(clEnqueueMemcpy))(end.owner->queue, CL_TRUE, to, from, bytes, 0, NULL, NULL);
 }

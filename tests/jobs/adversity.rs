@@ -49,7 +49,7 @@ fn a_rank_without_room_for_its_segment_says_so_and_stages() {
 }
 
 #[test]
-fn offers_may_be_declined_while_their_sender_makes_intercommunicators() {
+fn requests_to_send_may_be_declined_while_their_sender_makes_intercommunicators() {
     emulator_only!();
     let job = Job::new("adversity", &["declined_while_meeting_peers"]).ranks(3).env("MALLOC_ARENA_MAX", 1);
     job.run().each_has("ipc_bytes", ..=0);

@@ -27,12 +27,11 @@ fn a_short_soak_is_right_and_flat() {
 #[test]
 fn a_soak_makes_no_stream_event_or_module_for_each_thread_or_window() {
     emulator_only!();
-    const MOST_BELTS: u64 = 12;
     // That is 48 threads, and more windows.
     let outcome = soak().env("FERRY_TEST_OPERATIONS", 48_000).emulator("TRACE", "counts").run();
     outcome
-        .each_called("hipStreamCreateWithPriority", 1..=4 + MOST_BELTS)
-        .each_called("hipEventCreateWithFlags", ..=3 * MOST_BELTS)
+        .each_called("hipStreamCreateWithPriority", 1..=8)
+        .each_called("hipEventCreateWithFlags", ..=36)
         .each_called("hipModuleLoadData", 1..=3)
         .each_called("hipHostRegister", 1..=2 * 4);
     for rank in 0..4 {
@@ -54,11 +53,23 @@ fn a_hundred_thousand_pending_messages_cost_no_more_each() {
 }
 
 #[test]
-fn short_parked_messages_share_their_pages() {
+fn sends_that_are_pending_each_way_take_linear_memory_and_no_more_calls() {
+    emulator_only!();
+    // That is more than a table has descriptors.
+    const COUNT: i64 = 133_000;
+    for (ipc, route, most_calls) in [(1, "ipc_bytes", 14), (0, "staged_bytes", 40)] {
+        let outcome = Job::new("scale", &["pending_each_way"]).env("FERRY_TEST_COUNT", COUNT).param("ipc", ipc).run();
+        outcome.printed("each_way_calls", ..=most_calls).printed("each_way_resident", ..6 * KIB * COUNT);
+        outcome.each_has(route, (16 * KIB * COUNT) as u64..);
+    }
+}
+
+#[test]
+fn short_buffered_messages_share_their_pages() {
     emulator_only!();
     const COUNT: i64 = 5000;
-    let outcome = Job::new("scale", &["parked_sends"]).env("FERRY_TEST_COUNT", COUNT).run();
-    outcome.rank_has(0, "parked", COUNT as u64..).printed("parked_segments", ..2 * KIB * COUNT);
+    let outcome = Job::new("scale", &["buffered_sends"]).env("FERRY_TEST_COUNT", COUNT).run();
+    outcome.rank_has(0, "parked", COUNT as u64..).printed("buffered_segments", ..2 * KIB * COUNT);
 }
 
 #[test]

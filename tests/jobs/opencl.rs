@@ -107,7 +107,7 @@ fn the_table_has_the_pci_address_of_either_query() {
     }
 }
 
-fn always_folding(job: Job) -> Job {
+fn always_by_alltoall(job: Job) -> Job {
     job.param("reduce_fold", 0).param("hand_over", 0)
 }
 
@@ -146,7 +146,7 @@ fn a_download_ahead_that_goes_unused_is_not_counted() {
 fn blocking_reductions_run_by_kernel_and_the_others_on_the_host() {
     needs_opencl!();
     let job = Job::new("reductions", &["all_forms", "rank_order", "local_on_device"]).ranks(3).on_opencl("");
-    let outcome = always_folding(job).param("reduce_piece", 4000).run();
+    let outcome = always_by_alltoall(job).param("reduce_piece", 4000).run();
     // Two sizes of six collectives, in place and not. The persistent form runs twice.
     let each_form = 2 * 6 * 2;
     outcome.each_has("folded_reductions", each_form + 1..=each_form + 1).each_has("direct_collectives", 1..);
@@ -158,13 +158,13 @@ fn the_kernel_has_every_operator_and_type() {
     needs_opencl!();
     // Open MPI's vector operators saturate sums of 8 and 16 bits, where its plain ones and ferry's wrap around.
     let job = Job::new("reductions", &["operators_and_types"]).mca("op", "^avx");
-    always_folding(job).on_opencl("").run().each_has("folded_reductions", 200..).said_nothing();
+    always_by_alltoall(job).on_opencl("").run().each_has("folded_reductions", 200..).said_nothing();
 }
 
 #[test]
 fn one_rank_with_host_memory_takes_all_to_the_host() {
     needs_opencl!();
-    let job = always_folding(Job::new("reductions", &["mixed_memory"]));
+    let job = always_by_alltoall(Job::new("reductions", &["mixed_memory"]));
     job.on_opencl("").run().rank_has(0, "staged_reductions", 100..).said_nothing();
 }
 

@@ -117,7 +117,7 @@ fn random_traffic_is_right_on_a_slow_device() {
 }
 
 #[test]
-fn thousands_of_unmatched_sends_are_parked() {
+fn thousands_of_unmatched_sends_are_buffered() {
     run_within_bounds(Job::new("modes", &["thousands_of_small_sends"])).each_has("parked", 5000..=5000);
 }
 
@@ -129,10 +129,16 @@ fn a_first_message_may_be_truncated() {
 #[test]
 fn no_send_is_overtaken_while_its_receiver_is_away() {
     for case in ["empty_send_is_held_up", "buffered_send_is_held_up", "host_sends_are_held_up"] {
-        // Each small send goes by IPC or is parked, as the receiver's pace decides.
+        // Each small send goes by IPC or is buffered, as the receiver's pace decides.
         let outcome = run_within_bounds(Job::new("backlog", &[case]));
         assert!(outcome.stat(0, "ipc_bytes") / 4 + outcome.stat(0, "parked") >= 70_000, "{outcome}");
     }
+}
+
+#[test]
+fn a_rank_that_is_away_delays_no_staged_message_to_another() {
+    let job = Job::new("progress", &["absent_rank_delays_no_other"]).ranks(3).param("ipc", 0);
+    run_within_bounds(job).rank_has(2, "staged_bytes", 3 * MIB..=3 * MIB);
 }
 
 #[test]

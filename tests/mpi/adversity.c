@@ -99,7 +99,7 @@ static void limit_address_space(void) {
 }
 static void address_space_is_short(void) { traffic_after(limit_address_space); }
 
-/* ob1 registers its callbacks again for each intercommunicator, while the last rank is declining rank 0's offers. */
+/* ob1 registers its callbacks again for each intercommunicator, while the last rank is declining rank 0's requests-to-send. */
 static void declined_while_meeting_peers(void) {
     enum { MESSAGES = 3000, INTERCOMMS = 2000 };
     int *data = rank == 0 ? sequence(DEVICE, MESSAGES, 0, 1) : allocate(DEVICE, MESSAGES * sizeof(int));

@@ -30,17 +30,17 @@ static void shift(int mode, int to, int from, void *out, int out_count, MPI_Data
 
 static void compare(int mode, bool to_self, memory_kind from_kind, int out_count, MPI_Datatype out_type,
                     memory_kind to_kind, int in_count, MPI_Datatype in_type) {
-    twins out = new_twins(from_kind, out_type, out_count, random_state + rank + 1);
-    twins in = new_twins(to_kind, in_type, in_count, random_state);
+    checked_buffer out = with_reference(from_kind, out_type, out_count, random_state + rank + 1);
+    checked_buffer in = with_reference(to_kind, in_type, in_count, random_state);
     const int to = to_self ? rank : next, from = to_self ? rank : previous;
     shift(mode, to, from, out.at, out_count, out_type, in.at, in_count, in_type);
-    /* The twins are packed and unpacked whole, since Open MPI can misplace a host element that fragments split. */
+    /* The references are packed and unpacked whole, since Open MPI can misplace a host element that fragments split. */
     const int sent = out_count * size_of(out_type), room = in_count * size_of(in_type);
     char *packed = allocate(HOST, sent + room);
-    MPI_Pack(out.twin_at, out_count, out_type, packed, sent, &(int){0}, WORLD);
-    MPI_Pack(in.twin_at, in_count, in_type, packed + sent, room, &(int){0}, WORLD);
+    MPI_Pack(out.reference_at, out_count, out_type, packed, sent, &(int){0}, WORLD);
+    MPI_Pack(in.reference_at, in_count, in_type, packed + sent, room, &(int){0}, WORLD);
     shift(STANDARD, to, from, packed, sent, MPI_PACKED, packed + sent, room, MPI_PACKED);
-    MPI_Unpack(packed + sent, room, &(int){0}, in.twin_at, in_count, in_type, WORLD);
+    MPI_Unpack(packed + sent, room, &(int){0}, in.reference_at, in_count, in_type, WORLD);
     free(packed);
     EXPECT_ALIKE(in);
     EXPECT_ALIKE(out);
@@ -92,17 +92,17 @@ static void device_to_host(void) { pairs(DEVICE, HOST); }
 /* A struct of absolute addresses, whose three members lie in memory of the given kinds. */
 static void from_bottom(const memory_kind kinds[3], int rows) {
     MPI_Datatype members[] = {column(rows, 1, 3), MPI_INT, column(rows, 2, 5)}, types[4];
-    twins parts[2][3];
+    checked_buffer parts[2][3];
     for (int end = 0; end < 2; end++) {
         MPI_Aint places[2][3];
         for (int i = 0; i < 3; i++) {
-            parts[end][i] = new_twins(kinds[i], members[i], 1, 10 * rank + 3 * end + i);
+            parts[end][i] = with_reference(kinds[i], members[i], 1, 10 * rank + 3 * end + i);
             MPI_Get_address(parts[end][i].at, &places[0][i]);
-            MPI_Get_address(parts[end][i].twin_at, &places[1][i]);
+            MPI_Get_address(parts[end][i].reference_at, &places[1][i]);
         }
-        for (int twin = 0; twin < 2; twin++) {
-            MPI_Type_create_struct(3, (int[]){1, 1, 1}, places[twin], members, &types[2 * twin + end]);
-            MPI_Type_commit(&types[2 * twin + end]);
+        for (int reference = 0; reference < 2; reference++) {
+            MPI_Type_create_struct(3, (int[]){1, 1, 1}, places[reference], members, &types[2 * reference + end]);
+            MPI_Type_commit(&types[2 * reference + end]);
         }
     }
     for (int i = 0; i < 4; i += 2) shift(STANDARD, next, previous, MPI_BOTTOM, 1, types[i], MPI_BOTTOM, 1, types[i + 1]);
@@ -124,12 +124,12 @@ static void truncated(void) {
     for (int i = 0; i < 4; i++) {
         const int rows = i % 2 ? 5000 : 5;
         MPI_Datatype longer = column(2 * rows, 1, 2), shorter = column(rows, 1, 3);
-        twins out = new_twins(i / 2 ? HOST : DEVICE, longer, 1, 1), in = new_twins(DEVICE, shorter, 1, 2);
+        checked_buffer out = with_reference(i / 2 ? HOST : DEVICE, longer, 1, 1), in = with_reference(DEVICE, shorter, 1, 2);
         MPI_Request request;
         MPI_Isend(out.at, 1, longer, next, 0, WORLD, &request);
         EXPECT_EQ(MPI_Recv(in.at, 1, shorter, previous, 0, WORLD, MPI_STATUS_IGNORE), MPI_ERR_TRUNCATE);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
-        for (int row = 0; row < rows; row++) ((int *)in.twin)[3 * row] = ((int *)out.twin)[2 * row];
+        for (int row = 0; row < rows; row++) ((int *)in.reference)[3 * row] = ((int *)out.reference)[2 * row];
         EXPECT_ALIKE(in);
         EXPECT_ALIKE(out);
         MPI_Type_free(&longer);
@@ -143,8 +143,8 @@ static void short_lived_types(void) {
     for (int round = 0; round < 50; round++) {
         STEP("round %d", round);
         MPI_Datatype type = scattered(2000 + round);
-        twins out = new_twins(DEVICE, type, 1, round + rank + 1), in = new_twins(DEVICE, type, 1, round);
-        shift(STANDARD, next, previous, out.twin_at, 1, type, in.twin_at, 1, type);
+        checked_buffer out = with_reference(DEVICE, type, 1, round + rank + 1), in = with_reference(DEVICE, type, 1, round);
+        shift(STANDARD, next, previous, out.reference_at, 1, type, in.reference_at, 1, type);
         MPI_Request requests[2];
         MPI_Irecv(in.at, 1, type, previous, 0, WORLD, &requests[0]);
         MPI_Isend(out.at, 1, type, next, 0, WORLD, &requests[1]);
@@ -177,15 +177,15 @@ static void long_table(void) {
 /* Rank 0 has used the GPU last, so where copies are handed over it is the one to copy between the two tables. */
 static void late_receiver(void) {
     MPI_Datatype type = scattered(4000);
-    twins data = new_twins(DEVICE, type, 1, rank);
+    checked_buffer data = with_reference(DEVICE, type, 1, rank);
     MPI_Request request;
     if (rank == 0) {
         MPI_Send(data.at, 1, type, 1, 0, WORLD);
-        MPI_Send(data.twin_at, 1, type, 1, 0, WORLD);
+        MPI_Send(data.reference_at, 1, type, 1, 0, WORLD);
     } else {
         MPI_Probe(0, 0, WORLD, MPI_STATUS_IGNORE);
         MPI_Irecv(data.at, 1, type, 0, 0, WORLD, &request);
-        MPI_Recv(data.twin_at, 1, type, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(data.reference_at, 1, type, 0, 0, WORLD, MPI_STATUS_IGNORE);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
     }
     EXPECT_ALIKE(data);
@@ -200,9 +200,9 @@ static void collectives(void) {
     for (int i = 0; i < ranks; i++) ones[i] = 1, backwards[i] = ranks - 1 - i;
     for (int call = 0; call < 11; call++) {
         STEP("call %d", call);
-        twins outs = new_twins(DEVICE, from, ranks, rank + 1), ins = new_twins(DEVICE, to, ranks, 100 + rank);
-        for (int twin = 0; twin < 2; twin++) {
-            void *out = twin ? outs.twin_at : outs.at, *in = twin ? ins.twin_at : ins.at;
+        checked_buffer outs = with_reference(DEVICE, from, ranks, rank + 1), ins = with_reference(DEVICE, to, ranks, 100 + rank);
+        for (int reference = 0; reference < 2; reference++) {
+            void *out = reference ? outs.reference_at : outs.at, *in = reference ? ins.reference_at : ins.at;
             MPI_Request request = MPI_REQUEST_NULL;
             switch (call) {
             case 0: MPI_Bcast(rank == 1 ? out : in, ranks, rank == 1 ? from : to, 1, WORLD); break;
@@ -230,13 +230,13 @@ static void pack_and_unpack(void) {
     enum { INTS = 300, BYTES = 2 * INTS * sizeof(int) };
     MPI_Datatype types[] = {column(INTS / 3, 3, 5), scattered(INTS)};
     for (memory_kind kind = HOST; kind <= DEVICE; kind++) {
-        twins out = new_twins(DEVICE, types[0], 2, 1), in = new_twins(DEVICE, types[1], 2, 2);
-        twins packed = new_twins(kind, MPI_BYTE, 4 + BYTES, 3);
+        checked_buffer out = with_reference(DEVICE, types[0], 2, 1), in = with_reference(DEVICE, types[1], 2, 2);
+        checked_buffer packed = with_reference(kind, MPI_BYTE, 4 + BYTES, 3);
         int positions[] = {4, 4, 4, 4};
         MPI_Pack(out.at, 2, types[0], packed.at, 4 + BYTES, &positions[0], WORLD);
-        MPI_Pack(out.twin_at, 2, types[0], packed.twin_at, 4 + BYTES, &positions[1], WORLD);
+        MPI_Pack(out.reference_at, 2, types[0], packed.reference_at, 4 + BYTES, &positions[1], WORLD);
         MPI_Unpack(packed.at, 4 + BYTES, &positions[2], in.at, 2, types[1], WORLD);
-        MPI_Unpack(packed.twin_at, 4 + BYTES, &positions[3], in.twin_at, 2, types[1], WORLD);
+        MPI_Unpack(packed.reference_at, 4 + BYTES, &positions[3], in.reference_at, 2, types[1], WORLD);
         for (int i = 0; i < 4; i++) EXPECT_EQ(positions[i], 4 + BYTES);
         EXPECT_ALIKE(packed);
         EXPECT_ALIKE(in);
@@ -257,12 +257,12 @@ static void pack_external(void) {
         MPI_Aint bytes, positions[4] = {0};
         STEP("type %d, %s to %s", i / 3, kind_name(native), kind_name(external));
         MPI_Pack_external_size("external32", count, type, &bytes);
-        twins out = new_twins(native, type, count, 1), in = new_twins(native, type, count, 2);
-        twins packed = new_twins(external, MPI_BYTE, bytes, 3);
+        checked_buffer out = with_reference(native, type, count, 1), in = with_reference(native, type, count, 2);
+        checked_buffer packed = with_reference(external, MPI_BYTE, bytes, 3);
         MPI_Pack_external("external32", out.at, count, type, packed.at, bytes, &positions[0]);
-        MPI_Pack_external("external32", out.twin_at, count, type, packed.twin_at, bytes, &positions[1]);
+        MPI_Pack_external("external32", out.reference_at, count, type, packed.reference_at, bytes, &positions[1]);
         MPI_Unpack_external("external32", packed.at, bytes, &positions[2], in.at, count, type);
-        MPI_Unpack_external("external32", packed.twin_at, bytes, &positions[3], in.twin_at, count, type);
+        MPI_Unpack_external("external32", packed.reference_at, bytes, &positions[3], in.reference_at, count, type);
         EXPECT(positions[0] == positions[1] && positions[2] == positions[3]);
         EXPECT_ALIKE(packed);
         EXPECT_ALIKE(in);

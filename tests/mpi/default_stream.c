@@ -49,9 +49,9 @@ static void collectives(void) {
         const int which = i / FORMS, first = 1000 * ranks * rank + i;
         const form form = i % FORMS;
         STEP("collective %d, form %d", which, form);
-        twins in = new_twins(DEVICE, MPI_INT, count, i);
+        checked_buffer in = with_reference(DEVICE, MPI_INT, count, i);
         int *on_host = sequence(HOST, count, first, 1);
-        start(which, BLOCKING, on_host, (int *)in.twin, ring, &request);
+        start(which, BLOCKING, on_host, (int *)in.reference, ring, &request);
         if (form == PERSISTENT) start(which, form, out, (int *)in.memory, ring, &request);
         write_late(out, count, first);
         if (form != PERSISTENT) start(which, form, out, (int *)in.memory, ring, &request);

@@ -1,7 +1,7 @@
 /* Fails ferry's runtime calls one at a time, on the emulator. Wrong data and hangs fail the program, and an MPI error
  * ends the job as usual.
  *
- * Each attempt fails the first call whose site has not had its turn, and then resets the device, so that ferry starts
+ * Each attempt fails the first call whose call site has not had its turn, and then resets the device, so that ferry starts
  * afresh. The sites are kept in the file FERRY_TEST_SITES, from which the next job goes on. */
 #include "usage.h"
 #include "window.h"

@@ -1,4 +1,4 @@
-/* MPI-IO on device buffers. The host's twin goes through the same file with plain calls, and the two are compared. */
+/* MPI-IO on device buffers. A reference on the host goes through the same file with plain calls, and the two are compared. */
 #include "types.h"
 
 enum { INTS = 6000 };
@@ -66,10 +66,10 @@ static void round_trips(int count, MPI_Datatype type) {
         STEP("way %d", way);
         /* Open MPI's ROMIO crashes in these with any buffer. */
         if (way == NONBLOCKING_ALL && getenv("OMPI_MCA_io")) continue;
-        twins out = new_twins(DEVICE, type, count, 10 * way + rank + 1), in = new_twins(DEVICE, type, count, 0);
+        checked_buffer out = with_reference(DEVICE, type, count, 10 * way + rank + 1), in = with_reference(DEVICE, type, count, 0);
         write_file(way, file, out.at, count, type);
-        read_file(AT, file, in.twin_at, count, type);
-        write_file(AT, file, out.twin_at, count, type);
+        read_file(AT, file, in.reference_at, count, type);
+        write_file(AT, file, out.reference_at, count, type);
         read_file(way, file, in.at, count, type);
         EXPECT_ALIKE(in);
         EXPECT_ALIKE(out);
@@ -98,12 +98,12 @@ static void shared_pointer(void) {
     MPI_File file = open_interleaved();
     MPI_File_set_view(file, 0, MPI_BYTE, MPI_BYTE, "native", MPI_INFO_NULL);
     MPI_Datatype type = scattered(INTS);
-    twins out = new_twins(DEVICE, type, 1, rank + 1), in = new_twins(DEVICE, type, 1, 0);
+    checked_buffer out = with_reference(DEVICE, type, 1, rank + 1), in = with_reference(DEVICE, type, 1, 0);
     MPI_File_write_ordered(file, out.at, 1, type, MPI_STATUS_IGNORE);
     MPI_File_sync(file);
     MPI_File_seek_shared(file, 0, MPI_SEEK_SET);
     MPI_File_read_ordered(file, in.at, 1, type, MPI_STATUS_IGNORE);
-    MPI_Sendrecv(out.twin_at, 1, type, 0, 0, in.twin_at, 1, type, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(out.reference_at, 1, type, 0, 0, in.reference_at, 1, type, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
     EXPECT_ALIKE(in);
     EXPECT_ALIKE(out);
     MPI_Type_free(&type);
@@ -114,12 +114,12 @@ static void external32(void) {
     MPI_File file = open_interleaved();
     MPI_File_set_view(file, rank * 100 * sizeof(int), MPI_INT, MPI_INT, "external32", MPI_INFO_NULL);
     MPI_Datatype type = column(10, 3, 5);
-    twins out = new_twins(DEVICE, type, 2, rank + 1), in = new_twins(DEVICE, type, 2, 0);
+    checked_buffer out = with_reference(DEVICE, type, 2, rank + 1), in = with_reference(DEVICE, type, 2, 0);
     MPI_File_write_at(file, 0, out.at, 2, type, MPI_STATUS_IGNORE);
-    MPI_File_read_at(file, 0, in.twin_at, 2, type, MPI_STATUS_IGNORE);
-    MPI_File_write_at(file, 0, out.twin_at, 2, type, MPI_STATUS_IGNORE);
+    MPI_File_read_at(file, 0, in.reference_at, 2, type, MPI_STATUS_IGNORE);
+    MPI_File_write_at(file, 0, out.reference_at, 2, type, MPI_STATUS_IGNORE);
     MPI_File_read_at(file, 0, in.at, 2, type, MPI_STATUS_IGNORE);
-    EXPECT_BYTES(in.twin, out.twin, 3 * sizeof(int));
+    EXPECT_BYTES(in.reference, out.reference, 3 * sizeof(int));
     EXPECT_ALIKE(in);
     EXPECT_ALIKE(out);
     MPI_File_close(&file);
@@ -144,8 +144,8 @@ static void read_past_the_end(bool has_gaps) {
             const int way = ways[i / LENGTH(types)], count = counts[i % LENGTH(types)];
             STEP("%d ints in the file, way %d, %d elements", written, way, count);
             MPI_Datatype type = types[i % LENGTH(types)];
-            twins in = new_twins(DEVICE, type, count, i);
-            const MPI_Count on_host = bytes_read(way, file, in.twin_at, count, type);
+            checked_buffer in = with_reference(DEVICE, type, count, i);
+            const MPI_Count on_host = bytes_read(way, file, in.reference_at, count, type);
             EXPECT_EQ(bytes_read(way, file, in.at, count, type), on_host);
             if (way == AT) EXPECT_EQ(on_host, written * sizeof(int));
             EXPECT_ALIKE(in);

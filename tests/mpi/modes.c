@@ -267,7 +267,7 @@ static void freed_requests(void) {
     }
 }
 
-/* Rank 0 goes into MPI_Finalize with a parked send and a freed one unreceived. Ends its job. */
+/* Rank 0 goes into MPI_Finalize with an eagerly buffered send and a freed one unreceived. Ends its job. */
 static void finalize_with_sends_unreceived(void) {
     void *small = filled(DEVICE, 100, rank), *large = filled(DEVICE, LARGEST, rank);
     if (rank == 0) {

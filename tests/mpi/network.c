@@ -40,7 +40,7 @@ static void may_be_overtaken(void) {
     MPI_Comm_free(&comm);
 }
 
-/* More messages than there are lanes, between every pair. The receives are posted last first, on a communicator that is
+/* More messages than there are pipelines, between every pair. The receives are posted last first, on a communicator that is
  * freed while they are under way. */
 static void many_at_once(void) {
     enum { EACH = 5, BYTES = 700001 };

@@ -1,4 +1,4 @@
-/* Calls in which Open MPI itself packs, and calls with arguments that mean nothing. The host's twin gives each result. */
+/* Calls in which Open MPI itself packs, and calls with arguments that mean nothing. A reference on the host gives each result. */
 #include "forms.h"
 #include "types.h"
 
@@ -18,20 +18,20 @@ static void pack_between_kinds(void) {
         const bool is_external = i & 4;
         const int count = i / 8 < 3 ? INTS : 1, size = 12 * INTS + 20;
         STEP("type %d, %s data, %s bytes, external %d", i / 8, kind_name(data_kind), kind_name(packed_kind), is_external);
-        twins out = new_twins(data_kind, type, count, 1), in = new_twins(data_kind, type, count, 2);
-        twins packed = new_twins(packed_kind, MPI_BYTE, size, 3);
+        checked_buffer out = with_reference(data_kind, type, count, 1), in = with_reference(data_kind, type, count, 2);
+        checked_buffer packed = with_reference(packed_kind, MPI_BYTE, size, 3);
         MPI_Aint wide[] = {5, 5, 5, 5};
         int narrow[] = {5, 5, 5, 5};
         if (is_external) {
             MPI_Pack_external("external32", out.at, count, type, packed.at, size, &wide[0]);
-            MPI_Pack_external("external32", out.twin_at, count, type, packed.twin_at, size, &wide[1]);
+            MPI_Pack_external("external32", out.reference_at, count, type, packed.reference_at, size, &wide[1]);
             MPI_Unpack_external("external32", packed.at, size, &wide[2], in.at, count, type);
-            MPI_Unpack_external("external32", packed.twin_at, size, &wide[3], in.twin_at, count, type);
+            MPI_Unpack_external("external32", packed.reference_at, size, &wide[3], in.reference_at, count, type);
         } else {
             MPI_Pack(out.at, count, type, packed.at, size, &narrow[0], WORLD);
-            MPI_Pack(out.twin_at, count, type, packed.twin_at, size, &narrow[1], WORLD);
+            MPI_Pack(out.reference_at, count, type, packed.reference_at, size, &narrow[1], WORLD);
             MPI_Unpack(packed.at, size, &narrow[2], in.at, count, type, WORLD);
-            MPI_Unpack(packed.twin_at, size, &narrow[3], in.twin_at, count, type, WORLD);
+            MPI_Unpack(packed.reference_at, size, &narrow[3], in.reference_at, count, type, WORLD);
         }
         for (int call = 0; call < 4; call++) EXPECT_EQ(is_external ? wide[call] : narrow[call], 5 + count * size_of(type));
         EXPECT_ALIKE(out), EXPECT_ALIKE(packed), EXPECT_ALIKE(in);
@@ -43,13 +43,13 @@ static void bad_calls_fail_as_on_the_host(void) {
     MPI_Type_vector(10, 1, 2, MPI_INT, &uncommitted);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-    twins data = new_twins(DEVICE, MPI_INT, 100, 1), packed = new_twins(DEVICE, MPI_INT, 100, 2);
+    checked_buffer data = with_reference(DEVICE, MPI_INT, 100, 1), packed = with_reference(DEVICE, MPI_INT, 100, 2);
     const struct { int count; MPI_Datatype type; int size; MPI_Comm comm; } calls[] = {
         {100, MPI_INT, 399, WORLD}, {-1, MPI_INT, 400, WORLD}, {1, MPI_INT, -4, WORLD},
         {1, uncommitted, 400, WORLD}, {1, MPI_DATATYPE_NULL, 400, WORLD}, {1, MPI_INT, 400, MPI_COMM_NULL}};
     for (int i = 0, position = 0; i < LENGTH(calls); i++) {
         STEP("call %d", i);
-        const int error = MPI_Pack(data.twin, calls[i].count, calls[i].type, packed.twin, calls[i].size, &position, calls[i].comm);
+        const int error = MPI_Pack(data.reference, calls[i].count, calls[i].type, packed.reference, calls[i].size, &position, calls[i].comm);
         EXPECT(error != MPI_SUCCESS);
         EXPECT_EQ(MPI_Pack(data.at, calls[i].count, calls[i].type, packed.at, calls[i].size, &position, calls[i].comm), error);
         EXPECT_EQ(position, 0);
@@ -75,11 +75,11 @@ static void replace(void) {
     MPI_Datatype strided = column(INTS, 1, 2);
     for (int way = 0; way < 4; way++) {
         STEP("way %d", way);
-        twins data = new_twins(DEVICE, strided, 1, 10 * way + rank);
+        checked_buffer data = with_reference(DEVICE, strided, 1, 10 * way + rank);
         MPI_Datatype type = way & 1 ? at_bottom(data.at, strided) : strided;
         MPI_Request request;
         MPI_Status status;
-        MPI_Sendrecv_replace(data.twin_at, 1, strided, next, 0, previous, 0, WORLD, MPI_STATUS_IGNORE);
+        MPI_Sendrecv_replace(data.reference_at, 1, strided, next, 0, previous, 0, WORLD, MPI_STATUS_IGNORE);
         if (way & 2) {
             MPI_Isendrecv_replace(way & 1 ? MPI_BOTTOM : data.at, 1, type, next, 0, previous, 0, WORLD, &request);
             MPI_Wait(&request, MPI_STATUS_IGNORE);
@@ -99,12 +99,12 @@ static void alltoallw_in_place(void) {
     for (int way = 0; way < 2 * FORMS; way++) {
         STEP("way %d", way);
         const form form = way / 2;
-        twins data = new_twins(DEVICE, block, ranks, 10 * way + rank);
+        checked_buffer data = with_reference(DEVICE, block, ranks, 10 * way + rank);
         for (int peer = 0; peer < ranks; peer++) {
             ones[peer] = 1, types[peer] = block, places[peer] = peer * (int)extent_of(block);
             absolute[peer] = at_bottom(data.at + places[peer], block);
         }
-        MPI_Alltoallw(MPI_IN_PLACE, NULL, NULL, NULL, data.twin_at, ones, places, types, comm);
+        MPI_Alltoallw(MPI_IN_PLACE, NULL, NULL, NULL, data.reference_at, ones, places, types, comm);
         if (way % 2) IN_FORM(Alltoallw, alltoallw, MPI_IN_PLACE, NULL, NULL, NULL, MPI_BOTTOM, ones, zeros, absolute);
         else IN_FORM(Alltoallw, alltoallw, MPI_IN_PLACE, NULL, NULL, NULL, data.at, ones, places, types);
         complete_form(form, request);

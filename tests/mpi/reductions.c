@@ -221,7 +221,7 @@ static void two_groups(void) {
     MPI_Comm_free(&both);
 }
 
-/* More are under way than a lane holds. Each rank starts all of them before the next starts any, and some are staged. */
+/* More are under way than a series has slots. Each rank starts all of them before the next starts any, and some are staged. */
 static void overlapping(void) {
     enum { MANY = 50 };
     static reduction all[MANY];

@@ -3,7 +3,7 @@
 
 static const size_t SIZES[] = {8, 3000, 100000, 3 * MIB};
 
-/* 4 MiB sent and 4 MiB received, in messages that are too long to be parked. */
+/* 4 MiB sent and 4 MiB received, in messages that are too long to be buffered eagerly. */
 static void large_messages(void) {
     shift_ring_between(DEVICE, DEVICE, MIB / 4);
     shift_ring_between(DEVICE, DEVICE, 4 * MIB - MIB / 4);

@@ -58,7 +58,7 @@ static void pending(const char *name, bool is_synchronous) {
 }
 
 static void pending_sends(void) { pending("pending", true); }
-static void parked_sends(void) { pending("parked", false); }
+static void buffered_sends(void) { pending("buffered", false); }
 
 /* Both ranks start every send before either posts a receive. The messages are too long to be eager, and overlap. */
 static void pending_each_way(void) {
@@ -132,4 +132,4 @@ static void many_ranks(void) {
     exchange("all", ranks - 1, idle);
 }
 
-CASES(CASE(pending_sends), CASE(parked_sends), CASE(pending_each_way), CASE(live_allocations), CASE(many_ranks))
+CASES(CASE(pending_sends), CASE(buffered_sends), CASE(pending_each_way), CASE(live_allocations), CASE(many_ranks))

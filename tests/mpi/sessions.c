@@ -37,7 +37,7 @@ static void sum_in(int *numbers, MPI_Request *request) {
 /* Rank 0 reduces for both, and is gone before rank 1 has ever looked at its segment. */
 static void issuer_leaves_first(void) {
     MPI_Request request;
-    /* The first collective finds the desks, without which rank 1 could not post at once. */
+    /* The first collective finds the control blocks, without which rank 1 could not post at once. */
     sum_in(sequence(HOST, 100, 0, 0), &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     for (int i = 0; i < 3; i++) MPI_Barrier(pair);

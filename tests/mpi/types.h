@@ -1,4 +1,4 @@
-/* Random nested datatypes from every constructor, and buffers for them with a twin on the host. */
+/* Random nested datatypes from every constructor, and buffers for them with a reference copy on the host. */
 #pragma once
 #include "harness.h"
 
@@ -83,28 +83,28 @@ static inline MPI_Datatype random_type(MPI_Datatype basic, int depth) {
     return resized(type, lower - before, span + before + between(0, 2) * unit);
 }
 
-/* `memory` and `twin` start with the same pattern. `at` and `twin_at` are the addresses to give to MPI. */
+/* `memory` and `reference` start with the same pattern. `at` and `reference_at` are the addresses to give to MPI. */
 typedef struct {
     memory_kind kind;
     size_t bytes;
-    char *memory, *twin, *at, *twin_at;
-} twins;
+    char *memory, *reference, *at, *reference_at;
+} checked_buffer;
 
 /* The allocation holds no more than the data, so the address for MPI often lies outside it. */
-static inline twins new_twins(memory_kind kind, MPI_Datatype type, int count, uint64_t seed) {
+static inline checked_buffer with_reference(memory_kind kind, MPI_Datatype type, int count, uint64_t seed) {
     MPI_Aint lower, span, last = (count - 1) * extent_of(type);
     MPI_Type_get_true_extent(type, &lower, &span);
     lower += last < 0 ? last : 0;
     const size_t bytes = (size_t)(span + labs(last));
-    char *memory = filled(kind, bytes, seed), *twin = filled(HOST, bytes, seed);
-    return (twins){kind, bytes, memory, twin, memory - lower, twin - lower};
+    char *memory = filled(kind, bytes, seed), *reference = filled(HOST, bytes, seed);
+    return (checked_buffer){kind, bytes, memory, reference, memory - lower, reference - lower};
 }
 
 /* Checks the gaps as well as the data, and frees both. */
-static inline void expect_alike_at(const char *file, int line, twins buffers) {
-    expect_bytes_at(file, line, buffers.memory, buffers.twin, buffers.bytes);
+static inline void expect_alike_at(const char *file, int line, checked_buffer buffers) {
+    expect_bytes_at(file, line, buffers.memory, buffers.reference, buffers.bytes);
     release(buffers.kind, buffers.memory);
-    free(buffers.twin);
+    free(buffers.reference);
 }
 #define EXPECT_ALIKE(buffers) expect_alike_at(__FILE__, __LINE__, buffers)
 

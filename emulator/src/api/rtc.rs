@@ -1,4 +1,4 @@
-//! hiprtc. The kernels were compiled with the emulator, so a program's code object is only a token.
+//! hiprtc. The kernels were compiled with the emulator, so a program's code object is only a placeholder.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

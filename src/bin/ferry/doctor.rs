@@ -258,7 +258,7 @@ impl Report {
         const CURE: &str =
             "Look for coll and accelerator_ferry settings in your environment and Open MPI's parameter files.";
         let emulate = !has_gpu_with_ipc();
-        let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
+        let setup = Setup::on(None, mpi, inventory, emulate, 1, 60)?;
         let arguments = ["self-test-rank", "reduction-and-gather", setup.backend.name()];
         let outcome = setup.start(&Contender::ferry(emulate, "", inventory)?, 2, &arguments, || ())?;
         let job =
@@ -276,7 +276,7 @@ impl Report {
         const SUBJECT: &str = "peer to peer";
 
         let emulate = !has_gpu_with_ipc();
-        let setup = Setup::new(mpi, inventory, emulate, 1, 60)?;
+        let setup = Setup::on(None, mpi, inventory, emulate, 1, 60)?;
         let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, 2, &[1 << 20], || ())?;
         let place = if emulate { " on the emulator" } else { "" };
         match &outcome.failure {

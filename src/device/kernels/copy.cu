@@ -137,7 +137,7 @@ DEVICE_FN void report_own_part(const CopyArgs *args, RingState *state, const Job
     *(volatile u64 *)AT(u64, args->done + slot * sizeof(u64)) = number + 1;
 }
 
-DEVICE_FN u64 end_mark(const CopyArgs *args, u64 next) { return next << 16 | (args->launch & 0xffff); }
+DEVICE_FN u64 end_word(const CopyArgs *args, u64 next) { return next << 16 | (args->launch & 0xffff); }
 
 KERNEL(copy_ring, CopyArgs) {
     BLOCK_SHARED(Workspace, shared);
@@ -151,7 +151,7 @@ KERNEL(copy_ring, CopyArgs) {
         for (u32 half = THREAD; half < 2 * fetch; half += THREADS)
             shared->fetched.halves[half] = load_fresh_u128(ring + (2 * next + half) % (2 * RING_JOBS));
         if (THREAD == THREADS - 1)
-            shared->may_leave = BLOCK == 0 ? NOW_NS() - busy_at > args.linger_ns : load_fresh_u64(&state->end) == end_mark(&args, next);
+            shared->may_leave = BLOCK == 0 ? NOW_NS() - busy_at > args.linger_ns : load_fresh_u64(&state->end) == end_word(&args, next);
         BARRIER();
 
         u32 ready = 0;
@@ -183,5 +183,5 @@ KERNEL(copy_ring, CopyArgs) {
         BARRIER();
     }
     if (THREAD == 0) state->cursors[BLOCK] = next;
-    if (THREAD == 0 && BLOCK == 0) *(volatile u64 *)&state->end = end_mark(&args, next);
+    if (THREAD == 0 && BLOCK == 0) *(volatile u64 *)&state->end = end_word(&args, next);
 }

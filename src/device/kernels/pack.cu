@@ -1,5 +1,5 @@
 /* Copies between two layouts. Each thread takes a word of the packed stream and works out where it lies at either end.
- * The structs are those of src/datatype/side.rs. */
+ * The structs are those of src/engine/layout/side.rs. */
 #define MOST_LEVELS 5
 #define LEAF_GRAINS 1
 #define LEAF_TREE 2

@@ -1,4 +1,4 @@
-/* The reduction kernel (see reduce.rs): folds its inputs from the first to the last, element by element.
+/* The reduction kernel (see reduce.rs): combines its inputs from the first to the last, element by element.
  * A thread takes 16 bytes, a whole number of elements of every type, and reads them from an input before it writes
  * them to the output with the same index. So an output may be that input. */
 #define MOST_OPERANDS 64
@@ -12,7 +12,7 @@ enum { TOTAL, INCLUSIVE, EXCLUSIVE };
 
 typedef struct {
     u64 bytes;
-    u32 operation, element, fold;
+    u32 operation, element, scan;
     u32 data_mask; /* which of 16 bytes are not padding */
     u32 alignment; /* of all addresses */
     u32 input_count, output_count;
@@ -162,10 +162,10 @@ KERNEL(reduce, ReduceArgs) {
             const Word input = next, before = total;
             if (k + 1 < args.input_count) next = load_word(operands->inputs[k + 1] + at, mask, args.alignment);
             if (k > 0) total = combine(args.operation, args.element, total, input);
-            if (args.fold != TOTAL && operands->outputs[k])
-                store_word(operands->outputs[k] + at, args.fold == INCLUSIVE ? total : before, mask, args.alignment);
+            if (args.scan != TOTAL && operands->outputs[k])
+                store_word(operands->outputs[k] + at, args.scan == INCLUSIVE ? total : before, mask, args.alignment);
         }
-        for (u32 k = 0; args.fold == TOTAL && k < args.output_count; k++)
+        for (u32 k = 0; args.scan == TOTAL && k < args.output_count; k++)
             if (operands->outputs[k]) store_word(operands->outputs[k] + at, total, mask, args.alignment);
     }
 }

@@ -1,6 +1,6 @@
 //! The functions of OpenCL's loader. Handles are `usize`, like all of a runtime's handles in ferry.
 
-use crate::device::driver::Lookup;
+use crate::device::symbols::Lookup;
 use crate::device::{Error, Result};
 use opencl_sys::*;
 use std::ffi::{CStr, c_char, c_void};

@@ -20,43 +20,38 @@ pub static mut COMPONENT: AcceleratorComponent = AcceleratorComponent {
     finalize,
 };
 
-static MODULE: AcceleratorModule = AcceleratorModule {
-    check_addr: memory::check_addr,
-    create_stream: streams::create_stream,
-    create_event: events::create_local_event,
-    record_event: events::record_event,
-    query_event: events::query_event,
-    mem_copy_async: streams::mem_copy_async,
-    mem_copy: memory::mem_move,
-    mem_move: memory::mem_move,
-    mem_alloc: memory::mem_alloc,
-    mem_release: memory::mem_release,
-    get_address_range: memory::get_address_range,
-    host_register: memory::host_register,
-    host_unregister: memory::host_unregister,
-    get_device: memory::get_device,
-    get_device_pci_attr: memory::get_device_pci_attr,
-    device_can_access_peer: memory::device_can_access_peer,
-    get_buffer_id: memory::get_buffer_id,
-};
+/// A table of the entries that every release has, and of those given.
+macro_rules! module {
+    ($Table:ident { $($entries:tt)* }) => { $Table {
+        check_addr: memory::check_addr,
+        create_stream: streams::create_stream,
+        record_event: events::record_event,
+        query_event: events::query_event,
+        mem_copy_async: streams::mem_move_async,
+        mem_copy: memory::mem_move,
+        mem_move: memory::mem_move,
+        mem_alloc: memory::mem_alloc,
+        mem_release: memory::mem_release,
+        get_address_range: memory::get_address_range,
+        host_register: memory::host_register,
+        host_unregister: memory::host_unregister,
+        get_device: memory::get_device,
+        get_device_pci_attr: memory::get_device_pci_attr,
+        device_can_access_peer: memory::device_can_access_peer,
+        get_buffer_id: memory::get_buffer_id,
+        $($entries)*
+    } };
+}
 
-static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
-    check_addr: memory::check_addr,
-    create_stream: streams::create_stream,
+static MODULE: AcceleratorModule = module!(AcceleratorModule { create_event: events::create_local_event });
+
+static MODULE_6: AcceleratorModule6 = module!(AcceleratorModule6 {
     sync_stream: streams::sync_stream,
     create_event: events::create_event,
-    record_event: events::record_event,
-    query_event: events::query_event,
     wait_event: events::wait_event,
-    mem_copy_async: streams::mem_copy_async,
-    mem_copy: memory::mem_move,
     mem_move_async: streams::mem_move_async,
-    mem_move: memory::mem_move,
-    mem_alloc: memory::mem_alloc,
-    mem_release: memory::mem_release,
     mem_alloc_stream: streams::mem_alloc_stream,
     mem_release_stream: streams::mem_release_stream,
-    get_address_range: memory::get_address_range,
     is_ipc_enabled: ipc::is_ipc_enabled,
     get_ipc_handle: ipc::get_ipc_handle,
     import_ipc_handle: ipc::import_ipc_handle,
@@ -65,16 +60,10 @@ static MODULE_6: AcceleratorModule6 = AcceleratorModule6 {
     get_ipc_event_handle: ipc::get_ipc_event_handle,
     import_ipc_event_handle: ipc::import_ipc_event_handle,
     open_ipc_event_handle: ipc::open_ipc_event_handle,
-    host_register: memory::host_register,
-    host_unregister: memory::host_unregister,
-    get_device: memory::get_device,
-    get_device_pci_attr: memory::get_device_pci_attr,
-    device_can_access_peer: memory::device_can_access_peer,
-    get_buffer_id: memory::get_buffer_id,
     num_devices: memory::num_devices,
     get_mem_bw: memory::get_mem_bw,
     get_memkind: support::get_memkind,
-};
+});
 
 extern "C" fn register() -> c_int {
     guard(None, || ompi::get().inspect(|ompi| frameworks::join(ompi)).map(ompi::parameters::register_all))
@@ -83,7 +72,7 @@ extern "C" fn register() -> c_int {
 
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const c_void {
-    guard((), || crate::loaded::check_for_twin().unwrap_or_else(|message| crate::warn!("{message}.")));
+    guard((), || crate::loaded::check_for_second_copy().unwrap_or_else(|message| crate::warn!("{message}.")));
     ompi::progress::prepare(progress::progress);
     component::note_selection();
     Release::current().pick((&raw const MODULE).cast(), (&raw const MODULE_6).cast())

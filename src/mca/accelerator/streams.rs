@@ -107,11 +107,6 @@ impl AnyStream<'_> {
         let engine = if state.ordinal == NO_DEVICE_ID { engine } else { required_engine(state.ordinal)? };
         state.stream.get_or_make(engine, |_| true, |runtime| runtime.create_stream())
     }
-
-    fn synchronize(self) -> Outcome {
-        let Some((engine, stream)) = self.if_used(NO_DEVICE_ID)? else { return Ok(()) };
-        Ok(engine.call(|runtime| runtime.synchronize(stream))?)
-    }
 }
 
 pub fn create(
@@ -139,41 +134,14 @@ pub extern "C" fn create_stream(ordinal: c_int, stream: Option<&mut *mut HandleO
 }
 
 pub unsafe extern "C" fn sync_stream(stream: *mut HandleObject) -> c_int {
-    // SAFETY: the caller holds the object.
-    entry(|| unsafe { AnyStream::of(stream) }?.synchronize())
-}
-
-pub unsafe extern "C" fn mem_copy_async(
-    to_ordinal: c_int,
-    from_ordinal: c_int,
-    to: usize,
-    from: usize,
-    bytes: usize,
-    stream: *mut HandleObject,
-    direction: c_int,
-) -> c_int {
     entry(|| {
         // SAFETY: the caller holds the object.
-        let stream = unsafe { AnyStream::of(stream) }?;
-        // SAFETY: the caller gives valid buffers.
-        let ends = unsafe { ends([to_ordinal, from_ordinal], to, from, bytes, direction) }?;
-        let [target, source] = ends.each_ref().map(|end| end.engine());
-        let used = match target.or(source) {
-            _ if is_stand_in(to) || is_stand_in(from) => None,
-            Some(engine) => Some(stream.on(engine)?),
-            None => stream.if_used(NO_DEVICE_ID)?,
-        };
-        let Some((engine, stream)) = used else { return copy(&ends) };
-        let _entered = engine.enter()?;
-        stats::STAGED_BYTES.add(if target.is_some() == source.is_some() { 0 } else { bytes });
-        // SAFETY: the caller keeps the buffers valid until a later event has happened.
-        let queued = unsafe { engine.runtime.copy_async(to, from, bytes, stream) };
-        // SAFETY: as above.
-        Ok(queued
-            .or_else(|_| engine.runtime.synchronize(stream).and_then(|()| unsafe { engine.copy(to, from, bytes) }))?)
+        let used = unsafe { AnyStream::of(stream) }?.if_used(NO_DEVICE_ID)?;
+        Ok(used.map_or(Ok(()), |(engine, stream)| engine.call(|runtime| runtime.synchronize(stream)))?)
     })
 }
 
+/// The ends may overlap, so it serves as `mem_copy_async` too.
 pub unsafe extern "C" fn mem_move_async(
     to_ordinal: c_int,
     from_ordinal: c_int,
@@ -183,29 +151,34 @@ pub unsafe extern "C" fn mem_move_async(
     stream: *mut HandleObject,
     direction: c_int,
 ) -> c_int {
-    if to.abs_diff(from) >= bytes {
-        // SAFETY: the caller's arguments, for ends that do not overlap.
-        return unsafe { mem_copy_async(to_ordinal, from_ordinal, to, from, bytes, stream, direction) };
-    }
     entry(|| {
-        // SAFETY: the caller holds the object.
-        let stream = unsafe { AnyStream::of(stream) }?;
-        // SAFETY: the caller gives valid buffers.
-        let ends = unsafe { ends([to_ordinal, from_ordinal], to, from, bytes, direction) }?;
-        if let Some(engine) = ends[0].engine().filter(|_| !is_stand_in(to)) {
-            let (engine, stream) = stream.on(engine)?;
-            let (_entered, runtime, piece) = (engine.enter()?, engine.runtime, bytes.min(MOVE_SCRATCH_BYTES));
-            if let Ok(scratch) = runtime.allocate_on(stream, piece) {
-                // SAFETY: all three lie in device memory.
-                let queued = pieces(to, from, bytes, piece).try_for_each(|(offset, length)| unsafe {
-                    runtime.copy_async(scratch, from + offset, length, stream)?;
-                    runtime.copy_async(to + offset, scratch, length, stream)
-                });
-                return Ok(queued.and(runtime.free_on(stream, scratch))?);
-            }
+        // SAFETY: the caller holds the object, and gives valid buffers.
+        let (stream, ends) =
+            unsafe { (AnyStream::of(stream)?, ends([to_ordinal, from_ordinal], to, from, bytes, direction)?) };
+        let ([target, source], overlaps) = (ends.each_ref().map(|end| end.engine()), to.abs_diff(from) < bytes);
+        let used = match target.or(source) {
+            _ if is_stand_in(to) || is_stand_in(from) => None,
+            Some(engine) => Some(stream.on(engine)?),
+            None => stream.if_used(NO_DEVICE_ID)?,
+        };
+        let Some((engine, stream)) = used else { return copy(&ends) };
+        let (_entered, runtime, piece) = (engine.enter()?, engine.runtime, bytes.min(MOVE_SCRATCH_BYTES));
+        // SAFETY: the caller keeps the buffers valid until a later event has happened.
+        let queue = |to, from, bytes| unsafe { runtime.copy_async(to, from, bytes, stream) };
+        if !overlaps && queue(to, from, bytes).is_ok() {
+            stats::STAGED_BYTES.add(if target.is_some() == source.is_some() { 0 } else { bytes });
+            return Ok(());
         }
-        // Host memory, or no scratch to be had: the move is made now, after the stream's earlier work.
-        stream.synchronize().and_then(|()| copy(&ends))
+        if overlaps
+            && target.is_some()
+            && let Ok(scratch) = runtime.allocate_on(stream, piece)
+        {
+            let pass = |(at, bytes)| queue(scratch, from + at, bytes).and_then(|()| queue(to + at, scratch, bytes));
+            return Ok(pieces(to, from, bytes, piece).try_for_each(pass).and(runtime.free_on(stream, scratch))?);
+        }
+        // The copy is made now, after the stream's earlier work.
+        runtime.synchronize(stream)?;
+        copy(&ends)
     })
 }
 

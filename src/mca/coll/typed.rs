@@ -9,6 +9,7 @@ use crate::datatype::Elements;
 
 use crate::mca::{component, stand_in::StandIn};
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, Outcome, OwnCounts};
+use crate::ompi::datatype::Type;
 
 /// Elements, at their stand-in if they have one.
 struct Side {
@@ -33,7 +34,7 @@ impl Side {
     fn in_bytes(&self) -> Elements {
         let (elements, count) = (self.elements, self.elements.bytes());
         let fits = elements.is_contiguous() && i32::try_from(count).is_ok();
-        if fits { Elements { count, datatype: Call::byte(), ..elements } } else { elements }
+        if fits { Elements { count, datatype: Type::byte(), ..elements } } else { elements }
     }
 }
 
@@ -102,7 +103,7 @@ impl Rewritten {
         for (side, (address, count, datatype)) in self.whole.iter().zip(fields) {
             let Some(side) = side else { continue };
             let mut elements = side.elements;
-            if *kind == Kind::Alltoall || elements.datatype == Call::packed() {
+            if *kind == Kind::Alltoall || elements.datatype == Type::packed() {
                 elements = side.in_bytes();
             }
             (*address, *datatype) = (elements.address, elements.datatype);

@@ -11,6 +11,7 @@ use crate::p2p::DescriptorId;
 use parking_lot::Mutex;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
+use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
@@ -67,18 +68,8 @@ impl Link {
                     let whole =
                         if enclosed.is_empty() { Cow::from(header) } else { [header, enclosed].concat().into() };
                     let (header, bytes, flags, tag) = (whole.as_ptr(), whole.len(), FLAG_BTL_OWNS, TAG_RENDEZVOUS);
-                    (stock.send_inline)(
-                        module,
-                        endpoint,
-                        null_mut(),
-                        header,
-                        bytes,
-                        0,
-                        NO_ORDER,
-                        flags,
-                        tag,
-                        null_mut(),
-                    )
+                    let send = stock.send_inline;
+                    send(module, endpoint, null_mut(), header, bytes, 0, NO_ORDER, flags, tag, null_mut())
                 }
             }
         };
@@ -97,6 +88,18 @@ impl Link {
             }
             self.queue(outgoing);
         }
+    }
+
+    /// # Safety
+    /// As for the BTL's own `send`.
+    #[inline(always)]
+    pub unsafe fn send_descriptor(self, descriptor: *mut Descriptor, tag: u8) -> c_int {
+        if holds_up(self.endpoint) {
+            self.queue(Outgoing::Descriptor(descriptor, tag));
+            return SUCCESS;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { (self.stock.send)(self.module, self.endpoint, descriptor, tag) }
     }
 
     #[cold]

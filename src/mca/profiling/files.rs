@@ -38,23 +38,9 @@ pub enum Timing {
 
 #[derive(Clone, Copy)]
 pub struct Access {
-    timing: Timing,
-    has_offset: bool,
-}
-
-impl Access {
-    pub fn new(timing: Timing) -> Access {
-        Access { timing, has_offset: false }
-    }
-
-    pub fn at(timing: Timing) -> Access {
-        Access { timing, has_offset: true }
-    }
-
+    pub timing: Timing,
     /// The place of the buffer among the arguments.
-    fn data(self) -> usize {
-        OFFSET + usize::from(self.has_offset)
-    }
+    pub data: usize,
 }
 
 struct Staged {
@@ -73,7 +59,7 @@ impl Staged {
     /// # Safety
     /// The call is valid with these elements, which outlive the result.
     unsafe fn begin(call: Call, access: Access, elements: Elements, direction: Direction) -> Outcome<Staged> {
-        let (data, count) = (access.data(), access.data() + COUNT);
+        let (data, count) = (access.data, access.data + COUNT);
         // SAFETY: the caller's promise.
         unsafe {
             let copy = download(&elements).or_else(|code| {
@@ -102,10 +88,10 @@ fn raise(file: usize, code: c_int) -> c_int {
 /// # Safety
 /// The call is a valid one of that kind.
 pub unsafe fn serve(call: Call, direction: Direction, access: Access) -> Option<c_int> {
-    let (file, result) = (call.arguments[FILE], call.arguments[access.data() + AFTER_BUFFER]);
+    let (file, result) = (call.arguments[FILE], call.arguments[access.data + AFTER_BUFFER]);
     // SAFETY: the caller's promise. After a non-blocking call that succeeded, `result` points to its request.
     unsafe {
-        let elements = call.elements(access.data()).filter(|elements| elements.allocation().is_some())?;
+        let elements = call.elements(access.data).filter(|elements| elements.allocation().is_some())?;
         let can_cut = access.timing == Timing::InPieces && elements.bytes() > PIECE_BYTES && call.abi == Abi::Native;
         let outcome = match can_cut.then(|| mpi().native_etype_bytes(file)).flatten() {
             Some(etype_bytes) => in_pieces(call, access, elements, direction, etype_bytes),
@@ -135,12 +121,12 @@ pub unsafe fn serve(call: Call, direction: Direction, access: Access) -> Option<
 unsafe fn in_pieces(call: Call, access: Access, all: Elements, direction: Direction, etype_bytes: usize) -> Outcome {
     // A piece must be whole etypes.
     let step = (PIECE_BYTES / (all.bytes() / all.count)).max(1).next_multiple_of(etype_bytes);
-    let (status_place, mut moved) = (access.data() + AFTER_BUFFER, 0);
+    let (status_place, mut moved) = (access.data + AFTER_BUFFER, 0);
     for first in (0..all.count).step_by(step) {
         let piece = Elements { address: all.address_of(first), count: step.min(all.count - first), ..all };
         let mut status = Status::default();
         let mut next = call.with(status_place, &raw mut status as usize);
-        next.arguments[OFFSET] += if access.has_offset { moved / etype_bytes } else { 0 };
+        next.arguments[OFFSET] += if access.data > OFFSET { moved / etype_bytes } else { 0 };
         // SAFETY: the piece is part of the caller's buffer.
         let staged = unsafe { Staged::begin(next, access, piece, direction) }?;
         staged.finish().map_err(|code| raise(call.arguments[FILE], code))?;
@@ -162,8 +148,6 @@ pub unsafe fn end(call: Call) -> Option<c_int> {
     let file = call.arguments[FILE];
     let staged = BEGUN.lock().remove(&file)?;
     // SAFETY: the caller's promise, and the copy is what the first half was given.
-    let ended = checked(unsafe {
-        call.with(Access::new(Timing::Split).data(), staged.copy.address_for(staged.elements.address)).forward()
-    });
+    let ended = checked(unsafe { call.with(OFFSET, staged.copy.address_for(staged.elements.address)).forward() });
     Some(ended.and_then(|()| staged.finish().map_err(|code| raise(file, code))).err().unwrap_or(SUCCESS))
 }

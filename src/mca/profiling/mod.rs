@@ -12,6 +12,7 @@ use super::guard;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use files::{Access, Direction::*, Timing::*};
 use next::{Argument, Next};
+use packing::Places;
 use std::ffi::c_int;
 
 macro_rules! define {
@@ -44,20 +45,21 @@ macro_rules! interpose {
     };
 }
 
+/// A row ends in the place of its buffer among the arguments.
 macro_rules! interpose_files {
-    ($($read:literal $write:literal $arguments:tt => $access:expr;)*) => {
+    ($($read:literal $write:literal $arguments:tt => $timing:ident, $data:literal;)*) => {
         interpose! {$(
-            $read and "_c" $arguments => |call| files::serve(call, Read, $access);
-            $write and "_c" $arguments => |call| files::serve(call, Write, $access);
+            $read and "_c" $arguments => |call| files::serve(call, Read, Access { timing: $timing, data: $data });
+            $write and "_c" $arguments => |call| files::serve(call, Write, Access { timing: $timing, data: $data });
         )*}
     };
 }
 
 interpose! {
-    "Pack" and "_c" (data, count: Count, datatype, packed, size: Count, position, comm) => packing::pack;
-    "Unpack" and "_c" (packed, size: Count, position, data, count: Count, datatype, comm) => packing::unpack;
-    "Pack_external" and "_c" (format, data, count: Count, datatype, packed, size, position) => packing::pack_external;
-    "Unpack_external" and "_c" (format, packed, size, position, data, count: Count, datatype) => packing::unpack_external;
+    "Pack" and "_c" (data, count: Count, datatype, packed, size: Count, position, comm) => |call| packing::native(call, Places { data: 0, packed: 3 });
+    "Unpack" and "_c" (packed, size: Count, position, data, count: Count, datatype, comm) => |call| packing::native(call, Places { data: 3, packed: 0 });
+    "Pack_external" and "_c" (format, data, count: Count, datatype, packed, size, position) => |call| packing::external(call, Places { data: 1, packed: 4 });
+    "Unpack_external" and "_c" (format, packed, size, position, data, count: Count, datatype) => |call| packing::external(call, Places { data: 4, packed: 1 });
     "Sendrecv_replace" and "_c"
         (data, count: Count, datatype, to: c_int, to_tag: c_int, from: c_int, from_tag: c_int, comm, status) => packing::replace;
     "Isendrecv_replace" and "_c"
@@ -71,18 +73,18 @@ interpose! {
 }
 
 interpose_files! {
-    "File_read" "File_write" (file, data, count: Count, datatype, status) => Access::new(InPieces);
-    "File_read_all" "File_write_all" (file, data, count: Count, datatype, status) => Access::new(Blocking);
-    "File_read_shared" "File_write_shared" (file, data, count: Count, datatype, status) => Access::new(Blocking);
-    "File_read_ordered" "File_write_ordered" (file, data, count: Count, datatype, status) => Access::new(Blocking);
-    "File_iread" "File_iwrite" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
-    "File_iread_all" "File_iwrite_all" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
-    "File_iread_shared" "File_iwrite_shared" (file, data, count: Count, datatype, request) => Access::new(Nonblocking);
-    "File_read_all_begin" "File_write_all_begin" (file, data, count: Count, datatype) => Access::new(Split);
-    "File_read_ordered_begin" "File_write_ordered_begin" (file, data, count: Count, datatype) => Access::new(Split);
-    "File_read_at" "File_write_at" (file, offset, data, count: Count, datatype, status) => Access::at(InPieces);
-    "File_read_at_all" "File_write_at_all" (file, offset, data, count: Count, datatype, status) => Access::at(Blocking);
-    "File_iread_at" "File_iwrite_at" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
-    "File_iread_at_all" "File_iwrite_at_all" (file, offset, data, count: Count, datatype, request) => Access::at(Nonblocking);
-    "File_read_at_all_begin" "File_write_at_all_begin" (file, offset, data, count: Count, datatype) => Access::at(Split);
+    "File_read" "File_write" (file, data, count: Count, datatype, status) => InPieces, 1;
+    "File_read_all" "File_write_all" (file, data, count: Count, datatype, status) => Blocking, 1;
+    "File_read_shared" "File_write_shared" (file, data, count: Count, datatype, status) => Blocking, 1;
+    "File_read_ordered" "File_write_ordered" (file, data, count: Count, datatype, status) => Blocking, 1;
+    "File_iread" "File_iwrite" (file, data, count: Count, datatype, request) => Nonblocking, 1;
+    "File_iread_all" "File_iwrite_all" (file, data, count: Count, datatype, request) => Nonblocking, 1;
+    "File_iread_shared" "File_iwrite_shared" (file, data, count: Count, datatype, request) => Nonblocking, 1;
+    "File_read_all_begin" "File_write_all_begin" (file, data, count: Count, datatype) => Split, 1;
+    "File_read_ordered_begin" "File_write_ordered_begin" (file, data, count: Count, datatype) => Split, 1;
+    "File_read_at" "File_write_at" (file, offset, data, count: Count, datatype, status) => InPieces, 2;
+    "File_read_at_all" "File_write_at_all" (file, offset, data, count: Count, datatype, status) => Blocking, 2;
+    "File_iread_at" "File_iwrite_at" (file, offset, data, count: Count, datatype, request) => Nonblocking, 2;
+    "File_iread_at_all" "File_iwrite_at_all" (file, offset, data, count: Count, datatype, request) => Nonblocking, 2;
+    "File_read_at_all_begin" "File_write_at_all_begin" (file, offset, data, count: Count, datatype) => Split, 2;
 }

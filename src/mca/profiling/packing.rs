@@ -18,30 +18,16 @@ const REPLACED: usize = 0;
 const POSITION: usize = 2;
 
 /// Where a function has its arguments.
-struct Places {
-    data: usize,
-    packed: usize,
-    is_packing: bool,
+pub struct Places {
+    pub data: usize,
+    pub packed: usize,
 }
 
-pub unsafe fn pack(call: Call) -> Option<c_int> {
-    // SAFETY: these are MPI_Pack's places.
-    unsafe { native(call, Places { data: 0, packed: 3, is_packing: true }) }
-}
-
-pub unsafe fn unpack(call: Call) -> Option<c_int> {
-    // SAFETY: these are MPI_Unpack's places.
-    unsafe { native(call, Places { data: 3, packed: 0, is_packing: false }) }
-}
-
-pub unsafe fn pack_external(call: Call) -> Option<c_int> {
-    // SAFETY: these are MPI_Pack_external's places.
-    unsafe { external(call, Places { data: 1, packed: 4, is_packing: true }) }
-}
-
-pub unsafe fn unpack_external(call: Call) -> Option<c_int> {
-    // SAFETY: these are MPI_Unpack_external's places.
-    unsafe { external(call, Places { data: 4, packed: 1, is_packing: false }) }
+impl Places {
+    /// The source comes first.
+    fn is_packing(&self) -> bool {
+        self.data < self.packed
+    }
 }
 
 /// The next `bytes` of the packed buffer, and the position after them, if they fit and either buffer is on a device.
@@ -73,7 +59,7 @@ fn raise(comm: usize, code: c_int) -> c_int {
 
 /// # Safety
 /// The call is one of MPI_Pack or MPI_Unpack, with these places.
-unsafe fn native(call: Call, places: Places) -> Option<c_int> {
+pub unsafe fn native(call: Call, places: Places) -> Option<c_int> {
     let (position, comm) = (call.arguments[places.packed + POSITION], call.arguments[COMM]);
     // SAFETY: the caller's promise. Open MPI checks the other arguments in a call that moves nothing.
     unsafe {
@@ -82,7 +68,7 @@ unsafe fn native(call: Call, places: Places) -> Option<c_int> {
         if let Err(code) = checked(call.with(places.data + COUNT, 0).forward()) {
             return Some(code);
         }
-        let (to, from) = if places.is_packing { (packed, data) } else { (data, packed) };
+        let (to, from) = if places.is_packing() { (packed, data) } else { (data, packed) };
         let copied = follow_default_stream(&[to, from]).and_then(|()| to.copy_from(&from).map_err(report_failure));
         match copied {
             Ok(()) if call.has_large_counts => *(position as *mut usize) = end,
@@ -97,7 +83,7 @@ unsafe fn native(call: Call, places: Places) -> Option<c_int> {
 ///
 /// # Safety
 /// The call is one of MPI_Pack_external or MPI_Unpack_external, with these places.
-unsafe fn external(call: Call, places: Places) -> Option<c_int> {
+pub unsafe fn external(call: Call, places: Places) -> Option<c_int> {
     // SAFETY: the caller's promise. A copy stands for its buffer, until the call has returned.
     unsafe {
         let (data, mut bytes) = (call.elements(places.data)?, 0);
@@ -107,7 +93,7 @@ unsafe fn external(call: Call, places: Places) -> Option<c_int> {
             let (data_copy, packed_copy) = (download(&data)?, download(&packed)?);
             let call = call.with(places.data, data_copy.address_for(data.address));
             let status = call.with(places.packed, packed_copy.address_for(call.arguments[places.packed])).forward();
-            let uploaded = if places.is_packing { packed_copy.upload(&packed) } else { data_copy.upload(&data) };
+            let uploaded = if places.is_packing() { packed_copy.upload(&packed) } else { data_copy.upload(&data) };
             uploaded.map(|()| status).map_err(report_failure)
         };
         Some(convert().unwrap_or_else(|code| raise(mpi().handle("ompi_mpi_comm_self").unwrap_or(0), code)))

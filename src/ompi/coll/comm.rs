@@ -25,28 +25,21 @@ impl Group {
     /// # Safety
     /// The communicator is live.
     pub unsafe fn of(comm: usize) -> Group {
-        let (ompi, mut rank, mut size, mut is_inter, mut group) = (mpi(), 0, 0, 0, 0);
-        // SAFETY: the caller's promise. A build with fault tolerance has that flag.
+        let (ompi, mut group) = (mpi(), 0);
+        // SAFETY: the caller's promise, and the flag is a bool.
         unsafe {
-            (ompi.comm_rank)(comm, &mut rank);
-            (ompi.comm_size)(comm, &mut size);
-            (ompi.comm_test_inter)(comm, &mut is_inter);
-            let mut remote_size = size;
-            if is_inter != 0 {
-                (ompi.comm_remote_size)(comm, &mut remote_size);
-            }
+            let ask = |query: unsafe extern "C" fn(usize, &mut c_int) -> c_int| {
+                let mut number = 0;
+                query(comm, &mut number);
+                number as usize
+            };
+            let (rank, size, is_inter) = (ask(ompi.comm_rank), ask(ompi.comm_size), ask(ompi.comm_test_inter) != 0);
+            let remote_size = if is_inter { ask(ompi.comm_remote_size) } else { size };
             (ompi.comm_group)(comm, &mut group);
             let spans_nodes = (ompi.group_has_remote_peers)(group);
             (ompi.group_free)(&mut group);
             let tolerates_faults = ompi.symbol("ompi_ftmpi_enabled").is_some_and(|flag| *flag.cast::<bool>());
-            Group {
-                rank: rank as usize,
-                size: size as usize,
-                remote_size: remote_size as usize,
-                is_inter: is_inter != 0,
-                spans_nodes,
-                tolerates_faults,
-            }
+            Group { rank, size, remote_size, is_inter, spans_nodes, tolerates_faults }
         }
     }
 }

@@ -8,7 +8,7 @@ pub mod table;
 
 pub use comm::{Group, Retained, degrees};
 pub use request::{OwnRequest, Start, Status, StockRequest};
-pub use signatures::{Counts, Handler, OwnCounts};
+pub use signatures::{Counts, Handler, Kind, OwnCounts};
 pub use table::{CollComponent, Stock, framework_version, module_class};
 
 use super::Ompi;
@@ -35,37 +35,10 @@ pub fn mpi() -> &'static Ompi {
     super::get().expect("the component was registered")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
-pub enum Kind {
-    Allreduce,
-    Reduce,
-    ReduceScatter,
-    ReduceScatterBlock,
-    Scan,
-    Exscan,
-    ReduceLocal,
-    Bcast,
-    Allgather,
-    Alltoall,
-    Allgatherv,
-    Alltoallv,
-    Alltoallw,
-    Gather,
-    Gatherv,
-    Scatter,
-    Scatterv,
-    Barrier,
-    NeighborAllgather,
-    NeighborAllgatherv,
-    NeighborAlltoall,
-    NeighborAlltoallv,
-    NeighborAlltoallw,
-}
-
 impl Kind {
     #[inline]
     pub fn reduces(self) -> bool {
-        self <= Kind::ReduceLocal
+        self <= Kind::Exscan
     }
 
     #[inline]
@@ -130,27 +103,20 @@ impl Call {
         *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_packed", "ompi_mpi_op_bor"].map(find))
     }
 
+    /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
+    pub fn on_bytes(kind: Kind, comm: usize, send: usize, receive: usize, count: usize) -> Call {
+        let (datatype, send_type, op) = (Type::byte(), Type::byte(), Call::predefined()[2]);
+        // SAFETY: it has both datatypes.
+        Call { send, receive, count, datatype, send_count: count, send_type, op, ..unsafe { Call::new(kind, comm) } }
+    }
+}
+
+impl Type {
     pub fn byte() -> Type {
         Type(Call::predefined()[0])
     }
 
     pub fn packed() -> Type {
         Type(Call::predefined()[1])
-    }
-
-    /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
-    pub fn on_bytes(kind: Kind, comm: usize, send: usize, receive: usize, count: usize) -> Call {
-        let (datatype, send_type, op) = (Call::byte(), Call::byte(), Call::predefined()[2]);
-        // SAFETY: it has both datatypes.
-        Call { send, receive, count, datatype, send_count: count, send_type, op, ..unsafe { Call::new(kind, comm) } }
-    }
-
-    /// Copies elements of the call's datatype between any two kinds of memory. They may overlap if `to` is lower.
-    ///
-    /// # Safety
-    /// Both buffers hold `count` elements.
-    pub unsafe fn copy(&self, to: usize, from: usize, count: usize) -> Outcome {
-        // SAFETY: the caller's promise.
-        checked(unsafe { (mpi().copy_typed)(from, count, self.datatype.0, to, count, self.datatype.0) })
     }
 }

@@ -1,6 +1,6 @@
 //! The C signatures of the collectives that ferry serves. Only this file knows how wide a count is.
 
-use super::{Call, Form, Kind};
+use super::{Call, Form};
 use crate::ompi::Release;
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, Object};
 use crate::ompi::datatype::Type;
@@ -101,9 +101,15 @@ pub trait Handler {
     unsafe fn handle(module: *mut Object, arguments: impl Fn() -> (Call, Form)) -> c_int;
 }
 
-/// Each row names the fields of `Call` that come before the communicator.
+/// Each row has a place among a table's blocking functions, and names the fields of `Call` that come before the communicator.
 macro_rules! signatures {
-    ($($kind:ident($($field:ident: $type:ty),*);)*) => {
+    ($($place:literal $kind:ident($($field:ident: $type:ty),*);)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+        pub enum Kind { ReduceLocal, $($kind),* }
+
+        /// Each kind, in order, and its place. The other two forms follow in the same order.
+        pub const PLACES: [(Kind, usize); 23] = [(Kind::ReduceLocal, 66), $((Kind::$kind, $place)),*];
+
         /// The blocking, non-blocking and persistent entries of a kind.
         pub(super) fn entries<H: Handler>(kind: Kind) -> [usize; 3] {
             match kind {
@@ -170,47 +176,47 @@ macro_rules! signatures {
 }
 
 signatures! {
-    Allreduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
-    Reduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize, root: c_int);
-    ReduceScatter(send: usize, receive: usize, counts: Counts, datatype: Type, op: usize);
-    ReduceScatterBlock(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
-    Scan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
-    Exscan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
-    Bcast(receive: usize, count: Count, datatype: Type, root: c_int);
-    Allgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
-    Alltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
-    Allgatherv(
+    2 Allreduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    11 Reduce(send: usize, receive: usize, count: Count, datatype: Type, op: usize, root: c_int);
+    12 ReduceScatter(send: usize, receive: usize, counts: Counts, datatype: Type, op: usize);
+    13 ReduceScatterBlock(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    14 Scan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    8 Exscan(send: usize, receive: usize, count: Count, datatype: Type, op: usize);
+    7 Bcast(receive: usize, count: Count, datatype: Type, root: c_int);
+    0 Allgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
+    3 Alltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
+    1 Allgatherv(
         send: usize, send_count: Count, send_type: Type, receive: usize, counts: Counts, places: Counts, datatype: Type
     );
-    Alltoallv(
+    4 Alltoallv(
         send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
         receive: usize, counts: Counts, places: Counts, datatype: Type
     );
-    Alltoallw(
+    5 Alltoallw(
         send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
         receive: usize, counts: Counts, places: Counts, datatypes: usize
     );
-    Gather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
-    Gatherv(
+    9 Gather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
+    10 Gatherv(
         send: usize, send_count: Count, send_type: Type,
         receive: usize, counts: Counts, places: Counts, datatype: Type, root: c_int
     );
-    Scatter(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
-    Scatterv(
+    15 Scatter(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type, root: c_int);
+    16 Scatterv(
         send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
         receive: usize, count: Count, datatype: Type, root: c_int
     );
-    Barrier();
-    NeighborAllgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
-    NeighborAllgatherv(
+    6 Barrier();
+    51 NeighborAllgather(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
+    52 NeighborAllgatherv(
         send: usize, send_count: Count, send_type: Type, receive: usize, counts: Counts, places: Counts, datatype: Type
     );
-    NeighborAlltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
-    NeighborAlltoallv(
+    53 NeighborAlltoall(send: usize, send_count: Count, send_type: Type, receive: usize, count: Count, datatype: Type);
+    54 NeighborAlltoallv(
         send: usize, send_counts: Counts, send_places: Counts, send_type: Type,
         receive: usize, counts: Counts, places: Counts, datatype: Type
     );
-    NeighborAlltoallw(
+    55 NeighborAlltoallw(
         send: usize, send_counts: Counts, send_places: Counts, send_types: usize,
         receive: usize, counts: Counts, places: Counts, datatypes: usize
     );

@@ -1,38 +1,12 @@
 //! The tables of functions in a coll module and in a communicator, and how ferry's get there.
 
+pub use super::signatures::PLACES;
 use super::signatures::{self, Handler};
 use super::{Call, Form, Kind, Outcome, Retained, checked, mpi};
 use crate::ompi::Release;
 use crate::ompi::abi::{Class, Component, ComponentData, ERROR, List, ListItem, Object};
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
-
-/// Each kind, in order, and its place among the blocking functions. The other two forms follow in the same order.
-pub const PLACES: [(Kind, usize); 23] = [
-    (Kind::Allreduce, 2),
-    (Kind::Reduce, 11),
-    (Kind::ReduceScatter, 12),
-    (Kind::ReduceScatterBlock, 13),
-    (Kind::Scan, 14),
-    (Kind::Exscan, 8),
-    (Kind::ReduceLocal, 66),
-    (Kind::Bcast, 7),
-    (Kind::Allgather, 0),
-    (Kind::Alltoall, 3),
-    (Kind::Allgatherv, 1),
-    (Kind::Alltoallv, 4),
-    (Kind::Alltoallw, 5),
-    (Kind::Gather, 9),
-    (Kind::Gatherv, 10),
-    (Kind::Scatter, 15),
-    (Kind::Scatterv, 16),
-    (Kind::Barrier, 6),
-    (Kind::NeighborAllgather, 51),
-    (Kind::NeighborAllgatherv, 52),
-    (Kind::NeighborAlltoall, 53),
-    (Kind::NeighborAlltoallv, 54),
-    (Kind::NeighborAlltoallw, 55),
-];
 
 /// From the place of one form of a kind to that of the next.
 pub fn functions_per_form(kind: Kind) -> usize {

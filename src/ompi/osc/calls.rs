@@ -109,14 +109,10 @@ impl Comm {
     }
 
     pub fn gather_all<Plain: Pod>(self, own: Plain) -> Outcome<Vec<Plain>> {
-        self.gather_bytes(own)
-    }
-
-    fn gather_bytes<Plain: Copy>(self, own: Plain) -> Outcome<Vec<Plain>> {
         let mut all = vec![own; self.size()];
         let (bytes, byte) = (size_of::<Plain>() as c_int, Type::byte().0);
         let (from, to) = ((&raw const own) as usize, all.as_mut_ptr() as usize);
-        // SAFETY: there is room for a value from each rank, and both callers require plain data.
+        // SAFETY: there is room for a value from each rank, and any bytes are one.
         checked(unsafe { (mpi().allgather)(from, bytes, byte, to, bytes, byte, self.0) }).and(Ok(all))
     }
 

@@ -17,11 +17,6 @@ pub(super) fn fitting(count: usize) -> Outcome<usize> {
 }
 
 impl Type {
-    pub fn byte() -> Type {
-        const FORTRAN_BYTE: c_int = 1;
-        Type((mpi().type_f2c)(FORTRAN_BYTE))
-    }
-
     /// The one predefined type that this is made of, or a byte if there are several.
     pub fn element(self) -> Type {
         // SAFETY: the type is live.

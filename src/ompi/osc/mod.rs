@@ -15,12 +15,11 @@ pub use request::{COMPLETE_OFFSET, Listener, Requests, RmaRequest};
 pub use stock::{Creation, FLAVOR_CREATE, FLAVOR_DYNAMIC, MODULE_FROM_END, Stock, Win};
 pub use table::{Count, OscComponent, Table, framework_version};
 
-use super::Ompi;
-use super::abi::ERR_NOT_AVAILABLE;
-use std::ffi::c_int;
+pub use super::coll::{MPI_ERR_NO_MEM, Outcome, checked};
 
-/// An MPI error class, or one of Open MPI's own negative codes.
-pub type Outcome<Value = ()> = Result<Value, c_int>;
+use super::abi::ERR_NOT_AVAILABLE;
+use super::coll::mpi;
+use std::ffi::c_int;
 
 pub const ERR_BUFFER: c_int = 1;
 pub const ERR_COUNT: c_int = 2;
@@ -28,21 +27,11 @@ pub const ERR_TYPE: c_int = 3;
 pub const ERR_RANK: c_int = 6;
 pub const ERR_OP: c_int = 10;
 pub const ERR_TRUNCATE: c_int = 15;
-pub const ERR_NO_MEM: c_int = 39;
 pub const ERR_RMA_RANGE: c_int = 68;
 pub const ERR_RMA_ATTACH: c_int = 69;
-
-pub fn checked(code: c_int) -> Outcome {
-    if code == super::abi::SUCCESS { Ok(()) } else { Err(code) }
-}
 
 /// For a message that a peer waits for. That cannot be told of the error, and would hang.
 pub fn end_job(code: c_int) -> ! {
     crate::warn!("ending the job: a window's message failed with MPI error {code}. Check host memory and the network.");
     std::process::abort()
-}
-
-#[inline]
-fn mpi() -> &'static Ompi {
-    super::get().expect("the osc component registers only with a known Open MPI")
 }

@@ -106,16 +106,18 @@ impl Creation {
         // Where osc/ucx cannot run at all, it prints an error each time that it is asked.
         static IS_UCX_UNAVAILABLE: AtomicBool = AtomicBool::new(false);
         let is_ucx = |stock| name(stock) == c"ucx";
-        let offer = |stock: &'static OscComponent| {
+        let with_priority = |stock: &'static OscComponent| {
             // SAFETY: these are the arguments that Open MPI would pass.
             let priority = unsafe { (stock.query)(win, base, bytes, unit, comm.0, info, flavor) };
             IS_UCX_UNAVAILABLE.fetch_or(priority == ERR_NOT_AVAILABLE && is_ucx(stock), Relaxed);
             (priority >= 0).then_some((priority, stock))
         };
-        let offers =
-            stock_components().filter(|stock| !(is_ucx(stock) && IS_UCX_UNAVAILABLE.load(Relaxed))).filter_map(offer);
+        let candidates = stock_components()
+            .filter(|stock| !(is_ucx(stock) && IS_UCX_UNAVAILABLE.load(Relaxed)))
+            .filter_map(with_priority);
         // A rank that waits in osc/ucx for a lock or a post serves no active messages, so it comes last.
-        let Some((_, best)) = offers.min_by_key(|(priority, stock)| (has_device && is_ucx(stock), -priority)) else {
+        let Some((_, best)) = candidates.min_by_key(|(priority, stock)| (has_device && is_ucx(stock), -priority))
+        else {
             warn!(
                 "no stock osc component takes this window, and ferry needs one. Use --mca osc ferry,sm,rdma or no list."
             );

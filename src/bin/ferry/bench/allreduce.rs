@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::Benchmark;
 use super::gpu::Pattern;
+use super::mpi::collectives::Collective::Allreduce;
 use super::rank::Rank;
 use super::report::Unit;
 
@@ -29,7 +30,7 @@ fn measure(rank: &Rank, bytes: usize) -> Result<f64> {
         0 => gpu.fill(input, plain)?,
         own => gpu.upload(input, &vec![own as i32; words])?,
     }
-    let seconds = rank.time(|| gpu.fill(output, plain), || mpi.sum(input, output))?;
+    let seconds = rank.time(|| gpu.fill(output, plain), || mpi.collective(Allreduce, output, input))?;
     gpu.verify(output, Pattern { offset: (1..mpi.size as u32).sum(), ..plain })?;
     Ok(seconds * 1e6)
 }

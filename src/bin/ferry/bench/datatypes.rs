@@ -59,7 +59,7 @@ impl Gather {
     fn run(self, gpu: &Gpu, kernel: &'static std::ffi::CStr, grid: Span, packed: Span) -> Result<()> {
         let args = Gather { grid: grid.address, packed: packed.address, ..self };
         // SAFETY: both kernels take these arguments, and `measure` has sized the spans for them.
-        unsafe { gpu.run_kernel_on_stream(kernel, self.doubles as usize, &args) }
+        unsafe { gpu.launch(kernel, self.doubles as usize, &args) }.and_then(|()| gpu.synchronize_stream())
     }
 }
 

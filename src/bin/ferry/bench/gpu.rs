@@ -138,21 +138,16 @@ impl Gpu {
         Ok(self.runtime.synchronize_device()?)
     }
 
-    /// Waits for the stream alone, which is the quickest that an application can do.
-    ///
-    /// # Safety
-    /// As for [`Gpu::run_kernel`].
-    pub unsafe fn run_kernel_on_stream<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
-        // SAFETY: as above.
-        unsafe { self.launch(name, items, args) }?;
+    pub fn synchronize_stream(&self) -> Result<()> {
         Ok(self.runtime.synchronize(self.stream)?)
     }
 
-    unsafe fn launch<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
-        let kernel = self.kernel(name)?;
+    /// # Safety
+    /// `Args` is the kernel's struct, and the memory that it names is live until the kernel has ended.
+    pub unsafe fn launch<Args>(&self, name: &'static CStr, items: usize, args: &Args) -> Result<()> {
         let grid = Grid { blocks: items.div_ceil(THREADS).min(self.most_blocks) as u32, threads: THREADS as u32 };
-        // SAFETY: the callers wait for the kernel, and their contract covers its arguments.
-        Ok(unsafe { self.runtime.launch(kernel, grid, device::bytes_of(args), self.stream) }?)
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.runtime.launch(self.kernel(name)?, grid, device::bytes_of(args), self.stream) }?)
     }
 
     pub fn upload(&self, to: Span, values: &[i32]) -> Result<()> {

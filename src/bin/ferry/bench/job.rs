@@ -10,7 +10,7 @@ use ferry::device::opencl::OpenCl;
 use ferry::device::{self, Backend};
 
 use super::Benchmark;
-use super::rank::RESULT_MARK;
+use super::rank::RESULT_PREFIX;
 use crate::contender::{Contender, Role};
 use crate::launch;
 use crate::open_mpi::{Inventory, OpenMpi};
@@ -48,16 +48,6 @@ pub fn has_gpu(backend: Backend) -> bool {
 }
 
 impl Setup {
-    pub fn new(
-        mpi: &OpenMpi,
-        inventory: &Inventory,
-        emulated: bool,
-        milliseconds: usize,
-        timeout: usize,
-    ) -> Result<Self> {
-        Self::on(None, mpi, inventory, emulated, milliseconds, timeout)
-    }
-
     /// With no back end named it takes the first that has a GPU.
     pub fn on(
         backend: Option<Backend>,
@@ -165,6 +155,6 @@ impl Setup {
 
 /// Open MPI leaves some of its messages without an end of line.
 fn parse_result(line: &str) -> Option<(usize, f64)> {
-    let (size, value) = line.rsplit_once(RESULT_MARK)?.1.split_once(' ')?;
+    let (size, value) = line.rsplit_once(RESULT_PREFIX)?.1.split_once(' ')?;
     Some((size.parse().ok()?, value.parse().ok()?))
 }

@@ -1,6 +1,8 @@
-//! The MPI calls of the benchmarks, from an Open MPI that is loaded at run time.
+//! The MPI calls of the benchmarks and the self-test, from an Open MPI that is loaded at run time.
 
+pub mod collectives;
 pub mod types;
+pub mod window;
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -30,7 +32,6 @@ macro_rules! calls {
         }
     };
 }
-pub(crate) use calls;
 
 calls! {
     init = "MPI_Init"(*mut c_void, *mut c_void);
@@ -46,7 +47,22 @@ calls! {
     type_commit = "MPI_Type_commit"(*mut Handle);
     type_free = "MPI_Type_free"(*mut Handle);
     waitall = "MPI_Waitall"(c_int, *mut Handle, *mut c_void);
-    allreduce = "MPI_Allreduce"(*const c_void, *mut c_void, c_int, Handle, Handle, Handle);
+    allreduce = "MPI_Allreduce"(u64, u64, c_int, Handle, Handle, Handle);
+    iallreduce = "MPI_Iallreduce"(u64, u64, c_int, Handle, Handle, Handle, *mut Handle);
+    reduce = "MPI_Reduce"(u64, u64, c_int, Handle, Handle, c_int, Handle);
+    reduce_scatter = "MPI_Reduce_scatter_block"(u64, u64, c_int, Handle, Handle, Handle);
+    scan = "MPI_Scan"(u64, u64, c_int, Handle, Handle, Handle);
+    bcast = "MPI_Bcast"(u64, c_int, Handle, c_int, Handle);
+    allgather = "MPI_Allgather"(u64, c_int, Handle, u64, c_int, Handle, Handle);
+    gather = "MPI_Gather"(u64, c_int, Handle, u64, c_int, Handle, c_int, Handle);
+    alltoall = "MPI_Alltoall"(u64, c_int, Handle, u64, c_int, Handle, Handle);
+    wait = "MPI_Wait"(*mut Handle, *mut c_void);
+    win_create = "MPI_Win_create"(u64, usize, c_int, Handle, Handle, *mut Handle);
+    win_fence = "MPI_Win_fence"(c_int, Handle);
+    win_free = "MPI_Win_free"(*mut Handle);
+    put = "MPI_Put"(u64, c_int, Handle, c_int, usize, c_int, Handle, Handle);
+    get = "MPI_Get"(u64, c_int, Handle, c_int, usize, c_int, Handle, Handle);
+    accumulate = "MPI_Accumulate"(u64, c_int, Handle, c_int, usize, c_int, Handle, Handle, Handle);
 }
 
 pub struct Mpi {
@@ -59,6 +75,7 @@ pub struct Mpi {
     word: Handle,
     max: Handle,
     sum: Handle,
+    no_info: Handle,
 }
 
 /// One of the messages of [`Mpi::exchange`].
@@ -72,7 +89,11 @@ pub struct Message<'a> {
 /// The most messages in one [`Mpi::exchange`].
 pub const MOST_MESSAGES: usize = 64;
 
-pub fn check(code: c_int) -> Result<()> {
+fn words(span: Span) -> c_int {
+    (span.bytes / 4) as c_int
+}
+
+fn check(code: c_int) -> Result<()> {
     ensure!(code == 0, "an MPI call failed with error {code}");
     Ok(())
 }
@@ -102,6 +123,7 @@ impl Mpi {
             word: handle("ompi_mpi_uint32_t")?,
             max: handle("ompi_mpi_op_max")?,
             sum: handle("ompi_mpi_op_sum")?,
+            no_info: handle("ompi_mpi_info_null")?,
         })
     }
 
@@ -137,17 +159,10 @@ impl Mpi {
         check(unsafe { (self.calls.waitall)(requests.len() as c_int, requests.as_mut_ptr(), null_mut()) })
     }
 
-    /// MPI_Allreduce of unsigned 32-bit words.
-    pub fn sum(&self, input: Span, output: Span) -> Result<()> {
-        let (from, to) = (input.address as *const c_void, output.part(0, input.bytes).address as *mut c_void);
-        // SAFETY: both spans lie in live buffers, and hold that many words.
-        check(unsafe { (self.calls.allreduce)(from, to, (input.bytes / 4) as c_int, self.word, self.sum, self.world) })
-    }
-
     /// The largest of the ranks' values.
     pub fn maximum(&self, value: f64) -> Result<f64> {
         let mut largest = 0.0;
-        let (from, to) = ((&raw const value).cast(), (&raw mut largest).cast());
+        let (from, to) = (&raw const value as u64, &raw mut largest as u64);
         // SAFETY: both point to one double.
         check(unsafe { (self.calls.allreduce)(from, to, 1, self.double, self.max, self.world) })?;
         Ok(largest)

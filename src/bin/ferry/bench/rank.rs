@@ -13,7 +13,7 @@ use super::mpi::Mpi;
 use super::sizes::Sizes;
 use super::{Benchmark, Measure};
 
-pub const RESULT_MARK: &str = "measured ";
+pub const RESULT_PREFIX: &str = "measured ";
 
 #[derive(Args)]
 pub struct Options {
@@ -110,7 +110,7 @@ fn measure_all<Where>(place: &Where, measure: Measure<Where>, Sizes(sizes): &Siz
     for &size in sizes {
         let value = measure(place, size).with_context(|| format!("at {size} bytes"))?;
         if prints {
-            println!("{RESULT_MARK}{size} {value}");
+            println!("{RESULT_PREFIX}{size} {value}");
         }
     }
     Ok(())

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::calls::Collective::{self, *};
 use super::memory::{Kind, Memory, noise, sum};
 use super::rank::Rank;
+use crate::bench::mpi::collectives::Collective::{self, *};
 
 /// What a rank's target holds afterwards, from all ranks' sources and targets before.
 fn outcome(which: Collective, rank: usize, sources: &[Vec<u8>], targets: &[Vec<u8>]) -> Vec<u8> {
@@ -33,7 +33,7 @@ fn perform(rank: &Rank, collectives: &[Collective]) -> Result<()> {
             let (sources, targets) = (of_all(2 * round), of_all(2 * round + 1));
             from.write(&sources[own])?;
             to.write(&targets[own])?;
-            rank.more.collective(which, to.all(), from.all())?;
+            rank.mpi.collective(which, to.all(), from.all())?;
             to.must_hold(&outcome(which, own, &sources, &targets)).with_context(|| format!("{which:?}"))?;
         }
     }

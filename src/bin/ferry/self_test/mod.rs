@@ -2,7 +2,6 @@
 //!
 //! A new check is a function that moves and compares data, and a row in [`checks::CHECKS`].
 
-mod calls;
 mod checks;
 mod collectives;
 mod machine;
@@ -44,7 +43,7 @@ pub fn run(options: &Options, as_json: bool) -> Result<()> {
     let mpi = OpenMpi::find()?;
     let inventory = mpi.inventory()?;
     ensure!(inventory.has_component("accelerator/ferry"), "Open MPI does not load ferry. `ferry doctor` says why");
-    let setup = Setup::new(&mpi, &inventory, options.emulate, 0, options.timeout.into())?;
+    let setup = Setup::on(None, &mpi, &inventory, options.emulate, 0, options.timeout.into())?;
     ensure!(setup.backend != Backend::OpenCl, "found no AMD or NVIDIA runtime with a GPU. `ferry doctor` says why");
     let machine = Machine::ask(&setup)?;
 

@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use clap::Args;
 use ferry::device::Backend;
 
-use super::calls::MoreMpi;
 use super::checks;
 use super::machine::{self, Machine};
 use crate::bench::gpu::Gpu;
@@ -15,7 +14,7 @@ use crate::bench::mpi::Mpi;
 use crate::bench::rank::backend_named;
 
 /// Starts the line in which a rank says what went wrong.
-pub const FAILURE_MARK: &str = "self-test on rank";
+pub const FAILURE_PREFIX: &str = "self-test on rank";
 
 #[derive(Args)]
 pub struct Options {
@@ -28,7 +27,6 @@ pub struct Options {
 pub struct Rank {
     pub gpu: Gpu,
     pub mpi: Mpi,
-    pub more: MoreMpi,
 }
 
 impl Rank {
@@ -47,14 +45,14 @@ pub fn run(options: &Options) -> Result<()> {
         return Ok(());
     }
     let local_rank = env::var("OMPI_COMM_WORLD_LOCAL_RANK").map_or(Ok(0), |text| text.parse())?;
-    perform(options, local_rank).with_context(|| format!("{FAILURE_MARK} {local_rank}"))
+    perform(options, local_rank).with_context(|| format!("{FAILURE_PREFIX} {local_rank}"))
 }
 
 fn perform(options: &Options, local_rank: i32) -> Result<()> {
     let check = checks::named(&options.check)?;
     let gpu = Gpu::open(options.backend, if check.spans_devices() { local_rank } else { 0 })?;
     let mpi = Mpi::start(options.libmpi.as_deref().context("a check needs MPI")?)?;
-    let rank = Rank { gpu, more: MoreMpi::find(&mpi)?, mpi };
+    let rank = Rank { gpu, mpi };
     // A rank that fails leaves without MPI_Finalize, at which mpirun ends the others.
     (check.exercise)(&rank)?;
     rank.mpi.finish()

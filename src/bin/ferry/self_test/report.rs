@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::checks::{Check, Sign};
 use super::machine::Machine;
-use super::rank::FAILURE_MARK;
+use super::rank::FAILURE_PREFIX;
 use crate::bench::job::Outcome;
 use crate::open_mpi::OpenMpi;
 
@@ -81,7 +81,7 @@ impl Finding {
         }
         let objections = Vec::from_iter(check.route.iter().filter_map(|sign| sign.objection(&counters)));
         let (status, detail) = if let Some(end) = outcome.bad_end {
-            let complaint = outcome.said.iter().find_map(|line| line.get(line.find(FAILURE_MARK)?..));
+            let complaint = outcome.said.iter().find_map(|line| line.get(line.find(FAILURE_PREFIX)?..));
             (Status::Failed, complaint.map_or(end, str::to_owned))
         } else if outcome.stats.len() != ranks {
             (Status::Failed, format!("{} of {ranks} ranks printed ferry's statistics", outcome.stats.len()))

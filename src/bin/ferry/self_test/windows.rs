@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::calls::Access;
 use super::memory::{Kind, Memory, noise, sum};
 use super::rank::Rank;
+use crate::bench::mpi::window::Access;
 
 const MARGIN: usize = 64;
 
@@ -14,7 +14,7 @@ pub fn accesses(rank: &Rank) -> Result<()> {
     for bytes in [400, 300_000] {
         let memory = Memory::holding(&rank.gpu, Kind::Device, &vec![0; bytes + 2 * MARGIN])?;
         let origin = Memory::holding(&rank.gpu, Kind::Device, &vec![0; bytes])?;
-        rank.more.with_window(memory.all(), |window| {
+        rank.mpi.with_window(memory.all(), |window| {
             for (round, access) in [Access::Put, Access::Get, Access::Accumulate].repeat(2).into_iter().enumerate() {
                 let window_of = |owner| noise(100 * round + owner, bytes + 2 * MARGIN);
                 let origin_of = |owner| noise(100 * round + 50 + owner, bytes);
