@@ -378,7 +378,7 @@ fn windows(_: Release) -> Vec<String> {
         "MPI_WIN_FLAVOR_DYNAMIC" => osc::FLAVOR_DYNAMIC,
         "MPI_ERR_COUNT" => osc::ERR_COUNT,
         "MPI_ERR_OP" => osc::ERR_OP,
-        "MPI_ERR_NO_MEM" => osc::ERR_NO_MEM,
+        "MPI_ERR_NO_MEM" => osc::MPI_ERR_NO_MEM,
     });
     facts
 }
