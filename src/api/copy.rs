@@ -174,7 +174,7 @@ pub unsafe extern "C" fn ferry_opencl_copy_peer(
         // OpenCL refuses a copy of nothing.
         let copy = move || {
             if bytes == 0 || to.copy_from(to_offset, &from, from_offset, bytes)? {
-                return Ok(Route::Local);
+                return Ok(if bytes == 0 || to.shares_context_with(&from) { Route::Local } else { Route::Peer });
             }
             let fetch = |at, chunk: &mut [u8]| from.read(from_offset + at, chunk);
             engine::relay(Engine::on(from.device()).ok(), bytes, fetch, |at, chunk| to.write(to_offset + at, chunk))

@@ -4,6 +4,7 @@ use super::abi::{Class, Object, SUCCESS};
 use super::coll::Retained;
 use super::ob1::{DATATYPE_COMMITTED, DATATYPE_NO_GAPS, Datatype};
 use super::{Ompi, Release};
+use crate::engine::layout::{Item, Part};
 use memoffset::offset_of;
 use std::ptr;
 use std::sync::OnceLock;
@@ -23,22 +24,6 @@ pub const fn predefined_flag(release: Release) -> u32 {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Type(pub(super) usize);
-
-/// `count` items that lie `stride` apart.
-#[derive(Clone, Debug)]
-pub struct Part {
-    pub displacement: isize,
-    pub count: usize,
-    pub stride: isize,
-    pub item: Item,
-}
-
-#[derive(Clone, Debug)]
-pub enum Item {
-    Bytes(usize),
-    /// Their displacements count from the item's.
-    List(Vec<Part>),
-}
 
 #[repr(C)]
 pub struct Head {

@@ -83,6 +83,7 @@ impl<Request: Copy> Sends<Request> {
         let mut pipeline = sending_pipeline(buffer);
         // After a failure staging tries again, and reports it.
         if matches!(buffer.place(), Place::Device(_)) && pipeline.fill(&mut Reader(buffer)).is_ok() {
+            stats::PIPELINED_BYTES.add(std::mem::take(&mut pipeline.queued_bytes));
             let _dropped_unlocked = self.unmatched.lock().prefetched.replace((number, pipeline));
         }
     }

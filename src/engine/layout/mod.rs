@@ -9,11 +9,26 @@ pub use side::Side;
 
 use super::Engine;
 use crate::device::Result;
-use crate::ompi::datatype::{Item, Part};
 use pack::DeviceTable;
 use parking_lot::Mutex;
 use side::*;
 use std::ops::Range;
+
+/// `count` items that lie `stride` apart.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub displacement: isize,
+    pub count: usize,
+    pub stride: isize,
+    pub item: Item,
+}
+
+#[derive(Clone, Debug)]
+pub enum Item {
+    Bytes(usize),
+    /// Their displacements count from the item's.
+    List(Vec<Part>),
+}
 
 enum Table {
     Empty,
