@@ -10,6 +10,7 @@ mod mca;
 mod network;
 mod node;
 pub mod ompi;
+mod ordered;
 pub mod p2p;
 pub mod report;
 pub mod settings;

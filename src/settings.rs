@@ -155,6 +155,12 @@ settings! {
         "The datatype kernel starts at most this many blocks of threads for each multiprocessor";
     TABLE_BYTES "table_bytes": Kind::Number(1 << 10, 1 << 40), 16 << 20,
         "Device memory for the tables of irregular datatypes, taken when the first is used";
+    SCRATCH_BYTES "scratch_bytes": Kind::Number(0, 1 << 40), 64 << 20,
+        "The most device memory that ferry takes on a GPU, as it needs it. Without enough, data is staged through the host";
+    SLICED_STAGE_BYTES "sliced_stage_bytes": ANY, 4 << 20,
+        "Where ranks take turns on one GPU, shorter messages of pool, VMM or managed memory are staged, which needs no turn";
+    FUSE_US "fuse_us": Kind::Number(0, 1_000_000), 50,
+        "Microseconds for which a stream-ordered operation waits for others to be matched, so that one launch serves them all";
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
         "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";

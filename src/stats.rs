@@ -50,6 +50,9 @@ counters! {
     DEVICE_BYTES "device_bytes",
     ACTIVE_MESSAGES "window_orders",
     WINDOW_REDUCED_BYTES "window_reduced_bytes",
+    BOUNCED_BYTES "bounced_bytes",
+    ORDERED "ordered",
+    STREAM_WAITS "stream_waits",
 }
 
 pub fn line(rank: u32) -> String {

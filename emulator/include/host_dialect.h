@@ -66,7 +66,11 @@ DEVICE_FN u8 *emulator_span(u64 address, u64 bytes, u64 alignment) {
 #define ATOMIC_ADD(pointer, value) __atomic_fetch_add(pointer, value, __ATOMIC_SEQ_CST)
 #define NOW_NS() ferry_emulator_now()
 
+#define LOAD_FLAG(flag) __atomic_load_n(flag, __ATOMIC_SEQ_CST)
+#define STORE_FLAG(flag, value) __atomic_store_n(flag, value, __ATOMIC_SEQ_CST)
+
 #define GLOBAL
+#define SHARED
 #define SPAN(address, bytes) emulator_span((u64)(address), bytes, 1)
 #define AT(Type, address) ((Type *)emulator_span((u64)(address), sizeof(Type), _Alignof(Type)))
 

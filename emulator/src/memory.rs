@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::AtomicI32;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -22,6 +23,7 @@ use crate::stream::Marker;
 
 /// What uninitialised memory starts with, since hardware does not promise zeros.
 pub const GARBAGE: u8 = 0xA5;
+pub const NO_LOCATION: i32 = -2;
 /// Valgrind has room only for the second.
 const RESERVED_BYTES: [usize; 2] = [1 << 40, 1 << 34];
 
@@ -77,6 +79,8 @@ pub struct Region {
     reservation: Option<Arc<Reservation>>,
     /// A bit for each device that may use a mapped chunk.
     pub access: AtomicU32,
+    /// Of managed memory, as `hipMemAdvise` has set it for the whole allocation.
+    pub preferred_location: AtomicI32,
 }
 
 impl Region {
@@ -98,6 +102,7 @@ impl Region {
             block: None,
             reservation: None,
             access: AtomicU32::new(0),
+            preferred_location: AtomicI32::new(NO_LOCATION),
         }
     }
 

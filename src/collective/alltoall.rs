@@ -5,7 +5,7 @@ use super::plan::{Contribution, MOST_RANKS};
 use super::series::Series;
 use super::shape::Shape;
 use super::slots::{Slots, Stage};
-use super::{direct, until, wait_for};
+use super::{until, wait_for};
 use crate::datatype::Elements;
 use crate::device;
 use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
@@ -40,7 +40,7 @@ impl<'a> ByAlltoall<'a> {
         };
         let engine = engine_of(&shape.input?).filter(|engine| engine.runtime.ipc().is_err())?;
         shape.output.is_none_or(|output| engine_of(&output) == Some(engine)).then_some(())?;
-        let reduction = direct::reduction_of(shape).filter(|_| engine.kernel(Kernel::Reduce).is_ok())?;
+        let reduction = shape.reduction().filter(|_| engine.kernel(Kernel::Reduce).is_ok())?;
         let room = settings::REDUCE_PIECE.bytes().next_multiple_of(SHARE_GRAIN) + MOST_RANKS * SHARE_GRAIN;
         Some(ByAlltoall { shape, reduction, engine, piece: engine.scratch(room)?, shares: engine.scratch(room)? })
     }

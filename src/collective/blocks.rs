@@ -35,7 +35,7 @@ pub struct Blocks {
 impl Blocks {
     /// `None` for an empty block that may come without a datatype.
     #[inline(always)]
-    fn get(&self, index: usize) -> Option<Elements> {
+    pub(super) fn get(&self, index: usize) -> Option<Elements> {
         let first = self.first;
         // SAFETY: `buffers` is promised a valid call, whose lists have an entry for each peer.
         unsafe {

@@ -6,18 +6,22 @@ use super::plan::{Contribution, MOST_RANKS, Member, Plan};
 use super::series::{Control, Report, Series};
 use super::shape::Shape;
 use super::slots::{Slots, Stage};
+use super::{Pairwise, steps};
 use super::{follow, until, wait_for};
 use crate::datatype::Elements;
 use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
 use crate::engine::{Completion, DeviceAddress, Engine, Kernel, SharedCompletion, StreamKind};
 use crate::node::{self, EarlierWork, SharedAddress, now};
 use crate::ompi::abi::MPI_ERR_OTHER;
-use crate::ompi::coll::{Group, Kind, Outcome, mpi};
+use crate::ompi::coll::{Group, Kind, Outcome};
 use crate::ompi::osc::Data;
+use crate::ordered::{self, OrderedStream};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use bytemuck::Zeroable;
+use std::cell::Cell;
 use std::cell::OnceCell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// When this rank left its last direct collective, unless it has waited in MPI since.
@@ -35,18 +39,14 @@ pub fn serves(group: &Group) -> bool {
     !group.is_inter && !group.spans_nodes && !group.tolerates_faults && (2..=MOST_RANKS).contains(&group.size)
 }
 
-pub fn reduction_of(shape: &Shape) -> Option<Reduction> {
-    mpi().reduction(shape.call.op, shape.call.datatype.address())
-}
-
-/// A buffer that lies within one device allocation, and the bytes that it reaches over.
+/// A buffer that kernels can use, and the bytes that it reaches over.
 fn locate(buffer: &Elements, reduction: Option<Reduction>) -> Option<(DeviceAddress, usize)> {
     let bytes = match reduction {
         Some(reduction) => reduction.element().span(buffer.count),
         None => buffer.is_contiguous().then(|| buffer.bytes())?,
     };
     let at = DeviceAddress::locate(buffer.start())?.ok()?;
-    at.holds(bytes).then_some((at, bytes))
+    at.suits_kernels(bytes).then_some((at, bytes))
 }
 
 /// Whether a rank's two buffers suit a collective that only copies.
@@ -75,26 +75,31 @@ struct Own {
 }
 
 impl Own {
-    fn new(series: &Series, shape: &Shape, earlier: &OnceCell<EarlierWork>) -> Option<Own> {
+    fn new(series: &Series, shape: &Shape, earlier: &OnceCell<EarlierWork>, is_ordered: bool) -> Option<Own> {
         let reduction =
-            if shape.call.kind.reduces() { Some(reduction_of(shape)?) } else { can_copy(shape).then_some(None)? };
+            if shape.call.kind.reduces() { Some(shape.reduction()?) } else { can_copy(shape).then_some(None)? };
         let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
         let (input, output) = (find(&shape.input)?, find(&shape.output)?);
         let engine = Some(input.or(output)?.0.engine).filter(|engine| engine.runtime.ipc().is_ok())?;
-        let process = node::own()?;
+        let (process, is_private) = (node::own()?, Cell::new(false));
         let share = |buffer: Option<(DeviceAddress, usize)>| {
             let Some((at, bytes)) = buffer else { return Some(SharedAddress::nowhere(process.key())) };
-            Some(node::share(&at)).filter(|shared| shared.can_be_mapped(bytes) && at.engine == engine)
+            Some(node::share(&at))
+                .filter(|_| settings::IPC.is_on() && at.engine == engine)
+                .inspect(|shared| is_private.update(|it| it || !shared.can_be_mapped(bytes)))
         };
         let (input, output, returned_at) = (share(input)?, share(output)?, returned_at());
         // The rank that will probably issue saves the look at its default stream, by launching behind that.
         let is_likely_issuer = series.was_sole_issuer.load(Relaxed) && !(engine.takes_turns() && returned_at.is_some());
         let can_launch_behind =
             || EarlierWork::is_awaited() && engine.has_loaded(Kernel::Reduce) && !settings::COMPUTE_UNITS.is_on();
-        let follows_later = reduction.is_some() && earlier.get().is_none() && is_likely_issuer && can_launch_behind();
+        // Steps have a kernel of their own, and follow the default stream on the host.
+        let reduces_at_once = reduction.filter(|_| !is_ordered && !is_private.get());
+        let follows_later =
+            reduces_at_once.is_some() && earlier.get().is_none() && is_likely_issuer && can_launch_behind();
         let earlier = (!follows_later).then(|| earlier.get_or_init(|| EarlierWork::on([engine])));
         // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
-        let _ = reduction.and(earlier).and_then(EarlierWork::outcome).map(|_| engine.kernel(Kernel::Reduce));
+        let _ = reduces_at_once.and(earlier).and_then(EarlierWork::outcome).map(|_| engine.kernel(Kernel::Reduce));
         // A copy would not gain from starting early, and a time-sliced GPU should be left to the rank that finishes last.
         let after = earlier.and_then(EarlierWork::completion).filter(|_| reduction.is_some() && !engine.takes_turns());
         let contribution = Contribution {
@@ -103,6 +108,8 @@ impl Own {
             takes_turns: engine.takes_turns().into(),
             is_by_alltoall: 0,
             follows_later: follows_later.into(),
+            is_ordered: is_ordered.into(),
+            is_private: is_private.get().into(),
             after: after.unwrap_or_else(Zeroable::zeroed),
             input,
             output,
@@ -128,9 +135,11 @@ pub async fn run(
     shape: &Shape,
     is_for_stock: bool,
     earlier: &OnceCell<EarlierWork>,
+    stream: Option<&Arc<OrderedStream>>,
 ) -> Option<Outcome> {
+    let _expected = stream.map(|_| ordered::expect());
     let number = series.take_number();
-    let mut own = if is_for_stock { None } else { Own::new(series, shape, earlier) };
+    let mut own = if is_for_stock { None } else { Own::new(series, shape, earlier, stream.is_some()) };
     if let Some((waiting, earlier)) = own.as_mut().zip(earlier.get())
         && waiting.contribution.after.get().is_none()
         && earlier.outcome() != Some(true)
@@ -146,7 +155,7 @@ pub async fn run(
         return None;
     };
     let control = wait_for(|| series.try_post(number, &own.contribution, own.used_at, ranks)).await;
-    let outcome = Collective { series, shape, own, control, ranks, number }.run().await;
+    let outcome = Collective { series, shape, own, control, ranks, number }.run(earlier, stream).await;
     control.advance(number, if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
     AWAY_SINCE.store(now(), Relaxed);
     if outcome.is_some() {
@@ -175,11 +184,15 @@ impl Collective<'_> {
         self.contributions().filter_map(|contribution| contribution.after.get())
     }
 
-    async fn run(&self) -> Option<Outcome> {
+    async fn run(&self, earlier: &OnceCell<EarlierWork>, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
         for rank in self.ranks {
             wait_for(|| rank.has_posted(self.number)).await.then_some(())?;
         }
-        let (plan, rank, mut followed) = (self.plan()?, self.shape.group.rank, Ok(()));
+        let ((plan, needs_steps), rank, mut followed) = (self.plan()?, self.shape.group.rank, Ok(()));
+        if needs_steps {
+            let followed = follow(earlier.get_or_init(|| EarlierWork::on([self.own.engine]))).await;
+            return Some(self.run_without_mappings(stream).await?.and(followed));
+        }
         let is_sole_issuer = plan.has_one_issuer() && plan.issues(rank);
         self.own.reduction.inspect(|_| self.series.was_sole_issuer.store(is_sole_issuer, Relaxed));
         if self.own.contribution.follows_later != 0 && !is_sole_issuer {
@@ -199,17 +212,36 @@ impl Collective<'_> {
         Some(outcome?.and(followed).and_then(|()| self.move_block_to_front(&plan)))
     }
 
-    fn plan(&self) -> Option<Plan> {
-        let (call, bytes) = (&self.shape.call, self.own.contribution.bytes);
+    /// For a collective that is ordered, or has a buffer that cannot be mapped.
+    async fn run_without_mappings(&self, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
+        let Collective { shape, own, ranks, number, .. } = *self;
+        let Some(reduction) = own.reduction else {
+            // SAFETY: the call is valid, and blocks until this has ended.
+            return Some(unsafe { Pairwise::new(&shape.call, shape.group, number, None) }.run().await);
+        };
+        // Each step would cost a turn on the GPU, where a stage costs none. The CPU is far slower to reduce than to copy.
+        let is_short = shape.bytes() < settings::SLICED_STAGE_BYTES.bytes() / 16;
+        let shares_turns =
+            self.contributions().filter(|it| it.takes_turns != 0 && it.gpu == own.contribution.gpu).count() > 1;
+        let own_stream = || (!(is_short && shares_turns)).then(|| OrderedStream::own(own.engine))?;
+        let (is_ordered, stream) = (stream.is_some(), stream.cloned().or_else(own_stream));
+        let stream = stream.as_deref().filter(|stream| stream.prepare() == Some(own.engine));
+        steps::run(shape, reduction, ranks, number, stream, is_ordered).await
+    }
+
+    /// With whether some rank's buffers need steps instead.
+    fn plan(&self) -> Option<(Plan, bool)> {
+        let (call, bytes, mut needs_steps) = (&self.shape.call, self.own.contribution.bytes, false);
         let mut members = ArrayVec::<Member, MOST_RANKS>::new();
         for slot in self.ranks.iter().map(|rank| rank.slot(self.number)) {
             let theirs = slot.contribution.get();
+            needs_steps |= theirs.is_ordered != 0 || theirs.is_private != 0;
             members.push(
                 (theirs.bytes == bytes && theirs.is_by_alltoall == 0)
                     .then(|| Member::new(&theirs, slot.used_at.get()))?,
             );
         }
-        Some(Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members))
+        Some((Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members), needs_steps))
     }
 
     async fn issue(&self, plan: &Plan, issue: &mut Issue<'_>) -> Report {
@@ -294,7 +326,7 @@ impl Collective<'_> {
 
 /// MPI_Reduce_local, with both buffers on one GPU.
 pub async fn reduce_local(shape: &Shape) -> Option<Outcome> {
-    let reduction = reduction_of(shape)?;
+    let reduction = shape.reduction()?;
     let ((input, _), (output, _)) = (locate(&shape.input?, Some(reduction))?, locate(&shape.output?, Some(reduction))?);
     (input.engine == output.engine && output.engine.kernel(Kernel::Reduce).is_ok()).then_some(())?;
     let args = ReduceArgs::new(reduction, Scan::None, shape.count, [input.address, output.address], [output.address]);

@@ -8,14 +8,18 @@ mod blocks;
 pub mod direct;
 mod issue;
 pub mod nodes;
+mod pairwise;
 mod plan;
 mod scratch;
 mod series;
 mod shape;
+mod short_floats;
 pub mod slots;
 pub mod staged;
+mod steps;
 
 pub use blocks::Blocks;
+pub use pairwise::Pairwise;
 pub use series::{Series, SharedControl};
 pub use shape::Shape;
 

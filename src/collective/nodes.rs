@@ -1,7 +1,6 @@
 //! The route across nodes. Each node reduces to its first rank, these leaders reduce among themselves, and each node
 //! hands the result out. Every step is a collective on a communicator of ferry's own, and takes its own best route.
 
-use super::direct::reduction_of;
 use super::scratch::Scratch;
 use super::shape::Shape;
 use crate::datatype::Elements;
@@ -19,7 +18,7 @@ pub fn serves(shape: &Shape) -> bool {
         && shape.bytes() >= settings::REDUCE_BY_NODE.bytes()
         && (matches!(shape.call.kind, Kind::Allreduce | Kind::Reduce) || shape.call.kind.scatters())
         && !(is_inter || tolerates_faults)
-        && reduction_of(shape).is_some()
+        && shape.reduction().is_some_and(|reduction| !reduction.element().is_short_float())
 }
 
 pub struct Nodes {

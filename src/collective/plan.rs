@@ -26,7 +26,11 @@ pub struct Contribution {
     /// The rank shares no buffers, and proposes the route by alltoall instead.
     pub is_by_alltoall: u16,
     /// The rank has not looked at its default stream yet.
-    pub follows_later: u32,
+    pub follows_later: u16,
+    /// The rank has a stream for it.
+    pub is_ordered: u8,
+    /// Only its own GPU can reach one of its buffers.
+    pub is_private: u8,
     /// Work on the rank's default stream, which must end before the buffers are used.
     pub after: SharedCompletion,
     pub input: SharedAddress,
@@ -46,6 +50,12 @@ impl Member {
     pub fn new(&Contribution { gpu, takes_turns, input, output, .. }: &Contribution, used_at: u64) -> Member {
         Member { gpu, used_at, takes_turns: takes_turns != 0, is_in_place: input.address == output.address }
     }
+}
+
+/// The elements that the one with `index` among so many `sharers` reduces.
+pub fn share_of(index: usize, sharers: usize, count: usize) -> Range<usize> {
+    let length = count.div_ceil(sharers).next_multiple_of(SHARE_GRAIN);
+    (index * length).min(count)..((index + 1) * length).min(count)
 }
 
 pub struct Plan {
@@ -100,9 +110,7 @@ impl Plan {
 
     /// The elements that an issuer reduces for all ranks.
     pub fn share(&self, issuer: usize, count: usize) -> Range<usize> {
-        let length = count.div_ceil(self.issuers.count_ones() as usize).next_multiple_of(SHARE_GRAIN);
-        let start = self.issuers().take_while(|rank| *rank < issuer).count() * length;
-        start.min(count)..(start + length).min(count)
+        share_of(self.issuers().take_while(|rank| *rank < issuer).count(), self.issuers.count_ones() as usize, count)
     }
 
     /// Whether it overwrites an input, so that it cannot be done again another way once it has begun.

@@ -3,6 +3,7 @@
 use super::plan::Contribution;
 use super::slots::Slots;
 use crate::engine::SharedCompletion;
+use crate::node::SharedAddress;
 use crate::shm::{Attached, Line, Posted, SegmentKey, Shared};
 use crate::{explain, settings, warn};
 use bytemuck::{Pod, Zeroable};
@@ -28,6 +29,17 @@ pub struct Report {
     pub last: SharedCompletion,
 }
 
+/// What a rank brings to a collective in steps.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SharedSlots {
+    pub signal: u64,
+    pub capacity: usize,
+    pub is_captured: usize,
+    /// The two may be the same.
+    pub slots: [SharedAddress; 2],
+}
+
 /// What changes from one collective to the next is in the first cache line. A contribution is written only when it differs,
 /// so in a loop over the same buffers it stays in the readers' caches.
 #[repr(C, align(128))]
@@ -38,6 +50,10 @@ pub struct Slot {
     pub report: Posted<Report>,
     _next_lines: [Line; 0],
     pub contribution: Posted<Contribution>,
+    _steps_lines: [Line; 0],
+    /// For a collective in steps: how many of its meetings the rank has reached.
+    pub meetings: AtomicU64,
+    pub slots: Posted<SharedSlots>,
 }
 
 const _: () = assert!(std::mem::offset_of!(Slot, report) + size_of::<Report>() <= 64);
@@ -235,6 +251,7 @@ impl Series {
             own.slot(number).contribution.set(*contribution);
         }
         own.slot(number).used_at.set(used_at);
+        own.slot(number).meetings.store(0, Relaxed);
         own.post(number);
         Some(own)
     }

@@ -2,7 +2,10 @@
 
 use crate::datatype::Elements;
 use crate::device::KnownHost;
+use crate::engine::reduce::{Element, Reduction};
+use crate::ompi::coll::mpi;
 use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, PROC_NULL, ROOT};
+use crate::ompi::datatype::Type;
 
 use crate::engine::reduce::Scan;
 use crate::node::EarlierWork;
@@ -79,6 +82,26 @@ impl Shape {
     #[inline]
     pub fn bytes(&self) -> usize {
         Elements { address: 0, count: self.count, datatype: self.call.datatype }.bytes()
+    }
+
+    /// `None` if the kernel cannot do it.
+    pub fn reduction(&self) -> Option<Reduction> {
+        match self.call.datatype {
+            datatype if self.group.has_bfloat16 && datatype == Type::uint16() => {
+                Reduction::new(mpi().operator(self.call.op)?, Element::BF16)
+            }
+            datatype => mpi().reduction(self.call.op, datatype.address()),
+        }
+    }
+
+    /// A reduction across ranks that no stock module would round only once.
+    #[inline]
+    pub fn short_floats(&self) -> Option<Reduction> {
+        let may_be = self.call.datatype.size() == 2
+            && self.call.kind.reduces()
+            && self.call.kind != Kind::ReduceLocal
+            && !self.group.is_inter;
+        may_be.then(|| self.reduction().filter(|reduction| reduction.element().is_short_float()))?
     }
 
     pub fn scan(&self) -> Scan {

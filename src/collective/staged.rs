@@ -5,8 +5,10 @@
 
 use super::scratch::Scratch;
 use super::shape::Shape;
+use super::short_floats;
 use super::wait_for;
 use crate::datatype::Elements;
+use crate::engine::reduce::Scan;
 use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
 use crate::{settings, stats};
 use std::cell::Cell;
@@ -50,6 +52,8 @@ pub struct Staged<'a> {
     piece: Step,
     /// For a last piece that is shorter.
     rest: Option<Step>,
+    /// For 16-bit floats `piece` brings each rank a share of every input. This hands the results round, and has its length.
+    way_back: Option<(Step, usize)>,
     /// Where a step leaves its result.
     result: usize,
     /// For the input and the output.
@@ -64,13 +68,39 @@ impl<'a> Staged<'a> {
             // SAFETY: the request is dropped before the scratch and the votes, and the shape's buffers outlive it.
             false => unsafe { StockRequest::prepare(stock, &call) }.map(Step::Prepared),
         };
-        let (call, is_one_piece) = (shape.call, shape.is_one_piece());
+        let (call, has_short_floats) = (shape.call, shape.short_floats().is_some());
+        let is_one_piece = shape.is_one_piece() && !has_short_floats;
         let fitting = settings::REDUCE_PIECE.bytes() / (shape.bytes() / shape.count);
-        let piece_count = if is_one_piece { shape.count } else { fitting.max(1) };
+        let piece_count = if is_one_piece { shape.count } else { fitting.clamp(1, shape.count) };
+        let share = piece_count.div_ceil(shape.group.size);
+        let count = if has_short_floats { share * shape.group.size } else { piece_count };
         // Any number of the other forms may be under way, which must not pin memory each.
         let engine = shape.input.filter(|_| is_blocking && !is_host).and_then(|input| input.engine());
-        let room = || Scratch::on_host(Elements { address: 0, count: piece_count, datatype: call.datatype }, engine);
+        let room = || Scratch::on_host(Elements { address: 0, count, datatype: call.datatype }, engine);
         let scratch = [room()?, room()?];
+        if has_short_floats {
+            let ([whole, shares], shape) = (scratch.each_ref().map(|it| it.address), *shape);
+            let exchange = |kind, from, to| step(Call::on_bytes(kind, call.comm, from, to, share * size_of::<u16>()));
+            let piece = exchange(Kind::Alltoall, whole, shares)?;
+            let way_back = Some((
+                exchange(if shape.scan() == Scan::None { Kind::Allgather } else { Kind::Alltoall }, shares, whole)?,
+                share,
+            ));
+            // SAFETY: the scratch is that long. The end of a short piece is reduced too.
+            unsafe { (whole as *mut u16).write_bytes(0, count) };
+            return Ok(Staged {
+                stock,
+                shape,
+                is_host,
+                vote: None,
+                piece_count,
+                piece,
+                rest: None,
+                way_back,
+                result: whole,
+                scratch,
+            });
+        }
         let mut copy = Call { send: scratch[0].address, receive: scratch[1].address, ..call };
         if !is_one_piece {
             // Each rank picks its block from the whole result.
@@ -95,7 +125,18 @@ impl<'a> Staged<'a> {
         }
         let (piece, left_over) = (step(copy)?, shape.count % piece_count);
         let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
-        Ok(Staged { stock, shape: *shape, is_host, vote, piece_count, piece, rest, result: copy.receive, scratch })
+        Ok(Staged {
+            stock,
+            shape: *shape,
+            is_host,
+            vote,
+            piece_count,
+            piece,
+            rest,
+            way_back: None,
+            result: copy.receive,
+            scratch,
+        })
     }
 
     pub async fn run(&self) -> Outcome {
@@ -114,6 +155,14 @@ impl<'a> Staged<'a> {
                 .unwrap_or(&self.piece)
                 .run(self.stock)
                 .await?;
+            if let Some(((way_back, share), reduction)) = self.way_back.as_ref().zip(self.shape.short_floats()) {
+                // SAFETY: the step has filled the scratch with a share from each rank.
+                let shares = unsafe {
+                    std::slice::from_raw_parts_mut(self.scratch[1].address as *mut u16, share * self.shape.group.size)
+                };
+                short_floats::reduce(reduction, self.shape.scan(), shares, *share);
+                way_back.run(self.stock).await?;
+            }
             self.deliver(&piece)?;
         }
         Ok(())
@@ -142,7 +191,7 @@ impl<'a> Staged<'a> {
     fn deliver(&self, piece: &Range<usize>) -> Outcome {
         let Some(output) = self.shape.output else { return Ok(()) };
         // A single piece has been scattered by the stock call.
-        let own = if self.piece_count == self.shape.count {
+        let own = if self.piece_count == self.shape.count && self.way_back.is_none() {
             0..output.count
         } else {
             self.shape.block(self.shape.group.rank)

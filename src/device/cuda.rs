@@ -2,6 +2,7 @@
 
 use super::driver::{NOT_MINE, Vendor};
 use super::kernels::Source;
+use super::pages::cpu_has_page;
 use super::symbols::{Lookup, call, functions};
 use super::unanswered::require_host_memory;
 use super::{runtime::*, types::*};
@@ -223,7 +224,16 @@ impl Vendor for Cuda {
             // Pool and VMM memory belong to a device and to no context.
             device = self.open_device(device.ordinal).unwrap_or(device);
         }
-        Some(Allocation { base: base as usize, size: size as usize, id, device, is_managed: managed != 0 })
+        // On Grace the CPU maps the pages that are on the GPU as well.
+        let lives_on_host = managed != 0 && cfg!(target_arch = "x86_64") && cpu_has_page(address);
+        Some(Allocation {
+            base: base as usize,
+            size: size as usize,
+            id,
+            device,
+            is_managed: managed != 0,
+            lives_on_host,
+        })
     }
 
     fn classify(&self, address: usize) -> Option<(i32, bool)> {

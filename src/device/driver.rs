@@ -26,6 +26,7 @@ functions!(Common {
     wait_value: ["hipStreamWaitValue64", "cuStreamWaitValue64_v2"](Stream, usize, u64, c_uint, u64);
     allocate: ["hipMalloc", "cuMemAlloc_v2"](&mut usize, usize);
     free: ["hipFree", "cuMemFree_v2"](usize);
+    range_attribute: ["hipMemRangeGetAttribute", "cuMemRangeGetAttribute"](&mut c_int, usize, c_int, usize, usize);
     allocate_on: ["hipMallocAsync", "cuMemAllocAsync"](&mut usize, usize, Stream);
     free_on: ["hipFreeAsync", "cuMemFreeAsync"](usize, Stream);
     pin: ["hipHostRegister", "cuMemHostRegister_v2"](usize, usize, c_uint);
@@ -60,6 +61,9 @@ pub const NOT_READY: c_int = 600;
 pub const CAPTURE_UNSUPPORTED: c_int = 900;
 pub const CAPTURE_IMPLICIT: c_int = 906;
 pub const WAIT_AT_LEAST: c_uint = 0;
+pub const WAIT_EXACTLY: c_uint = 1;
+pub const PREFERRED_LOCATION: c_int = 2;
+pub const LOCATION_OF_CPU: c_int = -1;
 /// The answers of a runtime that does not know an address, or that has no part in this process: an invalid value, not
 /// started, shut down, a stub or old driver, no device.
 pub const NOT_MINE: [c_int; 7] = [1, 3, 4, 34, 35, 100, 101];
@@ -283,9 +287,26 @@ impl<V: Vendor> Devices for Driver<V> {
 
 impl<V: Vendor> Memory for Driver<V> {
     delegate! { to self.vendor {
-        fn locate(&self, address: usize) -> Option<Allocation>;
         fn classify(&self, address: usize) -> Option<(i32, bool)>;
     } }
+
+    fn locate(&self, address: usize) -> Option<Allocation> {
+        let mut found = self.vendor.locate(address)?;
+        if found.is_managed && !found.lives_on_host {
+            let mut preferred = 0;
+            let asked = call!(
+                self.vendor,
+                self.api.range_attribute,
+                &mut preferred,
+                size_of::<c_int>(),
+                PREFERRED_LOCATION,
+                address,
+                1
+            );
+            found.lives_on_host = asked.is_ok() && preferred == LOCATION_OF_CPU;
+        }
+        Some(found)
+    }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
         output!(self.allocate(bytes))
@@ -451,8 +472,9 @@ impl<V: Vendor> Pinning for Driver<V> {
     }
 
     /// The last argument is HIP's mask, which CUDA does not look at.
-    fn wait_for_value(&self, stream: Stream, address: usize, value: u64) -> Result<()> {
-        call!(self.vendor, self.api.wait_value, stream, address, value, WAIT_AT_LEAST, u64::MAX)
+    fn wait_for_value(&self, stream: Stream, address: usize, value: u64, is_exact: bool) -> Result<()> {
+        let comparison = if is_exact { WAIT_EXACTLY } else { WAIT_AT_LEAST };
+        call!(self.vendor, self.api.wait_value, stream, address, value, comparison, u64::MAX)
     }
 }
 
@@ -472,6 +494,11 @@ impl<V: Vendor> DefaultStream for Driver<V> {
 
     fn create_blocking_stream(&self) -> Result<Stream> {
         output!(self.create_stream(0, StreamChoice::within(&self.stream_limits()?, self.current_ordinal()).priority))
+    }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let mut status = 0;
+        call!(self.vendor, self.api.capture_status, stream, &mut status).map(|()| status != 0)
     }
 
     fn is_usable(&self) -> bool {

@@ -257,7 +257,7 @@ impl Vendor for Hip {
         if !is_known || size > 1 << 46 {
             (base, size, id) = (address, 0, 0);
         }
-        Some(Allocation { base, size, id, device, is_managed })
+        Some(Allocation { base, size, id, device, is_managed, lives_on_host: false })
     }
 
     unsafe fn copy_rows(&self, rows: &Rows, stream: Stream) -> Result<()> {

@@ -6,13 +6,26 @@ pub struct Source {
     pub ptx: &'static str,
 }
 
+/// What a module may include. The compilers are given no files.
+const HEADERS: [(&str, &str); 3] = [
+    ("combine.h", include_str!("kernels/combine.h")),
+    ("layout.h", include_str!("kernels/layout.h")),
+    ("span.h", include_str!("kernels/span.h")),
+];
+
 impl Source {
+    fn in_dialect(&self, dialect: &str) -> String {
+        let include =
+            |text: String, (name, header): &(&str, &str)| text.replace(&format!("#include \"{name}\""), header);
+        HEADERS.iter().fold([dialect, self.body].concat(), include)
+    }
+
     pub fn text(&self) -> String {
-        [include_str!("kernels/portable.h"), self.body].concat()
+        self.in_dialect(include_str!("kernels/portable.h"))
     }
 
     pub fn opencl_text(&self) -> String {
-        [include_str!("kernels/opencl.h"), self.body].concat()
+        self.in_dialect(include_str!("kernels/opencl.h"))
     }
 }
 
@@ -32,4 +45,5 @@ modules! {
     COPY "copy",
     PACK "pack",
     REDUCE "reduce",
+    STEPS "steps",
 }

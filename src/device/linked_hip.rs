@@ -27,7 +27,7 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipPointerGetAttributes hipRuntimeGetVersion hipSetDevice hipStreamCreateWithPriority hipStreamDestroy
         hipStreamQuery hipStreamSynchronize hipStreamWriteValue64
         hipFreeAsync hipIpcGetEventHandle hipIpcOpenEventHandle hipMallocAsync hipStreamWaitEvent
-        hipGetDeviceProperties hipMemGetAccess hipMemcpy2DAsync hipStreamIsCapturing hipStreamWaitValue64
+        hipGetDeviceProperties hipMemRangeGetAttribute hipMemGetAccess hipMemcpy2DAsync hipStreamIsCapturing hipStreamWaitValue64
         hipThreadExchangeStreamCaptureMode
     }
 }

@@ -11,6 +11,7 @@ mod known_host;
 #[cfg(feature = "link-hip")]
 mod linked_hip;
 pub mod opencl;
+mod pages;
 mod priority;
 mod runtime;
 mod symbols;

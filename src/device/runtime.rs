@@ -134,8 +134,8 @@ pub trait Pinning {
     /// # Safety
     /// The word stays pinned until then, and the host treats it as atomic.
     unsafe fn write_after(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
-    /// Holds the stream's later work until a word of pinned memory has reached a value.
-    fn wait_for_value(&self, stream: Stream, address: usize, value: u64) -> Result<()>;
+    /// Holds the stream's later work until a word of pinned or device memory has a value, or unless `is_exact` a higher one.
+    fn wait_for_value(&self, stream: Stream, address: usize, value: u64, is_exact: bool) -> Result<()>;
 }
 
 pub trait PinnedAllocator {
@@ -155,6 +155,8 @@ pub trait DefaultStream {
     fn swap_capture_mode(&self, mode: u32) -> u32;
     /// A stream whose work follows the default stream's earlier work.
     fn create_blocking_stream(&self) -> Result<Stream>;
+    /// Whether work on the stream becomes part of a graph. Fails for a stream that has been destroyed.
+    fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// While a blocking stream is being captured, any use of the default stream invalidates that capture.
     fn is_usable(&self) -> bool;
     /// Makes the application's blocking copies to an allocation end before they return, where that is optional.

@@ -53,6 +53,8 @@ pub struct Allocation {
     pub id: u64,
     pub device: Device,
     pub is_managed: bool,
+    /// Managed memory that a kernel would have to fetch from the host, at the address that was asked about.
+    pub lives_on_host: bool,
 }
 
 impl Allocation {

@@ -2,6 +2,7 @@
 
 use super::Engine;
 use super::layout::{Array, Layout, Side};
+use super::{Completion, Reach};
 use crate::device::{self, Allocation, Error, Result};
 
 /// An address in device memory, as this process sees it.
@@ -22,20 +23,37 @@ impl DeviceAddress {
 
     /// In a mapping. Its range counts as empty, so only the runtime's copies use it.
     pub fn mapped(engine: &'static Engine, address: usize) -> DeviceAddress {
-        let allocation = Allocation { base: address, size: 0, id: 0, device: engine.device, is_managed: false };
+        let allocation = Allocation {
+            base: address,
+            size: 0,
+            id: 0,
+            device: engine.device,
+            is_managed: false,
+            lives_on_host: false,
+        };
         DeviceAddress { engine, allocation, address }
     }
 
     /// A kernel that strays from an allocation takes the application's context down; the runtime's copy only fails.
     #[inline]
     pub fn holds(&self, bytes: usize) -> bool {
-        self.allocation.contains(self.address, bytes)
+        self.allocation.contains(self.address, bytes) || self.runs_on_for(bytes)
+    }
+
+    /// VMM memory has an allocation for each chunk. OpenCL must be told each that a kernel touches.
+    #[inline(never)]
+    fn runs_on_for(&self, bytes: usize) -> bool {
+        let next =
+            |chunk: &Allocation| device::locate(chunk.base + chunk.size).filter(|next| next.device == chunk.device);
+        let mut chunks = std::iter::successors(Some(self.allocation), next).take_while(|chunk| chunk.size > 0);
+        self.engine.pins_in_place()
+            && chunks.any(|chunk| (chunk.base + chunk.size).saturating_sub(self.address) >= bytes)
     }
 
     /// Whether the copy kernel may use so many bytes here.
     #[inline]
     pub fn suits_kernels(&self, bytes: usize) -> bool {
-        self.holds(bytes) && !self.allocation.is_managed
+        self.holds(bytes) && !self.allocation.lives_on_host
     }
 }
 
@@ -141,7 +159,7 @@ impl<'a> Buffer<'a> {
     /// The buffer for the datatype kernel of its engine, if that can address it.
     pub fn side(&self) -> Option<Side> {
         match self.place {
-            Place::Device(at) => at.holds(self.bytes).then(|| Side::contiguous(at.address)),
+            Place::Device(at) => at.suits_kernels(self.bytes).then(|| Side::contiguous(at.address)),
             Place::Array(array, offset, _) => Some(array.side()?.skip(offset)),
             Place::MappedArray(_, side) => Some(*side),
             _ => None,
@@ -151,6 +169,31 @@ impl<'a> Buffer<'a> {
     /// As `side`, for a buffer that is not plain bytes.
     pub fn packed_side(&self) -> Option<(&'static Engine, Side)> {
         (!matches!(self.place, Place::Device(_))).then(|| self.engine().zip(self.side()))?
+    }
+
+    /// Queues a copy between the bytes from `offset` on and plain device memory that this engine's kernels can address.
+    ///
+    /// # Safety
+    /// Both stay valid for `bytes` until the completion.
+    pub unsafe fn queue_exchange(
+        &self,
+        is_read: bool,
+        offset: usize,
+        other: usize,
+        bytes: usize,
+        reach: Reach,
+    ) -> Result<Completion> {
+        let (engine, side) =
+            self.engine().zip(self.side()).ok_or(Error::Unsupported("reach the buffer with a kernel"))?;
+        let (own, other) = (side.skip(offset), Side::contiguous(other));
+        let (to, from) = if is_read { (other, own) } else { (own, other) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match to.start().zip(from.start()) {
+                Some((to, from)) => engine.queue_copy(to, from, bytes, reach),
+                None => engine.queue_pack(to, from, bytes),
+            }
+        }
     }
 
     /// Copies between the bytes from `offset` on and host memory, with no kernel, as far as the buffer goes. Returns how
@@ -198,7 +241,7 @@ pub(super) unsafe fn exchange_block(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        match (device, is_read) {
+        match (device.filter(|(_, allocation)| !allocation.lives_on_host), is_read) {
             (Some((engine, allocation)), true) => {
                 return engine.read(allocation, block, std::slice::from_raw_parts_mut(host as _, bytes));
             }

@@ -1,6 +1,7 @@
 //! The end of queued work, on any GPU of the node.
 
 use super::Engine;
+use crate::device::{Error, Result};
 use crate::shm::{Attached, Flags, MOST_ENGINES, Process, SegmentKey, Sequence, Status};
 use bytemuck::{Pod, Zeroable};
 
@@ -68,6 +69,20 @@ impl Completion {
     #[inline]
     pub fn outcome(&self) -> Option<bool> {
         Some(self.status()).filter(|status| *status != Status::Pending).map(|status| status == Status::Done)
+    }
+
+    /// Blocks, for this process's own work that depends on nothing else.
+    pub fn wait(&self) -> Result<()> {
+        super::flush();
+        for polls in (1_u64..).take_while(|_| self.outcome().is_none()) {
+            if polls.is_multiple_of(1024) {
+                super::check_health();
+                std::thread::yield_now();
+            }
+        }
+        (self.outcome() == Some(true))
+            .then_some(())
+            .ok_or_else(|| Error::Unavailable("a copy on its device failed".into()))
     }
 
     /// In a process without a segment it stands for none.

@@ -26,6 +26,12 @@ pub fn copy(to: &Buffer, from: &Buffer) -> Result<usize> {
     unsafe {
         match (*to.place(), *from.place()) {
             _ if bytes == 0 => return Ok(0),
+            (Place::Device(at), _) if at.allocation.lives_on_host && overlap.is_none() => {
+                return copy(&Buffer::new(Place::Host(at.address), bytes), from);
+            }
+            (_, Place::Device(at)) if at.allocation.lives_on_host && overlap.is_none() => {
+                return copy(to, &Buffer::new(Place::Host(at.address), bytes));
+            }
             // Ends that are far enough apart take a few copies that do not overlap.
             (Place::Device(to), Place::Device(from)) if to.address.abs_diff(from.address) >= bytes.min(CHUNK_BYTES) => {
                 let mut pieces = pieces(to.address, from.address, bytes, to.address.abs_diff(from.address));

@@ -11,12 +11,13 @@ pub enum Kernel {
     Copy,
     Pack,
     Reduce,
+    Steps,
 }
 
 #[derive(Default)]
 pub(super) struct Loaded {
-    functions: [OnceLock<Result<Function>>; 3],
-    is_loading: [AtomicBool; 3],
+    functions: [OnceLock<Result<Function>>; 4],
+    is_loading: [AtomicBool; 4],
 }
 
 impl Engine {
@@ -50,6 +51,9 @@ impl Engine {
             Kernel::Copy => (&kernels::COPY, c"copy_ring", "the runtime makes every copy"),
             Kernel::Pack => (&kernels::PACK, c"pack_copy", "datatypes take one copy a block"),
             Kernel::Reduce => (&kernels::REDUCE, c"reduce", "reductions are staged"),
+            Kernel::Steps => {
+                (&kernels::STEPS, c"run_steps", "ordered calls wait for their stream, and some reductions are staged")
+            }
         };
         if !settings::KERNELS.is_on() {
             return Err(Error::Unsupported("run ferry's kernels under accelerator_ferry_kernels=0"));

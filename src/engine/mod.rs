@@ -5,6 +5,7 @@
 //! | Copy between any two [`Buffer`]s, and wait | [`copy`] |
 //! | Move a buffer chunk by chunk, from or to any [`End`] | [`Pipeline`] |
 //! | Queue a copy or a kernel, for a [`Completion`] | [`Engine::queue_copy`], [`Engine::submit`], then [`flush`] |
+//! | Have a stream wait for peers, copy and reduce | [`steps::Steps`] |
 //! | Borrow memory, as a [`Block`] | [`Engine::pinned`], [`Engine::scratch`] |
 
 mod bar;
@@ -23,6 +24,7 @@ mod queue;
 pub mod reduce;
 mod release;
 pub mod ring;
+pub mod steps;
 
 pub use buffer::{Buffer, Convertor, DeviceAddress, Place};
 pub use completion::{Completion, SharedCompletion};
@@ -163,7 +165,7 @@ impl Engine {
             queue: OnceLock::new(),
             kernels: Default::default(),
             pinned: pool::Pool::new(ARENA_BYTES),
-            scratch: pool::Pool::new(pool::SCRATCH_ARENA_BYTES),
+            scratch: pool::Pool::new(pool::scratch_arena_bytes()),
             table_bytes: AtomicUsize::new(0),
             idleness: Mutex::default(),
             unreleased: Mutex::default(),
@@ -220,6 +222,11 @@ impl Engine {
 
     pub fn reaches(&self, identity: u64) -> bool {
         identity == self.info.identity || self.reachable.contains(&identity)
+    }
+
+    /// Whether the work of a rank on that GPU can run only while this process's does not.
+    pub fn alternates_with(&self, identity: u64) -> bool {
+        identity == self.info.identity && (self.info.time_sliced || self.takes_turns())
     }
 
     /// Whether ranks that share this GPU should leave their work to the one that used it last.

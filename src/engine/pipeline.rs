@@ -1,7 +1,8 @@
-//! The one way for data to pass through host memory: a source fills chunks, and a sink empties them, in order.
+//! The one way for data to pass through memory of ferry's: a source fills chunks, and a sink empties them, in order.
 //!
 //! Staging to a peer, the network, and blocking copies between any two buffers differ only in their ends.
 
+use super::Reach;
 use super::layout::Side;
 use super::{Block, Buffer, Completion, Engine, Memory, Place, StreamKind};
 use crate::device::{Error, Result, Stream};
@@ -17,6 +18,8 @@ pub enum Supply {
     InPlace(usize),
     /// The engine's pinned pool. While that is used up, one pageable chunk at a time, so that no transfer stands still.
     Pinned(&'static Engine),
+    /// Device memory at this address, with room for `DEPTH` chunks, which take its places in turn.
+    Ring(usize, Reach),
     /// One chunk at a time.
     #[default]
     Pageable,
@@ -32,7 +35,8 @@ impl Supply {
 /// A copy on a GPU, which is waited for if it is dropped unfinished.
 struct Queued {
     engine: &'static Engine,
-    stream: Stream,
+    /// `None` if the queue has chosen it.
+    stream: Option<Stream>,
     completion: Completion,
     has_ended: bool,
     _scratch: Option<Block>,
@@ -41,7 +45,8 @@ struct Queued {
 impl Queued {
     fn wait(&mut self) -> Result<()> {
         self.has_ended = true;
-        self.engine.call(|runtime| runtime.synchronize(self.stream))
+        self.stream
+            .map_or_else(|| self.completion.wait(), |stream| self.engine.call(|runtime| runtime.synchronize(stream)))
     }
 }
 
@@ -65,6 +70,8 @@ pub struct Chunk {
     queued: Option<Queued>,
     block: Option<Block>,
     supply: Supply,
+    /// Its memory is a ring's.
+    reach: Option<Reach>,
     is_alone: bool,
     /// Its copies are waited for at once, which saves them a flag.
     is_blocking: bool,
@@ -79,6 +86,7 @@ impl Chunk {
                 self.memory = Some(Memory::at(start + self.offset));
                 return Ok(true);
             }
+            Supply::Ring(..) => unreachable!("a ring's chunk starts with its memory"),
             Supply::Pinned(engine) => engine.pinned(self.bytes),
             Supply::Pageable => None,
         };
@@ -92,7 +100,16 @@ impl Chunk {
     /// # Safety
     /// The memory holds `bytes` until the source is told to `release` the chunk, or the pipeline is dropped.
     pub unsafe fn lend(&mut self, memory: Memory, bytes: usize) {
-        (self.memory, self.bytes) = (Some(memory), bytes.min(self.bytes));
+        (self.memory, self.bytes, self.reach) = (Some(memory), bytes.min(self.bytes), None);
+    }
+
+    pub fn is_in_ring(&self) -> bool {
+        self.reach.is_some()
+    }
+
+    /// For a source whose data is not in the ring after all.
+    pub fn leave_ring(&mut self, supply: Supply) {
+        (self.memory, self.reach, self.supply) = (None, None, supply);
     }
 
     /// Moves a filled chunk to shared memory. False: not yet.
@@ -114,6 +131,10 @@ impl Chunk {
     pub unsafe fn data(&mut self) -> &mut [u8] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.address() as *mut u8, self.bytes) }
+    }
+
+    fn queued_bytes(&self) -> usize {
+        if self.queued.is_some() && !self.is_in_ring() { self.bytes } else { 0 }
     }
 
     fn has_copy_ended(&mut self) -> Result<bool> {
@@ -157,13 +178,15 @@ pub struct Pipeline {
     supply: Supply,
     is_backward: bool,
     is_blocking: bool,
-    /// The bytes that a GPU has copied while the caller went on.
+    /// The bytes that a GPU has copied to or from the host while the caller went on.
     pub queued_bytes: usize,
+    /// The bytes that have passed through a ring.
+    pub ring_bytes: usize,
 }
 
 impl Pipeline {
     /// # Safety
-    /// A supply in place holds `bytes` for as long as the pipeline lives.
+    /// A supply in place holds `bytes`, and a ring its chunks, for as long as the pipeline lives.
     pub unsafe fn new(bytes: usize, chunk_bytes: usize, supply: Supply) -> Pipeline {
         Pipeline { bytes, chunk_bytes, supply, ..Pipeline::default() }
     }
@@ -181,12 +204,17 @@ impl Pipeline {
         let offset = if self.is_backward { self.bytes - self.started_bytes - bytes } else { self.started_bytes };
         let (number, supply, is_alone, is_blocking) =
             (self.filling, self.supply, self.filling == self.emptied, self.is_blocking);
+        let (memory, reach) = match supply {
+            Supply::Ring(start, reach) => (Some(Memory::at(start + number % DEPTH * self.chunk_bytes)), Some(reach)),
+            _ => (None, None),
+        };
         let mut chunk =
-            Chunk { number, offset, bytes, memory: None, queued: None, block: None, supply, is_alone, is_blocking };
+            Chunk { number, offset, bytes, memory, queued: None, block: None, supply, reach, is_alone, is_blocking };
         let has_started = source.start(&mut chunk)?;
         if has_started {
             (self.filling, self.started_bytes) = (number + 1, self.started_bytes + chunk.bytes);
-            self.queued_bytes += chunk.queued.as_ref().map_or(0, |_| chunk.bytes);
+            self.queued_bytes += chunk.queued_bytes();
+            self.ring_bytes += chunk.reach.map_or(0, |_| chunk.bytes);
             self.chunks[number % DEPTH] = Some(chunk);
         }
         Ok(has_started)
@@ -201,7 +229,7 @@ impl Pipeline {
                 && source.has_ended(chunk)?
                 && sink.start(chunk)?
             {
-                self.queued_bytes += chunk.queued.as_ref().map_or(0, |_| chunk.bytes);
+                self.queued_bytes += chunk.queued_bytes();
                 self.emptying += 1;
             }
             while let Some(chunk) = self.chunks[self.emptied % DEPTH].as_mut().filter(|_| self.emptied < self.emptying)
@@ -243,6 +271,9 @@ pub struct Callback<Function>(pub Function);
 
 impl End for Reader<'_> {
     fn start(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        if chunk.is_in_ring() {
+            return chunk.queue_in_ring(self.0, true);
+        }
         let has_memory = chunk.allocate()?;
         if has_memory && chunk.queue(self.0, true).is_none() {
             // SAFETY: the chunk has that room.
@@ -254,6 +285,9 @@ impl End for Reader<'_> {
 
 impl End for Writer<'_> {
     fn start(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        if chunk.is_in_ring() {
+            return chunk.queue_in_ring(self.0, false);
+        }
         if chunk.queue(self.0, false).is_none() {
             // SAFETY: the chunk holds that much.
             unsafe { self.0.exchange(false, chunk.offset, chunk.address(), chunk.bytes) }?;
@@ -273,6 +307,17 @@ impl<Function: FnMut(usize, &mut [u8]) -> Result<()>> End for Callback<Function>
 }
 
 impl Chunk {
+    /// The caller flushes, so that the copies of many short messages start together.
+    fn queue_in_ring(&mut self, buffer: &Buffer, is_read: bool) -> Result<bool> {
+        let bytes = self.bytes.min(buffer.bytes().saturating_sub(self.offset));
+        if let Some((engine, reach)) = buffer.engine().zip(self.reach).filter(|_| bytes > 0) {
+            // SAFETY: the ring outlives its pipeline, which waits for the copy.
+            let completion = unsafe { buffer.queue_exchange(is_read, self.offset, self.address(), bytes, reach) }?;
+            self.queued = Some(Queued { engine, stream: None, completion, has_ended: false, _scratch: None });
+        }
+        Ok(true)
+    }
+
     /// Queues the copy between the chunk and its part of a buffer, if that pays and the GPU takes it.
     fn queue(&mut self, buffer: &Buffer, is_read: bool) -> Option<()> {
         let (engine, memory) = (buffer.engine()?, self.memory?);
@@ -281,7 +326,8 @@ impl Chunk {
         let completion = if let Place::Device(at) = buffer.place() {
             // Without IPC every message comes this way, so that even short ones gain from overlapping each other.
             let pays = buffer.bytes() >= settings::STAGING_PIECE.bytes() || !engine.pins_in_place();
-            (pays && settings::MEMCPY_ASYNC.is_on() && !self.is_blocking).then_some(())?;
+            (pays && settings::MEMCPY_ASYNC.is_on() && !self.is_blocking && !at.allocation.lives_on_host)
+                .then_some(())?;
             let address = at.address + self.offset;
             // SAFETY: the chunk keeps its memory until the copy has ended, and the buffer outlives the pipeline.
             engine.submit(if is_read { StreamKind::Download } else { StreamKind::Upload }, |stream| unsafe {
@@ -312,8 +358,13 @@ impl Chunk {
                 queued.inspect_err(|_| drop(engine.runtime.synchronize(stream)))
             })
         };
-        self.queued =
-            Some(Queued { engine, stream: used, completion: completion.ok()?, has_ended: false, _scratch: scratch });
+        self.queued = Some(Queued {
+            engine,
+            stream: Some(used),
+            completion: completion.ok()?,
+            has_ended: false,
+            _scratch: scratch,
+        });
         if !self.is_blocking {
             engine.flush();
         }

@@ -13,10 +13,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Host arenas of this size lie in the shared segment, at multiples of it.
 pub const ARENA_BYTES: usize = 4 << 20;
-pub(super) const SCRATCH_ARENA_BYTES: usize = 16 << 20;
+const SCRATCH_ARENA_BYTES: usize = 16 << 20;
+/// More than an engine takes outside its pool.
+const RESERVED_BYTES: usize = 64 << 10;
 const HOST_LIMIT: usize = 32 << 20;
-const SCRATCH_LIMIT: usize = 48 << 20;
 const ALIGNMENT: usize = 256;
+
+pub(super) fn scratch_arena_bytes() -> usize {
+    settings::SCRATCH_BYTES.bytes().min(SCRATCH_ARENA_BYTES).saturating_sub(RESERVED_BYTES)
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct Memory {
@@ -180,8 +185,9 @@ impl Engine {
 
     /// Device memory. `None` if the device is full, or the pool is used up.
     pub fn scratch(&'static self, bytes: usize) -> Option<Block> {
-        let limit =
-            if self.can_keep_handles() { SCRATCH_LIMIT.saturating_add(settings::TABLE_BYTES.bytes()) } else { 0 };
+        // Tables have a parameter of their own, which may ask for more than their usual share.
+        let all = settings::SCRATCH_BYTES.bytes() + settings::TABLE_BYTES.bytes().saturating_sub(SCRATCH_ARENA_BYTES);
+        let limit = all.checked_sub(bytes.max(self.scratch.arena_bytes)).filter(|_| self.can_keep_handles())?;
         self.scratch.take(bytes, limit, |bytes| Some((Memory::at(self.allocate(bytes).ok()?), Box::new(()))))
     }
 

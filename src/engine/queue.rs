@@ -58,7 +58,7 @@ pub enum StreamKind {
 pub(super) struct Queue {
     pub flags: &'static Flags,
     /// `None` if they could not be pinned.
-    flags_for_gpu: Option<usize>,
+    pub flags_for_gpu: Option<usize>,
     /// The number of the first job and batch. Numbers only grow, so that work from before a reset reads as done.
     first: u64,
     streams: [OnceLock<Option<Stream>>; STREAMS],
@@ -109,7 +109,7 @@ impl Queue {
         let private = |_| &*Box::leak(unsafe { Box::<Flags>::new_zeroed().assume_init() });
         let flags = Process::own().map_or_else(private, |own| &own.flags[engine.index]);
         let numbers = flags.jobs_done.iter().chain(flags.batches_done.iter().map(|line| &line.0));
-        numbers.for_each(|number| number.store(first, Release));
+        numbers.chain(&flags.steps_done).for_each(|number| number.store(first, Release));
         flags.has_failed.0.store(0, Release);
         let explain = |error: &_| explain!("the runtime makes every copy, since no memory can be pinned: {error}");
         let pin = || engine.pin_own(std::ptr::from_ref(flags) as usize, size_of::<Flags>()).inspect_err(explain).ok();
@@ -342,7 +342,9 @@ impl Engine {
     /// Brings a flag up to date, if it is one that the host writes.
     #[inline]
     pub(super) fn retire_events(&self, flag: usize) {
-        let (queue, Some(index)) = (self.queue(), flag.checked_sub(RING_JOBS)) else { return };
+        let (queue, Some(index)) = (self.queue(), flag.checked_sub(RING_JOBS).filter(|index| *index < STREAMS)) else {
+            return;
+        };
         if queue.flag_for_gpu(index).is_some() || queue.is_idle(index) || queue.flags.has_failed() || self.was_reset() {
             return;
         }
@@ -360,7 +362,7 @@ impl Engine {
     }
 
     #[cold]
-    fn fail(&self, error: &Error) {
+    pub fn fail(&self, error: &Error) {
         let (queue, after_default, ordinal) =
             (self.queue(), StreamKind::AfterDefaultStream as usize, self.device.ordinal);
         warn!(

@@ -53,6 +53,9 @@ pub enum Element {
     F64I32,
     F32F32,
     F64F64,
+    /// These two are combined as `F32`, and rounded once.
+    F16,
+    BF16,
 }
 
 impl Element {
@@ -61,11 +64,15 @@ impl Element {
         use Element::*;
         match self {
             I8 | U8 => 1,
-            I16 | U16 => 2,
+            I16 | U16 | F16 | BF16 => 2,
             I32 | U32 | F32 => 4,
             I64 | U64 | F64 | ComplexF32 | I16I32 | I32I32 | F32I32 | F32F32 => 8,
             ComplexF64 | I64I32 | I64I64 | F64I32 | F64F64 => 16,
         }
+    }
+
+    pub fn is_short_float(self) -> bool {
+        self >= Element::F16
     }
 
     /// The bytes that `count` elements reach over. The padding that ends the last need not exist.
@@ -94,6 +101,7 @@ impl Reduction {
     pub fn new(operator: Operator, element: Element) -> Option<Reduction> {
         use Operator::*;
         let applies = match operator {
+            _ if element.is_short_float() => matches!(operator, Sum | Product | Maximum | Minimum | Replace),
             Sum | Product => element <= Element::ComplexF64,
             Maximum | Minimum => element <= Element::F64,
             And | Or | Xor | BitAnd | BitOr | BitXor => element <= Element::U64,
@@ -101,6 +109,10 @@ impl Reduction {
             Replace => true,
         };
         applies.then_some(Reduction { operator, element })
+    }
+
+    pub fn operator(self) -> Operator {
+        self.operator
     }
 
     pub fn element(self) -> Element {
@@ -169,6 +181,29 @@ unsafe extern "C" {
 }
 
 impl ReduceArgs {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// As the step kernel takes them, with only the operands that there are.
+    pub(super) fn words(&self) -> impl Iterator<Item = u64> {
+        let codes = [self.operator as u32, self.element as u32, self.scan as u32, self.data_mask];
+        let sizes = [self.alignment, self.input_count, self.output_count, 0];
+        let operands =
+            self.inputs[..self.input_count as usize].iter().chain(&self.outputs[..self.output_count as usize]);
+        let shape = bytemuck::cast::<_, [u64; 4]>([codes, sizes]);
+        [self.bytes as u64].into_iter().chain(shape).chain(operands.map(|address| *address as u64))
+    }
+
+    /// Runs the kernel's code on this thread.
+    ///
+    /// # Safety
+    /// Every operand is host memory, for its whole span.
+    pub unsafe fn run_in_host_memory(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { ferry_host_reduce(self) }
+    }
+
     /// Does what a launch would, on copies in host memory, and returns when it is done.
     ///
     /// # Safety
@@ -195,7 +230,7 @@ impl ReduceArgs {
                 pairs(piece.inputs, self.inputs)
                     .chain(padded)
                     .try_for_each(|(copy, own)| engine.copy(copy, own + start, piece.bytes))?;
-                ferry_host_reduce(&piece);
+                piece.run_in_host_memory();
                 pairs(piece.outputs, self.outputs)
                     .try_for_each(|(copy, own)| engine.copy(own + start, copy, piece.bytes))?;
             }

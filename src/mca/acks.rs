@@ -4,11 +4,15 @@
 //! goes as ob1's own fragments, and later ones to that rank do too. One without a receive means only that its
 //! communicator was revoked.
 
+use super::messages::backlog::{Link, Outgoing};
 use super::{guard_or_abort, messages::SENDS, network};
 use crate::ompi::btl::*;
+use crate::ompi::interposed::LOCAL_PATHS;
 use crate::ompi::interposed::{BML_SUBSCRIBE, ON_ACK};
 use crate::ompi::ob1::*;
+use crate::ompi::ob1::{FragmentHeader, TAG_FRAGMENT};
 use crate::ompi::{self, Ompi};
+use crate::ordered;
 use crate::p2p::DescriptorId;
 use std::ffi::c_int;
 
@@ -49,8 +53,17 @@ unsafe extern "C" fn on_ack(module: *mut Module, arrival: &Arrival) {
 /// # Safety
 /// The ACK answers the request-to-send of this descriptor.
 unsafe fn fall_back(id: DescriptorId, ack: &AckHeader) -> Option<HeldSend> {
-    let (send, is_lost) = SENDS.withdraw(id, !ack.receive_request.is_null())?;
-    if is_lost && !ack.receive_request.is_null() {
+    let (has_declined, mut is_copy_lost) = (!ack.receive_request.is_null(), false);
+    if has_declined {
+        ordered::note_unreachable_peer();
+        match SENDS.copied_data(id) {
+            // SAFETY: the caller's promise.
+            Some((send, Some(data))) => unsafe { send_fragments(&send, ack, &data) },
+            lost => is_copy_lost = lost.is_some(),
+        }
+    }
+    let (send, is_lost) = SENDS.withdraw(id, has_declined)?;
+    if (is_lost || is_copy_lost) && has_declined {
         // The cause has been printed, and the receiver has no way to hear of an error.
         std::process::abort();
     }
@@ -65,4 +78,28 @@ unsafe fn fall_back(id: DescriptorId, ack: &AckHeader) -> Option<HeldSend> {
         send.report_sent(0);
     }
     Some(send)
+}
+
+/// Does what ob1 would, had its request not completed.
+///
+/// # Safety
+/// The ACK answers the send, and the data is the message's.
+unsafe fn send_fragments(&HeldSend { module, endpoint, .. }: &HeldSend, ack: &AckHeader, data: &[u8]) {
+    // SAFETY: the module is `sm`, whose entries are saved, since a rank never declines its own message.
+    unsafe {
+        let (link, room) = (
+            Link { stock: LOCAL_PATHS[0].stock(), module, endpoint },
+            (*module).eager_bytes - size_of::<FragmentHeader>(),
+        );
+        for (offset, piece) in (0..).step_by(room).zip(data.chunks(room)) {
+            let header = FragmentHeader {
+                tag: [TAG_FRAGMENT, 0, 0, 0, 0, 0, 0, 0],
+                offset,
+                send_request: 0,
+                receive_request: ack.receive_request,
+            };
+            let header = std::slice::from_raw_parts((&raw const header).cast::<u8>(), size_of_val(&header));
+            link.send(Outgoing::Fragment([header, piece].concat()), drop);
+        }
+    }
 }

@@ -34,6 +34,7 @@ impl Installed {
         }
         if modules[0].is_none() {
             explain!("btl/sm is not in use, so device messages to other ranks are staged");
+            crate::ordered::note_unreachable_peer();
         }
         // SAFETY: this is inside MPI_Init, so no message is under way.
         unsafe {

@@ -5,6 +5,8 @@ use crate::device::Error;
 use crate::engine::{Buffer, Convertor, Engine, Place};
 use crate::ompi::btl::Module;
 use crate::ompi::ob1::{AckHeader, HeldSend, MatchedReceive, Request};
+use crate::ordered;
+use crate::p2p::StreamOrder;
 use crate::p2p::{DescriptorId, Receives, RequestToSend, Sends};
 use crate::{node, ompi, settings, stats, warn};
 
@@ -83,7 +85,26 @@ pub(super) unsafe fn buffer_of(
 #[inline]
 unsafe fn device_buffer(start: usize, bytes: usize) -> Option<Buffer<'static>> {
     // SAFETY: the caller's promise.
-    unsafe { stand_in::buffer_at(start, bytes).ok().filter(|buffer| buffer.device().is_some()) }
+    let buffer = unsafe { stand_in::buffer_at(start, bytes) }.ok().filter(|buffer| buffer.device().is_some())?;
+    Some(match buffer.place() {
+        // SAFETY: the CPU can use managed memory.
+        Place::Device(at) if at.allocation.lives_on_host => unsafe { Buffer::new(Place::Host(at.address), bytes) },
+        _ => buffer,
+    })
+}
+
+/// The buffer of a request that is ordered on a stream.
+///
+/// # Safety
+/// As for `buffer_of`.
+#[inline]
+unsafe fn ordered_buffer_of(request: *mut Request) -> Option<(Buffer<'static>, StreamOrder)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (start, bytes) = ((*request).address(), (*request).bytes());
+        stand_in::ordering_at(start)
+            .and_then(|ordering| Some((stand_in::buffer_without_wait(start, bytes).ok()?, ordering)))
+    }
 }
 
 /// smcuda often hides a missing synchronise before a send.
@@ -107,6 +128,10 @@ pub unsafe fn start_send(send: HeldSend) -> Option<RequestToSend> {
         return None;
     }
     // SAFETY: the caller's promise.
+    if let Some((buffer, ordering)) = unsafe { ordered_buffer_of(send.request) } {
+        return SENDS.start_ordered(send, &buffer, send.endpoint.0, send.is_eager, ordering);
+    }
+    // SAFETY: the caller's promise.
     let buffer = unsafe { buffer_of(send.request, pack_next) };
     if settings::VERBOSE.is_on() {
         buffer.engine().inspect(|engine| check_default_stream(engine));
@@ -127,8 +152,15 @@ pub unsafe fn accept(module: *mut Module, ack: &AckHeader) -> bool {
         return RECEIVES.acknowledge(id);
     }
     // SAFETY: ob1 has matched the request, and waits for its data.
-    let buffer = unsafe { buffer_of(request, unpack_next) };
-    RECEIVES.accept(id, buffer, |message_bytes| MatchedReceive { module, request, message_bytes })
+    let (buffer, stream) = match unsafe { ordered_buffer_of(request) } {
+        Some((buffer, ordering)) => {
+            ordered::note_match();
+            (buffer, Some(ordering.stream))
+        }
+        // SAFETY: as above.
+        None => (unsafe { buffer_of(request, unpack_next) }, None),
+    };
+    RECEIVES.accept(id, buffer, stream, |message_bytes| MatchedReceive { module, request, message_bytes })
 }
 
 /// Fills the part of a contiguous device receive from `start` on, and no more than it has room for. `fetch` reads the

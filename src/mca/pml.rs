@@ -1,7 +1,11 @@
-//! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes for its stand-in.
+//! Wrappers on the PML's sends and receives, which swap a device buffer that is not plain bytes, or is ordered, for its stand-in.
 
+use super::keys;
+use super::ordered::{Form::*, Operation};
 use super::stand_in::StandIn;
 use super::{component, guard, partitions};
+use crate::datatype::Elements;
+use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::btl::Module;
 use crate::ompi::datatype::Type;
 use crate::ompi::interposed::{self, ADD_PROCS};
@@ -12,24 +16,32 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 /// ob1 has asked for a stream, which in some releases it does before it is selected.
 static EXPECTS_OB1: AtomicBool = AtomicBool::new(false);
 
+/// A row ends in the call's communicator, tag and form, and for a send its target and mode.
 macro_rules! wrappers {
-    ($($name:ident $saved:ident($($argument:ident: $type:ty),*);)*) => {
+    ($($name:ident $saved:ident($($argument:ident: $type:ty),*) $comm:expr, $tag:expr, $form:expr $(, $target:ident, $mode:ident)?;)*) => {
         $(unsafe extern "C" fn $name(buffer: usize, count: usize, datatype: Type, $($argument: $type),*) -> c_int {
-            /// Out of line, so that the wrapper of a plain type is a test and a jump.
+            /// Out of line, so that the wrapper of a plain type is a few tests and a jump.
             #[inline(never)]
-            unsafe extern "C" fn derived(buffer: usize, count: usize, datatype: Type, $($argument: $type),*) -> c_int {
-                // SAFETY: MPI has checked the arguments. ob1 keeps a reference to the stand-in's type for its request.
+            unsafe extern "C" fn examine(buffer: usize, count: usize, datatype: Type, $($argument: $type),*) -> c_int {
+                // SAFETY: the arguments are those of a valid call, and a request keeps its stand-in alive.
                 unsafe {
-                    let stand_in = guard(None, || StandIn::new(buffer, count, datatype));
+                    let operation = Operation { comm: $comm, tag: $tag, send: None $(.or(Some(($target, $mode))))?, form: $form };
+                    let stock = |buffer, datatype, _mode| {
+                        $(let $mode = _mode;)?
+                        interposed::$saved.stock()(buffer, count, datatype, $($argument),*)
+                    };
+                    if let Some(stream) = operation.stream().filter(|_| datatype.size() > 0) {
+                        return guard(MPI_ERR_OTHER, || operation.pass(&stream, Elements { address: buffer, count, datatype }, stock));
+                    }
+                    let stand_in = guard(None, || (!datatype.is_plain()).then(|| StandIn::new(buffer, count, datatype))?);
                     let (buffer, datatype) = stand_in.as_ref().map_or((buffer, datatype), StandIn::buffer);
-                    interposed::$saved.stock()(buffer, count, datatype, $($argument),*)
+                    stock(buffer, datatype, operation.send.map_or(0, |(_, mode)| mode))
                 }
             }
-
-            // SAFETY: the arguments are the entry's own. An empty message may come without a datatype.
+            // SAFETY: the entry was saved before it was replaced, and the arguments are its own.
             unsafe {
-                let entry = if count == 0 || datatype.is_plain() { interposed::$saved.stock() } else { derived };
-                entry(buffer, count, datatype, $($argument),*)
+                let passes = count == 0 || (datatype.is_plain() && !keys::exist());
+                (if passes { interposed::$saved.stock() } else { examine })(buffer, count, datatype, $($argument),*)
             }
         })*
 
@@ -40,14 +52,16 @@ macro_rules! wrappers {
 }
 
 wrappers! {
-    irecv_init IRECV_INIT(source: c_int, tag: c_int, communicator: usize, request: *mut usize);
-    irecv IRECV(source: c_int, tag: c_int, communicator: usize, request: *mut usize);
-    recv RECV(source: c_int, tag: c_int, communicator: usize, status: *mut usize);
-    isend_init ISEND_INIT(target: c_int, tag: c_int, mode: c_int, communicator: usize, request: *mut usize);
-    isend ISEND(target: c_int, tag: c_int, mode: c_int, communicator: usize, request: *mut usize);
-    send SEND(target: c_int, tag: c_int, mode: c_int, communicator: usize);
-    imrecv IMRECV(message: usize, request: *mut usize);
-    mrecv MRECV(message: usize, status: *mut usize);
+    irecv_init IRECV_INIT(source: c_int, tag: c_int, comm: usize, request: *mut usize) comm, tag, Persistent(request);
+    irecv IRECV(source: c_int, tag: c_int, comm: usize, request: *mut usize) comm, tag, Nonblocking(request);
+    recv RECV(source: c_int, tag: c_int, comm: usize, status: *mut usize) comm, tag, Blocking;
+    isend_init ISEND_INIT(target: c_int, tag: c_int, mode: c_int, comm: usize, request: *mut usize)
+        comm, tag, Persistent(request), target, mode;
+    isend ISEND(target: c_int, tag: c_int, mode: c_int, comm: usize, request: *mut usize)
+        comm, tag, Nonblocking(request), target, mode;
+    send SEND(target: c_int, tag: c_int, mode: c_int, comm: usize) comm, tag, Blocking, target, mode;
+    imrecv IMRECV(message: usize, request: *mut usize) pml::communicator_of(message), 0, Nonblocking(request);
+    mrecv MRECV(message: usize, status: *mut usize) pml::communicator_of(message), 0, Blocking;
 }
 
 pub fn forget_ob1() {

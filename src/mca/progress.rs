@@ -3,6 +3,7 @@
 use super::coll::tasks;
 use super::{guard_or_abort, messages, network};
 use crate::collective::direct;
+use crate::ordered;
 use crate::{engine, node, ompi, window};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -18,7 +19,8 @@ pub extern "C" fn progress() -> c_int {
     CALLS.store(calls, Relaxed);
     direct::note_presence();
     guard_or_abort(|| {
-        let has_moved = messages::progress() | network::progress() | window::progress() | tasks::progress();
+        let has_moved =
+            messages::progress() | network::progress() | window::progress() | tasks::progress() | ordered::progress();
         engine::progress();
         if calls.is_multiple_of(CALLS_PER_LOOK_AT_CLOCK) {
             keep_house_if_due();
@@ -33,12 +35,14 @@ fn keep_house_if_due() {
     let time = node::now();
     if DUE_AT.fetch_update(Relaxed, Relaxed, |due| (time >= due).then_some(time + HOUSEKEEPING_INTERVAL_US)).is_ok() {
         messages::RECEIVES.keep_house();
+        ordered::keep_house();
         node::keep_house(messages::RECEIVES.is_quiet() && messages::SENDS.is_quiet());
     }
 }
 
 pub fn shut_down() {
     ompi::progress::stop();
+    ordered::shut_down();
     engine::drain();
     network::shut_down();
     messages::shut_down();

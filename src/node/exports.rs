@@ -82,12 +82,12 @@ fn export(at: &DeviceAddress) -> Option<IpcHandle> {
     sweep(0, 0);
     note_shared(size);
     let handle = if is_managed {
-        explain!("staging {size} bytes at {base:#x}: managed memory has no IPC handle");
+        explain!("{size} bytes at {base:#x} cannot be mapped: managed memory has no IPC handle");
         None
     } else {
         let explain = |error: &_| {
             explain!(
-                "staging {size} bytes at {base:#x}: {error}. Pool and VMM memory have no IPC handle; \
+                "{size} bytes at {base:#x} cannot be mapped: {error}. Pool and VMM memory have no IPC handle; \
                  if this is ordinary memory on ROCm, try the other value of HSA_ENABLE_IPC_MODE_LEGACY."
             )
         };

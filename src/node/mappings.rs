@@ -2,6 +2,7 @@
 
 use super::exports::{SharedAddress, note_shared};
 use crate::device::{self, IpcHandle};
+use crate::engine::DeviceAddress;
 use crate::engine::{Engine, Release, Urgency};
 use crate::shm::{Attached, Process, SegmentKey};
 use crate::{Lock, explain, settings, stats};
@@ -23,9 +24,8 @@ pub struct Lease {
 #[inline]
 pub fn map(engine: &'static Engine, shared: &SharedAddress, bytes: usize) -> Option<Lease> {
     if shared.owner == super::own().filter(|_| settings::IPC.is_on())?.key() {
-        let allocation = device::locate(shared.address)?;
-        let suits_kernels =
-            allocation.device == engine.device && !allocation.is_managed && allocation.contains(shared.address, bytes);
+        let at = DeviceAddress::locate(shared.address)?.ok()?;
+        let suits_kernels = at.engine == engine && at.suits_kernels(bytes);
         return Some(Lease { address: shared.address, suits_kernels, _mapping: None });
     }
     shared.can_be_mapped(bytes).then_some(())?;

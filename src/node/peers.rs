@@ -85,7 +85,7 @@ pub fn wait_on_gpu(engine: &'static Engine, kind: StreamKind, earlier: &SharedCo
         Some((page + offset, sequence.number))
     };
     let (flag, number) = flag_for_gpu().ok_or(Error::Unsupported("reach a rank's completion flags"))?;
-    engine.submit(kind, |stream| engine.runtime.pinning()?.wait_for_value(stream, flag, number)).map(drop)
+    engine.submit(kind, |stream| engine.runtime.pinning()?.wait_for_value(stream, flag, number, false)).map(drop)
 }
 
 /// A segment is detached once it has been unpinned, and nothing else refers to it.

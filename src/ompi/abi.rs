@@ -12,6 +12,7 @@ pub const ERR_WOULD_BLOCK: c_int = -10;
 pub const ERR_NOT_AVAILABLE: c_int = -16;
 pub const MPI_ERR_COUNT: c_int = 2;
 pub const MPI_ERR_OTHER: c_int = 16;
+pub const MPI_ERR_INFO_VALUE: c_int = 33;
 
 pub const NO_DEVICE_ID: c_int = -1;
 pub const ADDRESS_IS_UNIFIED: u64 = 1;

@@ -28,8 +28,8 @@ macro_rules! table {
 table! {
     "`opal_init_util`" "When preloaded" "A build without dlopen loads no component files" in "mca/preload.rs";
 
-    "`MPI_` and `PMPI_` functions that pack, replace a buffer, or read or write a file" "When preloaded"
-    "They touch the buffer before any component is called" in "mca/profiling/mod.rs";
+    "`MPI_` and `PMPI_` functions that pack, replace a buffer, read or write a file, or give a communicator info" "When preloaded"
+    "They touch the buffer before any component is called, and a component cannot refuse a key" in "mca/profiling/mod.rs";
 
     "`framework_register`, the built-in components and the user's list of coll and osc" "The accelerator registers"
     "Device buffers need both components, whatever the list says" in "mca/frameworks.rs"
@@ -63,10 +63,14 @@ table! {
     saves { ADD_PROCS: AddProcsFn };
 
     "The eight sends and receives of `mca_pml`; a subclass of `ompi_datatype_t`" "That `btl_add_procs`; each derived device buffer"
-    "ob1 would copy a derived type block by block" in "mca/pml.rs", "mca/stand_in.rs"
+    "ob1 would copy a derived type block by block, and knows of no stream" in "mca/pml.rs", "mca/stand_in.rs"
     saves { IRECV_INIT: pml::Receive, IRECV: pml::Receive, RECV: pml::Receive, ISEND_INIT: pml::StartSend,
             ISEND: pml::StartSend, SEND: pml::BlockingSend, IMRECV: pml::ReceiveProbed, MRECV: pml::ReceiveProbed }
     names { STAND_IN_CLASS: c"ferry_stand_in_t" };
+
+    "`req_start` of a persistent send or receive on an ordered communicator" "Each such request"
+    "Each start follows the stream"
+        in "mca/ordered.rs" saves { PERSISTENT_START: part::Start };
 
     "`part_psend_init`; `req_start` of a partitioned device send" "That `btl_add_procs`; each such request"
     "A restart would count partitions as sent that are not ready" in "mca/partitions.rs"

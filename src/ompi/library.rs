@@ -16,6 +16,8 @@ type Convert = unsafe extern "C" fn(*mut Convertor, &mut libc::iovec, &mut u32, 
 type Count = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
 type OnHandle = unsafe extern "C" fn(&mut usize) -> c_int;
 type FromFortran = extern "C" fn(c_int) -> usize;
+/// Is given an object, a key and its value. Returns the value that took effect, or null.
+pub type InfoCallback = unsafe extern "C" fn(usize, Text, Text) -> Text;
 pub type StartMessage = unsafe extern "C" fn(usize, usize, usize, c_int, c_int, usize, &mut usize) -> c_int;
 
 macro_rules! symbols {
@@ -83,6 +85,7 @@ symbols! {
     set_info "opal_info_set": unsafe extern "C" fn(usize, Text, Text) -> c_int,
     get_info "opal_info_get": unsafe extern "C" fn(usize, Text, &mut *mut Object, &mut c_int) -> c_int,
     delete_info "opal_info_delete": unsafe extern "C" fn(usize, Text) -> c_int,
+    subscribe_to_info "opal_infosubscribe_subscribe": unsafe extern "C" fn(usize, Text, Text, InfoCallback) -> c_int,
     info_class "opal_info_t_class": *const Class,
     subscriber_class "opal_infosubscriber_t_class": *const Class,
     mutex_class "opal_mutex_t_class": *const Class,
@@ -105,6 +108,12 @@ symbols! {
     comm_remote_size "PMPI_Comm_remote_size": Count,
     topology "PMPI_Topo_test": Count,
     dimensions "PMPI_Cartdim_get": Count,
+    shift "PMPI_Cart_shift": unsafe extern "C" fn(usize, c_int, c_int, &mut c_int, &mut c_int) -> c_int,
+    graph_neighbors "PMPI_Graph_neighbors": unsafe extern "C" fn(usize, c_int, c_int, *mut c_int) -> c_int,
+    neighbors "PMPI_Dist_graph_neighbors":
+        unsafe extern "C" fn(usize, c_int, *mut c_int, *mut c_int, c_int, *mut c_int, *mut c_int) -> c_int,
+    group_of_ranks "PMPI_Group_incl": unsafe extern "C" fn(usize, c_int, &c_int, &mut usize) -> c_int,
+    remote_group "PMPI_Comm_remote_group": unsafe extern "C" fn(usize, &mut usize) -> c_int,
     graph_degree "PMPI_Graph_neighbors_count": unsafe extern "C" fn(usize, c_int, &mut c_int) -> c_int,
     degrees "PMPI_Dist_graph_neighbors_count": unsafe extern "C" fn(usize, &mut c_int, &mut c_int, &mut c_int) -> c_int,
     raise_on_file "PMPI_File_call_errhandler": unsafe extern "C" fn(usize, c_int) -> c_int,
@@ -181,6 +190,7 @@ impl Ompi {
             class("mca_coll_base_avail_coll_t_class", size_of::<coll::table::Enabled>()),
             class("mca_pml_base_recv_request_t_class", request_up_to(pieces::MATCHED_BYTES_WORD)),
             class("mca_pml_base_send_request_t_class", request_up_to(pieces::SEND_MODE_WORD)),
+            class("ompi_message_t_class", size_of::<pml::Message>()),
             class("opal_cstring_t_class", coll::preference::TEXT_OFFSET),
             class("opal_datatype_t_class", size_of::<datatype::Head>() + size_of::<datatype::Tail>()),
             class("ompi_communicator_t_class", self.assertions_offset() + size_of::<u32>()),

@@ -26,3 +26,9 @@ pub use release::Release;
 pub fn launch_rank() -> u32 {
     std::env::var("PMIX_RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0)
 }
+
+/// How many ranks the launcher has started on this node. If it does not say, as many as a large node has GPUs.
+pub fn ranks_on_node() -> usize {
+    let count = |name| std::env::var(name).ok()?.split(['(', ',']).next()?.parse().ok();
+    ["OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"].into_iter().find_map(count).unwrap_or(8)
+}

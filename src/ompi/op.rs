@@ -38,7 +38,7 @@ const FAMILIES: [(&str, &[(usize, Element)]); 8] = {
              uint8_t uint16_t uint32_t uint64_t c_bool cxx_bool",
             &[(1, U8), (2, U16), (4, U32), (8, U64)],
         ),
-        ("float double real real4 real8 dblprec", &[(4, F32), (8, F64)]),
+        ("short_float float double real real2 real4 real8 dblprec", &[(2, F16), (4, F32), (8, F64)]),
         (
             "c_complex c_float_complex c_double_complex cxx_cplex cxx_dblcplex cplex dblcplex complex8 complex16",
             &[(8, ComplexF32), (16, ComplexF64)],
@@ -63,7 +63,7 @@ impl Ompi {
         handles.iter().position(|handle| *handle == Some(op)).map(|index| OPERATORS[index].1)
     }
 
-    /// `None` for a derived type, and for numbers of 2 or more than 8 bytes that are not integers.
+    /// `None` for a derived type, and for floats of more than 8 bytes.
     pub fn element(&self, datatype: usize) -> Option<Element> {
         static ELEMENTS: OnceLock<FxHashMap<usize, Element>> = OnceLock::new();
         let identify = |name: &str, sizes: &[(usize, Element)]| {

@@ -19,6 +19,8 @@ pub const FLAG_FOREIGN: u8 = 0x02;
 pub const TAG_NOTICE: u8 = 0xf1;
 /// Pieces have this MPI tag or one of the next 2^24. No wildcard matches them, and no collective counts down so far.
 pub const FIRST_PIECE_TAG: c_int = -c_int::MAX;
+/// Those of ferry's own collectives follow.
+pub const PAIRWISE_TAGS: std::ops::Range<c_int> = FIRST_PIECE_TAG + (1 << 24)..FIRST_PIECE_TAG + (2 << 24);
 
 pub const SEND_BUFFERED: c_int = 2;
 pub const SEND_STANDARD: c_int = 4;

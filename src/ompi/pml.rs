@@ -29,6 +29,23 @@ pub struct Table {
     pub mrecv: ReceiveProbed,
 }
 
+pub const ANY_TAG: c_int = -1;
+
+/// The front of a probed message.
+#[repr(C)]
+pub struct Message {
+    free_list_item: [usize; 7],
+    fortran_index: c_int,
+    pub communicator: usize,
+}
+
+/// # Safety
+/// It is the address of a live message's handle.
+pub unsafe fn communicator_of(message: usize) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { (**(message as *const *const Message)).communicator }
+}
+
 impl Ompi {
     /// `None` until there is one.
     pub fn selected_pml(&self) -> Option<&CStr> {

@@ -5,6 +5,7 @@ use crate::engine::SharedCompletion;
 use crate::node::{SharedAddress, SharedLayout};
 use crate::shm::{Attached, Posted, Process, SegmentKey, Shared, Word, prefetch_to_write};
 use bytemuck::Contiguous;
+use bytemuck::{Pod, Zeroable};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
@@ -55,9 +56,48 @@ pub enum Phase {
     Staging,
     /// The copy is on a GPU, and `completion` tells when it ends.
     Running,
+    /// Each rank adds steps to its stream, and they count their chunks in the FIFO.
+    Ordered,
     Done,
     /// Final: such a descriptor is never used again.
     Failed,
+}
+
+/// What the data of a send must follow.
+#[derive(Clone, Copy, PartialEq, Contiguous)]
+#[repr(u8)]
+pub enum Follows {
+    Nothing,
+    /// The descriptor's `completion`.
+    Completion,
+    /// The same, or else the descriptor's `steps`.
+    Steps,
+    /// Only `steps`, which are in a graph.
+    CapturedSteps,
+}
+
+/// How a receiver stands to its sender's GPU.
+#[derive(Clone, Copy, Default, PartialEq, Contiguous)]
+#[repr(u8)]
+pub enum Access {
+    #[default]
+    None,
+    /// It could fetch from there, whether or not it does this time.
+    Direct,
+    /// The same, and the two ranks take turns on that GPU.
+    InTurns,
+}
+
+/// How the steps of an ordered send offer its data.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SharedSteps {
+    /// For the first chunk, and zero if the send has no steps.
+    pub signal: u64,
+    /// Zero if the receiver reads the sender's buffer itself.
+    pub chunk_bytes: usize,
+    pub slot_count: usize,
+    pub slots: [SharedAddress; 2],
 }
 
 /// Counts the uses of a descriptor. The sender reuses it once the copy is done, without waiting for the receiver to notice.
@@ -122,8 +162,8 @@ pub(super) struct Descriptor {
     pub state: State<AtomicU64>,
     next_in_inbox: AtomicU32,
     is_in_inbox: AtomicU8,
-    /// Not zero if the receiver could fetch from the sender's GPU, whether or not it does this time.
-    pub receiver_has_gpu: AtomicU8,
+    access: AtomicU8,
+    follows: AtomicU8,
     pub bytes: Posted<usize>,
     /// From `Open` or `Claimed` on: less than `bytes` if the receive is too short.
     pub accepted_bytes: Posted<usize>,
@@ -134,10 +174,35 @@ pub(super) struct Descriptor {
     /// Touched only for an end that has `span_bytes`.
     pub source_layout: Posted<SharedLayout>,
     pub target_layout: Posted<SharedLayout>,
+    pub steps: Posted<SharedSteps>,
     pub fifo: Fifo,
 }
 
 impl Descriptor {
+    #[inline]
+    pub fn access(&self) -> Access {
+        Access::from_integer(self.access.load(Relaxed)).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn set_access(&self, access: Access) {
+        self.access.store(access as u8, Relaxed);
+    }
+
+    #[inline]
+    pub fn follows(&self) -> Follows {
+        Follows::from_integer(self.follows.load(Relaxed)).unwrap_or(Follows::CapturedSteps)
+    }
+
+    /// After the generation has begun, which a late reader of the last one's completion must see first.
+    #[inline]
+    pub fn set_follows(&self, follows: Follows, completion: Option<SharedCompletion>) {
+        self.follows.store(follows as u8, Relaxed);
+        if let Some(completion) = completion {
+            std::sync::atomic::fence(Release);
+            self.completion.set(completion);
+        }
+    }
     /// For a rank that leaves, and whose flags may be gone before the other end looks.
     pub fn end_if_issued_by(&self, own: &Attached<Process>) {
         let generation = self.state.generation();

@@ -1,7 +1,10 @@
-//! The route through host memory. The two ranks each run a pipeline, joined by a FIFO of the sender's chunks.
+//! The staged route. The two ranks each run a pipeline, joined by a FIFO of chunks: in the sender's host memory, or in a
+//! ring of the receiver's device memory if only the owner's GPU can reach each of the two buffers.
 
 use crate::device::{Error, Result};
+use crate::engine::{Block, DeviceAddress, Engine, Reach};
 use crate::engine::{Buffer, Chunk, DEPTH, End, Memory, Pipeline, Place, Supply};
+use crate::node::{Lease, SharedAddress};
 use crate::shm::{Attached, Posted, Process};
 use crate::{node, settings, stats};
 use bytemuck::{Pod, Zeroable};
@@ -11,6 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 const CHUNK_BYTES: usize = 512 << 10;
 const MOST_SHORT_PIECES: usize = 6;
 const NOT_SHARED: usize = usize::MAX;
+const IN_RING: usize = usize::MAX - 1;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,11 +29,59 @@ struct Slot {
 
 #[repr(C)]
 pub struct Fifo {
-    filled: AtomicUsize,
-    emptied: AtomicUsize,
+    pub filled: AtomicUsize,
+    pub emptied: AtomicUsize,
     /// The engine whose private memory the receiver can read, which saves the sender a copy into its segment.
     pulls_from: AtomicUsize,
     slots: [Posted<Slot>; DEPTH],
+    /// Zero if there is no ring.
+    ring_chunk_bytes: AtomicUsize,
+    ring: Posted<SharedAddress>,
+}
+
+/// Device memory for the chunks of one message.
+pub struct DeviceRing {
+    block: Block,
+    shared: SharedAddress,
+    chunk_bytes: usize,
+    bytes: usize,
+}
+
+static RING_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+impl DeviceRing {
+    /// A message this short is one chunk.
+    pub const SHORT_BYTES: usize = 1 << 20;
+    /// They fill an arena.
+    const MOST_BYTES: usize = 15 << 20;
+    const LEAST_BYTES: usize = 256 << 10;
+
+    /// How much a further ring should take: each leaves as much again for those to come.
+    pub fn share_of_pool() -> usize {
+        (settings::SCRATCH_BYTES.bytes() / 2).saturating_sub(RING_BYTES.load(Relaxed)) / 2
+    }
+
+    pub fn new(engine: &'static Engine, message_bytes: usize) -> Option<DeviceRing> {
+        let room = Self::share_of_pool().clamp(Self::LEAST_BYTES, Self::MOST_BYTES);
+        let is_one_chunk = message_bytes <= room.min(Self::SHORT_BYTES);
+        let chunk_bytes = if is_one_chunk {
+            message_bytes
+        } else {
+            message_bytes.div_ceil(DEPTH).max(Self::SHORT_BYTES / 2).min(room / DEPTH).next_multiple_of(256)
+        };
+        let bytes = message_bytes.min(DEPTH * chunk_bytes);
+        let block = engine.scratch(bytes)?;
+        let shared =
+            Some(node::share(&DeviceAddress::locate(block.address())?.ok()?)).filter(|it| it.can_be_mapped(bytes))?;
+        RING_BYTES.fetch_add(bytes, Relaxed);
+        Some(DeviceRing { block, shared, chunk_bytes, bytes })
+    }
+}
+
+impl Drop for DeviceRing {
+    fn drop(&mut self) {
+        RING_BYTES.fetch_sub(self.bytes, Relaxed);
+    }
 }
 
 /// What a receiver has learnt of a sender's private memory: the ids of engines.
@@ -41,12 +93,38 @@ pub struct PullTrial {
 
 impl Fifo {
     /// The receiver calls this before it asks for staging, and gets its pipeline.
-    pub fn open(&self, trial: &PullTrial, target: &Buffer, message_bytes: usize) -> Pipeline {
+    pub fn open(
+        &self,
+        trial: &PullTrial,
+        target: &Buffer,
+        message_bytes: usize,
+        ring: Option<&DeviceRing>,
+    ) -> Pipeline {
+        self.ring_chunk_bytes.store(ring.map_or(0, |ring| ring.chunk_bytes), Relaxed);
+        ring.inspect(|ring| self.ring.set(ring.shared));
         self.pulls_from.store(trial.passed.load(Relaxed), Relaxed);
         self.filled.store(0, Relaxed);
         self.emptied.store(0, Relaxed);
-        // SAFETY: the supply is not in place.
-        unsafe { Pipeline::new(message_bytes, CHUNK_BYTES, Supply::suiting(target)) }
+        let in_ring = |ring: &DeviceRing| (ring.chunk_bytes, Supply::Ring(ring.block.address(), Reach::IntoOwnMemory));
+        let (chunk_bytes, supply) = ring.map_or((CHUNK_BYTES, Supply::suiting(target)), in_ring);
+        // SAFETY: the caller keeps the ring.
+        unsafe { Pipeline::new(message_bytes, chunk_bytes, supply) }
+    }
+
+    /// The sender's pipeline, if the receiver has made a ring. It uses that for as long as the lease is kept, if it can.
+    pub fn join_ring(&self, source: &Buffer) -> Option<(Pipeline, Option<Lease>)> {
+        let (chunk_bytes @ 1.., ring) = (self.ring_chunk_bytes.load(Relaxed), self.ring.get()) else { return None };
+        let engine = source.engine().filter(|_| source.side().is_some());
+        let lease =
+            engine.and_then(|engine| node::map(engine, &ring, source.bytes().min(chunk_bytes.saturating_mul(DEPTH))));
+        let (chunk_bytes, supply) = match engine.zip(lease.as_ref().filter(|lease| lease.suits_kernels)) {
+            Some((engine, lease)) => {
+                (chunk_bytes, Supply::Ring(lease.address, Reach::of(true, ring.gpu != engine.info.identity)))
+            }
+            None => (chunk_bytes.min(piece_bytes(source)), Supply::suiting(source)),
+        };
+        // SAFETY: the mapping holds the chunks.
+        Some((unsafe { Pipeline::new(source.bytes(), chunk_bytes, supply) }, lease))
     }
 }
 
@@ -81,10 +159,16 @@ impl End for Producer<'_> {
         let (tail, private_address) = (self.own.tail(), chunk.address());
         let engine = self.source.engine().filter(|engine| !engine.pins_in_place()).map_or(0, |engine| engine.id());
         let is_pulled = engine != 0 && engine == self.fifo.pulls_from.load(Relaxed);
-        if !(is_pulled || tail.contains(&private_address) || chunk.move_to_shared_memory()) {
+        if !(is_pulled || chunk.is_in_ring() || tail.contains(&private_address) || chunk.move_to_shared_memory()) {
             return Ok(false);
         }
-        let offset = if is_pulled { NOT_SHARED } else { chunk.address() - tail.start };
+        let offset = if chunk.is_in_ring() {
+            IN_RING
+        } else if is_pulled {
+            NOT_SHARED
+        } else {
+            chunk.address() - tail.start
+        };
         self.fifo.slots[chunk.number % DEPTH].set(Slot { bytes: chunk.bytes, offset, engine, private_address });
         self.fifo.filled.store(chunk.number + 1, Release);
         Ok(true)
@@ -126,6 +210,10 @@ impl End for Consumer<'_> {
             return Ok(false);
         }
         let slot = self.fifo.slots[chunk.number % DEPTH].get();
+        if slot.offset == IN_RING && slot.bytes == chunk.bytes && chunk.is_in_ring() {
+            return Ok(true);
+        }
+        chunk.leave_ring(Supply::suiting(self.target));
         let shared = self.sender.in_tail(slot.offset, slot.bytes);
         if !(1..=chunk.bytes).contains(&slot.bytes) || shared.is_none() != (slot.offset == NOT_SHARED) {
             return Err(Error::Unavailable("the sender's shared memory is corrupt".into()));
@@ -186,7 +274,7 @@ mod tests {
                 (&host(sent.as_ptr(), bytes), &host(received.as_mut_ptr(), room), &std::mem::zeroed::<Fifo>())
             };
             let (own, trial) = (Process::own().unwrap(), &PullTrial::default());
-            let (mut sending, mut receiving) = (sending_pipeline(source), fifo.open(trial, target, bytes));
+            let (mut sending, mut receiving) = (sending_pipeline(source), fifo.open(trial, target, bytes, None));
             pace = pace & !3 | 1;
             while !(sending.is_done() && receiving.is_done()) {
                 pace = pace.rotate_left(1);

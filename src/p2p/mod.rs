@@ -5,11 +5,14 @@
 pub mod descriptor;
 mod direct;
 mod fifo;
+mod ordered;
+mod receive;
 mod receives;
 mod sends;
 mod unmatched;
 
 pub use descriptor::DescriptorId;
+pub use ordered::StreamOrder;
 pub use receives::Receives;
 pub use sends::Sends;
 pub use unmatched::RequestToSend;
@@ -21,8 +24,10 @@ enum Step {
     Moved,
     /// With whether it succeeded.
     Ended(bool),
-    /// It goes on through host memory.
+    /// It goes on through the FIFO.
     Staged,
+    /// It goes on as steps on a stream.
+    Ordered,
     /// A send has nothing to do until its receiver has news.
     Asleep,
 }
@@ -31,4 +36,13 @@ fn report_failure(error: &crate::device::Error) {
     crate::warn!(
         "a device message failed: {error}. Check that its buffer is still allocated and as long as the message."
     );
+}
+
+/// For one end of a message that has passed through a pipeline.
+fn count_staged(pipeline: &crate::engine::Pipeline, bytes: usize) {
+    let in_ring = pipeline.ring_bytes.min(bytes);
+    crate::stats::STAGED_BYTES.add(bytes - in_ring);
+    crate::stats::PIPELINED_BYTES.add(pipeline.queued_bytes);
+    crate::stats::IPC_BYTES.add(in_ring);
+    crate::stats::BOUNCED_BYTES.add(in_ring);
 }

@@ -1,15 +1,24 @@
 //! The sender's side of a message: describes it, and serves the match.
 
+use super::count_staged;
+use super::descriptor::{Access, Follows};
 use super::descriptor::{DESCRIPTORS, DescriptorId, Phase, Table};
 use super::direct::{DirectCopy, Role, hand_over};
 use super::fifo::{Producer, sending_pipeline};
+use super::ordered::{Launch, Outgoing, StreamOrder, complete_launched};
+use super::unmatched::Prelude;
 use super::unmatched::{Next, RequestToSend, Send, Unmatched};
 use super::{Step, report_failure};
 use crate::engine::{self, Buffer, Pipeline, Place, Reader};
+use crate::engine::{DeviceAddress, Reach};
+use crate::node::{Lease, SharedAddress};
+use crate::ordered;
+use crate::settings;
 use crate::shm::{Attached, Process};
 use crate::worklist::Worklist;
 use crate::{Lock, node, stats};
 use arrayvec::ArrayVec;
+use bytemuck::Zeroable;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// So many descriptors are freed under one lock.
@@ -21,7 +30,9 @@ pub struct Sends<Request> {
     has_eager: AtomicBool,
     matched: Worklist<(Send<Request>, DirectCopy)>,
     /// A receiver asks for only a few at a time.
-    staged: Worklist<(Send<Request>, Pipeline)>,
+    staged: Worklist<(Send<Request>, Pipeline, Option<Lease>)>,
+    ordered: Worklist<(Send<Request>, Outgoing)>,
+    launching: Worklist<(Request, Launch)>,
     /// The longest send that MPI calls eager.
     eager_limit: fn() -> usize,
 }
@@ -30,7 +41,17 @@ impl<Request: Copy> Sends<Request> {
     pub const fn new(eager_limit: fn() -> usize) -> Self {
         let unmatched = Lock::new(Unmatched::new());
         let has_eager = AtomicBool::new(false);
-        Sends { unmatched, has_eager, matched: Worklist::new(), staged: Worklist::new(), eager_limit }
+        let ordered = Worklist::new();
+        let launching = Worklist::new();
+        Sends {
+            unmatched,
+            has_eager,
+            matched: Worklist::new(),
+            staged: Worklist::new(),
+            ordered,
+            launching,
+            eager_limit,
+        }
     }
 
     #[inline]
@@ -53,6 +74,12 @@ impl<Request: Copy> Sends<Request> {
     ) -> Option<RequestToSend> {
         let mut layout = None;
         let (source, own) = (node::share_buffer(buffer, &mut layout)?, node::joined()?);
+        if is_eager
+            && !source.can_be_mapped(buffer.bytes())
+            && let Some(started) = self.start_bounced(request, buffer, receiver)
+        {
+            return Some(started);
+        }
         if let Some(engine) = buffer.engine().filter(|engine| engine.takes_turns()) {
             if source.can_be_mapped(0) {
                 // The copy may be handed to this rank, and loading the kernel then would outlast the receiver's patience.
@@ -63,7 +90,13 @@ impl<Request: Copy> Sends<Request> {
         let add = |sends: &mut Unmatched<_>| {
             sends.add((request, buffer, receiver), (&source, &layout), is_eager, self.eager_limit)
         };
-        let ((number, id, next), mut enclosed) = (self.with_unmatched(add)?, Vec::new());
+        let (number, id, next) = self.with_unmatched(add)?;
+        Some(self.go_on(number, id, next, buffer))
+    }
+
+    #[inline]
+    fn go_on(&self, number: usize, id: DescriptorId, next: Next, buffer: &Buffer) -> RequestToSend {
+        let mut enclosed = Vec::new();
         match next {
             Next::Buffer(encloses) => {
                 let claimed = self.unmatched.lock().claim_for_buffering(number);
@@ -75,7 +108,106 @@ impl<Request: Copy> Sends<Request> {
             }
             _ => {}
         }
-        Some(RequestToSend { id, enclosed })
+        RequestToSend { id, enclosed }
+    }
+
+    /// Copies a short message to memory that the receiver can map, so that it needs nothing more of this rank.
+    #[inline(never)]
+    fn start_bounced(&self, request: Request, buffer: &Buffer<'static>, receiver: usize) -> Option<RequestToSend> {
+        let (access, bytes) = (self.unmatched.lock().access_of(receiver), buffer.bytes());
+        let pays =
+            access == Access::Direct || (access == Access::InTurns && bytes >= settings::SLICED_STAGE_BYTES.bytes());
+        let block = buffer
+            .engine()
+            .filter(|engine| pays && engine.runtime.ipc().is_ok() && buffer.side().is_some())?
+            .scratch(bytes)?;
+        let at = DeviceAddress::locate(block.address())?.ok()?;
+        let source = Some(node::share(&at)).filter(|source| source.can_be_mapped(bytes))?;
+        // SAFETY: the send completes only after the copy, and keeps the block until then.
+        let (completion, copy) = unsafe {
+            (
+                buffer.queue_exchange(true, 0, at.address, bytes, Reach::IntoOwnMemory).ok()?,
+                Buffer::new(Place::Device(at), bytes),
+            )
+        };
+        node::flush();
+        stats::BOUNCED_BYTES.add(bytes);
+        let mut prelude = Some(Prelude::Bounce { completion, _block: block });
+        let added = self.with_unmatched(|sends| {
+            let added = sends.add((request, &copy, receiver), (&source, &None), true, self.eager_limit)?;
+            prelude.take().map(|prelude| sends.add_prelude(added.0, prelude)).and(Some(added))
+        });
+        prelude.into_iter().for_each(Prelude::end);
+        added.map(|(number, id, next)| self.go_on(number, id, next, &copy))
+    }
+
+    /// As `start`, for a send that is ordered on a stream.
+    #[inline(never)]
+    pub fn start_ordered(
+        &self,
+        request: Request,
+        buffer: &Buffer<'static>,
+        receiver: usize,
+        is_eager: bool,
+        StreamOrder { stream, is_buffered }: StreamOrder,
+    ) -> Option<RequestToSend> {
+        let (mut layout, is_copied, is_captured) =
+            (None, is_eager || is_buffered, stream.is_capturing().unwrap_or(true));
+        let shared = if is_copied { None } else { Some(node::share_buffer(buffer, &mut layout)?) };
+        let is_lent = shared.is_some_and(|shared| shared.can_be_mapped(buffer.bytes()));
+        let Some(outgoing) = Outgoing::begin(&stream, is_captured, buffer, is_lent, is_copied) else {
+            if stream.wait().inspect_err(ordered::report).is_ok() {
+                return self.start(request, buffer, receiver, is_eager);
+            }
+            // The receiver fails a captured send without steps, so that neither rank waits for ever.
+            let source = SharedAddress::nowhere(node::own()?.key());
+            let (_, id, _) = self.with_unmatched(|sends| {
+                sends.add((request, buffer, receiver), (&source, &None), false, self.eager_limit)
+            })?;
+            let descriptor = self.unmatched.lock().find(id)?.descriptor().0;
+            descriptor.steps.set(Zeroable::zeroed());
+            descriptor.set_follows(Follows::CapturedSteps, None);
+            return Some(RequestToSend { id, enclosed: Vec::new() });
+        };
+        let (copy, launch) = outgoing.copy().unzip();
+        let buffer = copy.as_ref().unwrap_or(buffer);
+        let (source, mut prelude) =
+            (shared.or_else(|| node::share_buffer(buffer, &mut layout)), Some(Prelude::Steps(outgoing, request)));
+        let id = self.with_unmatched(|sends| {
+            let (number, id, _) =
+                sends.add((request, buffer, receiver), (&source?, &layout), false, self.eager_limit)?;
+            prelude.take().map(|prelude| sends.add_prelude(number, prelude)).and(Some(id))
+        });
+        prelude.into_iter().for_each(Prelude::end);
+        self.launching.extend(id.and(launch).map(|launch| (request, launch)));
+        id.map(|id| RequestToSend { id, enclosed: Vec::new() })
+    }
+
+    /// Waits for a prelude that still runs, and frees its memory.
+    #[inline]
+    fn end_prelude(&self, send: &Send<Request>) {
+        if send.has_prelude {
+            self.take_prelude(send).into_iter().for_each(Prelude::end);
+        }
+    }
+
+    fn take_prelude(&self, send: &Send<Request>) -> Option<Prelude<Request>> {
+        self.unmatched.lock().preludes.remove(&send.number)
+    }
+
+    /// The request and the data of an ordered send that may have completed, for a receiver that has declined it. The inner
+    /// `None` means that the data is lost.
+    pub fn copied_data(&self, id: DescriptorId) -> Option<(Request, Option<Vec<u8>>)> {
+        let send = Some(*self.unmatched.lock().find(id)?)
+            .filter(|send| send.has_prelude && send.request.is_none() && !send.is_buffered)?;
+        let Prelude::Steps(outgoing, request) = self.take_prelude(&send)? else { return None };
+        let mut data = vec![0; send.buffer.bytes()];
+        // SAFETY: the vector is that long.
+        let host = unsafe { Buffer::new(Place::Host(data.as_mut_ptr() as usize), data.len()) };
+        let copied =
+            outgoing.stream().wait().and_then(|()| engine::copy(&host, &send.buffer)).inspect_err(ordered::report);
+        outgoing.finish(true);
+        Some((request, copied.ok().map(|_| data)))
     }
 
     #[inline(never)]
@@ -94,13 +226,15 @@ impl<Request: Copy> Sends<Request> {
 
     #[inline(never)]
     fn buffer(&self, send: &Send<Request>, enclosed: Option<&mut Vec<u8>>) {
-        let bytes = send.buffer.bytes();
-        let copied = Table::eager_buffer(send.table, send.number % DESCRIPTORS, bytes).filter(|address| {
-            // SAFETY: it has that room, and the receiver waits for `Buffered`.
-            engine::copy(&unsafe { Buffer::new(Place::Host(*address), bytes) }, &send.buffer)
-                .inspect_err(report_failure)
-                .is_ok()
-        });
+        let (bytes, prelude) = (send.buffer.bytes(), send.has_prelude.then(|| self.take_prelude(send)).flatten());
+        let has_data = prelude.as_ref().is_none_or(Prelude::wait);
+        let copied =
+            Table::eager_buffer(send.table, send.number % DESCRIPTORS, bytes).filter(|_| has_data).filter(|address| {
+                // SAFETY: it has that room, and the receiver waits for `Buffered`.
+                engine::copy(&unsafe { Buffer::new(Place::Host(*address), bytes) }, &send.buffer)
+                    .inspect_err(report_failure)
+                    .is_ok()
+            });
         if let Some((address, enclosed)) = copied.zip(enclosed) {
             // SAFETY: as above.
             enclosed.extend_from_slice(unsafe { std::slice::from_raw_parts(address as *const u8, bytes) });
@@ -127,13 +261,14 @@ impl<Request: Copy> Sends<Request> {
         {
             std::thread::yield_now();
         }
+        self.end_prelude(&send);
         self.unmatched.lock().remove(send.number, has_declined)
     }
 
     /// Whether no matched send is under way.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.matched.is_empty() && self.staged.is_empty()
+        self.matched.is_empty() && self.staged.is_empty() && self.ordered.is_empty() && self.launching.is_empty()
     }
 
     /// Returns whether anything moved. `complete` gets each request once, with whether it succeeded.
@@ -150,6 +285,7 @@ impl<Request: Copy> Sends<Request> {
         }
         let mut freed = ArrayVec::<usize, BATCH>::new();
         let mut end = |send: &Send<Request>, succeeded: bool| {
+            self.end_prelude(send);
             send.request.into_iter().for_each(|request| complete(request, succeeded));
             if freed.is_full() {
                 self.unmatched.lock().vacant.extend(freed.drain(..));
@@ -163,6 +299,14 @@ impl<Request: Copy> Sends<Request> {
                 Step::Asleep if !self.unmatched.lock().put_back(send) => return true,
                 Step::Asleep => {}
                 Step::Staged => self.stage(send),
+                Step::Ordered => match self.take_prelude(send) {
+                    Some(Prelude::Steps(outgoing, _)) => self.ordered.push((*send, outgoing)),
+                    // Only a stray store sets this phase for any other send.
+                    other => {
+                        other.into_iter().for_each(Prelude::end);
+                        end(send, false);
+                    }
+                },
                 Step::Ended(succeeded) => {
                     if send.buffer.engine().is_some_and(|engine| engine.runtime.ipc().is_err()) {
                         drop(self.take_prefetched(send.number));
@@ -174,14 +318,26 @@ impl<Request: Copy> Sends<Request> {
             true
         });
         has_moved |= self.staged.poll(|item| {
-            let Some((send, pipeline)) = item else { return false };
+            let Some((send, pipeline, _)) = item else { return false };
             let step = step_staged(send, pipeline, own);
             if let Step::Ended(succeeded) = step {
                 // The pipeline goes first, since it waits for copies that still read the buffer.
-                item.take().map(|(send, _)| send).inspect(|send| end(send, succeeded));
+                item.take().map(|(send, ..)| send).inspect(|send| end(send, succeeded));
             }
             step != Step::Waiting
         });
+        has_moved |= self.ordered.poll(|item| {
+            let Some((mut send, outgoing)) = item.take_if(|(send, outgoing)| outgoing.advance(send.descriptor().0))
+            else {
+                return false;
+            };
+            let launch = outgoing.finish(false);
+            self.launching.extend(send.request.take().map(|request| (request, launch)));
+            send.has_prelude = false;
+            end(&send, true);
+            true
+        });
+        has_moved |= complete_launched(&self.launching, &complete);
         if !freed.is_empty() {
             self.unmatched.lock().vacant.extend(freed);
         }
@@ -193,7 +349,10 @@ impl<Request: Copy> Sends<Request> {
 
     #[inline(never)]
     fn stage(&self, send: &Send<Request>) {
-        self.staged.push((*send, self.take_prefetched(send.number).unwrap_or_else(|| sending_pipeline(&send.buffer))));
+        let through_host =
+            || (self.take_prefetched(send.number).unwrap_or_else(|| sending_pipeline(&send.buffer)), None);
+        let (pipeline, lease) = send.descriptor().0.fifo.join_ring(&send.buffer).unwrap_or_else(through_host);
+        self.staged.push((*send, pipeline, lease));
     }
 
     fn complete_eager(&self, complete: impl Fn(Request, bool)) -> bool {
@@ -209,6 +368,7 @@ impl<Request: Copy> Sends<Request> {
     pub fn shut_down(&self, own: &Attached<Process>) {
         let _dropped_unlocked =
             (self.matched.take_all(), self.staged.take_all(), self.unmatched.lock().prefetched.take());
+        drop((self.ordered.take_all(), self.launching.take_all()));
         self.with_unmatched(|sends| {
             sends.forget_requests();
             sends.tables.iter().flat_map(|table| table.used()).for_each(|descriptor| descriptor.end_if_issued_by(own));
@@ -226,6 +386,7 @@ fn step<Request>(send: &Send<Request>, direct: &mut DirectCopy) -> Step {
         }),
         Phase::Returned | Phase::Queued => Step::Asleep,
         Phase::Staging => Step::Staged,
+        Phase::Ordered => Step::Ordered,
         Phase::Done => {
             // The receiver has fetched it into host memory, unless it was buffered.
             stats::IPC_BYTES.add(if send.is_buffered { 0 } else { send.descriptor().0.accepted_bytes.get() });
@@ -269,8 +430,7 @@ fn step_staged<Request>(send: &Send<Request>, pipeline: &mut Pipeline, own: &Att
             }
         },
         Phase::Done => {
-            stats::STAGED_BYTES.add(source.bytes());
-            stats::PIPELINED_BYTES.add(pipeline.queued_bytes);
+            count_staged(pipeline, source.bytes());
             Step::Ended(true)
         }
         _ => Step::Ended(false),

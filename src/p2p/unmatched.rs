@@ -1,13 +1,15 @@
 //! The sends that wait for their receivers, and the eager buffering that lets a small one complete without a receive.
 
+use super::descriptor::{Access, Follows};
 use super::descriptor::{DESCRIPTORS, Descriptor, DescriptorId, Generation, Phase, Table, take_inbox};
+use super::ordered::Outgoing;
+use crate::engine::{Block, Completion};
 use crate::engine::{Buffer, Pipeline};
 use crate::node::{self, SharedAddress, SharedLayout, now};
 use crate::settings;
 use crate::shm::{Attached, Process};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// What must reach the receiver of a send.
 pub struct RequestToSend {
@@ -26,6 +28,8 @@ pub struct Send<Request> {
     pub generation: Generation,
     pub buffer: Buffer<'static>,
     pub is_buffered: bool,
+    /// It has a `Prelude`.
+    pub has_prelude: bool,
     receiver: usize,
     /// Its request-to-send has not left yet, so it does not complete by being buffered.
     is_held: bool,
@@ -52,12 +56,36 @@ impl<Request> Send<Request> {
     }
 }
 
+/// Work on the sender's GPU that comes before the match.
+#[expect(clippy::large_enum_variant, reason = "the message path does not allocate")]
+pub enum Prelude<Request> {
+    /// A copy of a short message whose own buffer cannot be mapped.
+    Bounce { completion: Completion, _block: Block },
+    /// With the request, which may have completed.
+    Steps(Outgoing, Request),
+}
+
+impl<Request> Prelude<Request> {
+    /// Returns whether a bounce buffer has its data.
+    pub fn wait(&self) -> bool {
+        !matches!(self, Prelude::Bounce { completion, .. } if completion.wait().is_err())
+    }
+
+    /// For a send that its receiver has not ordered, and no longer reads.
+    pub fn end(self) {
+        match self {
+            Prelude::Steps(outgoing, _) => drop(outgoing.finish(true)),
+            bounce => _ = bounce.wait(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Receiver {
     /// A bit for each of the first tables that it has attached.
     attached_tables: u64,
-    /// It has shown that it can fetch a message while this rank is outside MPI.
-    has_gpu: bool,
+    /// With any, it can fetch a message while this rank is outside MPI.
+    access: Access,
     /// It cannot reach this rank's segments, or has no ferry.
     has_declined: bool,
     /// Buffered messages that it has yet to take.
@@ -93,6 +121,8 @@ pub struct Unmatched<Request> {
     pub newly_buffered: Vec<usize>,
     notified: Vec<usize>,
     pub prefetched: Option<(usize, Pipeline)>,
+    /// By number.
+    pub preludes: FxHashMap<usize, Prelude<Request>>,
     has_no_room: bool,
 }
 
@@ -108,6 +138,7 @@ impl<Request: Copy> Unmatched<Request> {
             newly_buffered: Vec::new(),
             notified: Vec::new(),
             prefetched: None,
+            preludes: FxHashMap::with_hasher(FxBuildHasher),
             has_no_room: false,
         }
     }
@@ -147,12 +178,22 @@ impl<Request: Copy> Unmatched<Request> {
         descriptor.source.set(*source);
         layout.iter().for_each(|layout| descriptor.source_layout.set(*layout));
         let (request, generation) = (Some(request), descriptor.state.begin());
-        let send =
-            Send { request, number, table, generation, buffer: *buffer, is_buffered: false, receiver, is_held: false };
+        descriptor.set_follows(Follows::Nothing, None);
+        let send = Send {
+            request,
+            number,
+            table,
+            generation,
+            buffer: *buffer,
+            is_buffered: false,
+            has_prelude: false,
+            receiver,
+            is_held: false,
+        };
         let (id, has_attached) = (self.sends[number].insert(send).id(), peer.attached_tables & table_bit(number) != 0);
         let next = if !is_eager {
             if self.vacant.len() + 1 == self.sends.len() { Next::Prefetch } else { Next::Nothing }
-        } else if has_attached && peer.has_gpu && source.can_be_mapped(buffer.bytes()) {
+        } else if has_attached && peer.access != Access::None && source.can_be_mapped(buffer.bytes()) {
             self.eager.push_back((number, generation));
             Next::Nothing
         } else {
@@ -160,6 +201,26 @@ impl<Request: Copy> Unmatched<Request> {
             Next::Buffer(!has_attached)
         };
         Some((number, id, next))
+    }
+
+    pub fn access_of(&self, receiver: usize) -> Access {
+        self.receivers.get(&receiver).map_or(Access::None, |peer| peer.access)
+    }
+
+    /// For a send that has just been added.
+    pub fn add_prelude(&mut self, number: usize, prelude: Prelude<Request>) {
+        let Some(send) = &mut self.sends[number] else { return };
+        match &prelude {
+            Prelude::Bounce { completion, .. } => {
+                send.descriptor().0.set_follows(Follows::Completion, Some(completion.share()))
+            }
+            Prelude::Steps(outgoing, _) => {
+                outgoing.describe(send.descriptor().0);
+                send.request.take_if(|_| outgoing.is_copied());
+            }
+        }
+        send.has_prelude = true;
+        self.preludes.insert(number, prelude);
     }
 
     /// Unless the send has been matched, the caller must copy its data and then add it to `newly_buffered`.
@@ -209,7 +270,7 @@ impl<Request: Copy> Unmatched<Request> {
             let send = self.sends.get_mut(number)?.take_if(is_matched)?;
             let receiver = self.receivers.entry(send.receiver).or_default();
             receiver.attached_tables |= table_bit(number);
-            receiver.has_gpu = send.descriptor().0.receiver_has_gpu.load(Relaxed) != 0;
+            receiver.access = send.descriptor().0.access();
             receiver.buffered = receiver.buffered.saturating_sub(send.is_buffered.into());
             Some(send)
         })

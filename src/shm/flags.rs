@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 pub const RING_JOBS: usize = 1024;
 /// The streams of an engine that count their batches.
 pub const STREAMS: usize = 7;
+/// The streams on which a process can order operations at a time.
+pub const ORDERED_STREAMS: usize = 256;
 
 /// An engine's completion flags, and the ring of its copy kernel. All zero is a valid start.
 #[repr(C, align(4096))]
@@ -19,6 +21,10 @@ pub struct Flags {
     pub batches_done: [Line; STREAMS],
     pub leaving: Line,
     pub has_failed: Line,
+    /// For each ordered stream, its latest batch of steps that has ended.
+    pub steps_done: [AtomicU64; ORDERED_STREAMS],
+    /// A robust mutex, through which kernels learn that the process has died.
+    pub owner: [AtomicU64; 8],
 }
 
 const _: () = assert!(std::mem::offset_of!(Flags, batches_done) % PAGE_BYTES == 0);
@@ -27,7 +33,7 @@ const _: () = assert!(std::mem::offset_of!(Flags, batches_done) % PAGE_BYTES == 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Sequence {
-    /// A slot of the ring, or past those a stream's count of batches.
+    /// A slot of the ring, or past those a stream's count of batches, or past those an ordered stream's.
     pub flag: usize,
     pub number: u64,
 }
@@ -42,7 +48,11 @@ pub enum Status {
 impl Flags {
     #[inline]
     pub fn flag(&self, Sequence { flag, .. }: Sequence) -> &AtomicU64 {
-        self.jobs_done.get(flag).unwrap_or_else(|| &self.batches_done[(flag - RING_JOBS) % STREAMS].0)
+        let batches = || self.batches_done.get(flag - RING_JOBS).map(|line| &line.0);
+        self.jobs_done
+            .get(flag)
+            .or_else(batches)
+            .unwrap_or_else(|| &self.steps_done[(flag - RING_JOBS - STREAMS) % ORDERED_STREAMS])
     }
 
     #[inline]

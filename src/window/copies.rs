@@ -76,6 +76,7 @@ impl<'a> Transfer<'a> {
     #[inline]
     fn start_flat(&self, own: usize, request: &mut RmaRequest) -> Option<PendingCopy> {
         let (at, bytes) = (DeviceAddress::locate(own).transpose().ok()?, self.bytes);
+        at.is_none_or(|at| !at.allocation.lives_on_host).then_some(())?;
         let engine = at.map(|at| at.engine).or_else(Engine::any_in_use)?;
         let lease = self.map(engine)?;
         let (to, from) = self.orient(own, lease.address);

@@ -8,6 +8,8 @@ use crate::ledger;
 use crate::memory::{self, Kind, Region, Span};
 use crate::settings::SETTINGS;
 use crate::stream::{Stream, synchronize_device};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 fn allocate(out: &Out<usize>, kind: Kind, bytes: usize, flags: u32) -> Result {
     out.set(0)?;
@@ -27,9 +29,8 @@ fn free(address: usize, kinds: &[Kind]) -> Result {
     remove_when_idle(&*memory::find_start(address, kinds).ok_or(Error::INVALID_VALUE)?)
 }
 
-fn check_managed(address: usize, bytes: usize) -> Result {
-    let region = Span::new(address, bytes)?.region;
-    require(region.is_some_and(|region| region.kind == Kind::Managed), Error::INVALID_VALUE)
+fn find_managed(address: usize, bytes: usize) -> Result<Arc<Region>> {
+    Span::new(address, bytes)?.region.filter(|region| region.kind == Kind::Managed).ok_or(Error::INVALID_VALUE)
 }
 
 api! { Runtime:
@@ -82,11 +83,25 @@ api! { Runtime:
     /// Managed memory has one home here, so there is nothing to move.
     fn hipMemPrefetchAsync(address: usize, bytes: usize, _device: i32, stream: Handle) {
         Stream::get(stream)?;
-        check_managed(address, bytes)
+        find_managed(address, bytes).map(drop)
     }
 
-    fn hipMemAdvise(address: usize, bytes: usize, _advice: i32, _device: i32) {
-        check_managed(address, bytes)
+    fn hipMemAdvise(address: usize, bytes: usize, advice: i32, device: i32) {
+        const SET_PREFERRED_LOCATION: i32 = 3;
+        const UNSET_PREFERRED_LOCATION: i32 = 4;
+        let preferred = &find_managed(address, bytes)?.preferred_location;
+        match advice {
+            SET_PREFERRED_LOCATION => preferred.store(device, Relaxed),
+            UNSET_PREFERRED_LOCATION => preferred.store(memory::NO_LOCATION, Relaxed),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn hipMemRangeGetAttribute(out: Out<i32>, out_bytes: usize, attribute: i32, address: usize, bytes: usize) {
+        const PREFERRED_LOCATION: i32 = 2;
+        require(attribute == PREFERRED_LOCATION && out_bytes == size_of::<i32>(), Error::INVALID_VALUE)?;
+        out.set(find_managed(address, bytes)?.preferred_location.load(Relaxed))
     }
 
     fn hipHostMalloc(out: Out<usize>, bytes: usize, flags: u32) {

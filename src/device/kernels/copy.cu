@@ -1,6 +1,8 @@
 /* The copy kernel: serves a ring of copies that the host fills in pinned memory (see ring.rs).
  * Reads of one line of host memory queue up at 1.5 us each, so block 0 alone polls it. That block copies the
  * small jobs and relays every job to a ring in device memory, from which the others take their parts. */
+#include "span.h"
+
 #define RING_JOBS 1024
 #define IDLE_FETCH 4
 #define BUSY_FETCH 32
@@ -44,61 +46,6 @@ typedef struct {
 #define PARTS(job) ((u32)((job)->shape >> 40) & 0xff)
 #define LEAVES_DEVICE(job) ((job)->shape >> 48 & 1)
 
-/* Four loads in flight for each thread hide the latency of memory. */
-#define COPY_WORDS(Word, load, to, from, bytes)                                              \
-    do {                                                                                     \
-        Word *out = (Word *)(to);                                                            \
-        const Word *in = (const Word *)(from);                                               \
-        const u32 count = (bytes) / sizeof(Word), step = THREADS;                            \
-        for (u32 i = THREAD; i < count; i += 4 * step) {                                     \
-            Word a = load(in + i), b = a, c = a, d = a;                                      \
-            if (i + 3 * step < count) {                                                      \
-                b = load(in + i + step), c = load(in + i + 2 * step), d = load(in + i + 3 * step); \
-                out[i + step] = b, out[i + 2 * step] = c, out[i + 3 * step] = d;             \
-            } else if (i + step < count) {                                                   \
-                b = load(in + i + step);                                                     \
-                if (i + 2 * step < count) out[i + 2 * step] = load(in + i + 2 * step);       \
-                out[i + step] = b;                                                           \
-            }                                                                                \
-            out[i] = a;                                                                      \
-        }                                                                                    \
-    } while (0)
-
-DEVICE_FN u64 load_fresh_u64(const u64 *from) { return *(const volatile u64 *)from; }
-
-/* Copies as many whole rounds of the block as there are, with twice the loads in flight. Returns the bytes in them. */
-DEVICE_FN u32 copy_deep_rounds(u128 *to, const u128 *from, u32 bytes) {
-    enum { DEPTH = 8 };
-    const u32 step = THREADS, count = bytes / sizeof(u128);
-    u32 done = 0;
-    for (; done + DEPTH * step <= count; done += DEPTH * step) {
-        u128 words[DEPTH];
-        for (u32 i = 0; i < DEPTH; i++) words[i] = load_payload_u128(from + done + THREAD + i * step);
-        for (u32 i = 0; i < DEPTH; i++) to[done + THREAD + i * step] = words[i];
-    }
-    return done * sizeof(u128);
-}
-
-/* Copies with the widest word that both ends can be aligned to. */
-DEVICE_FN void copy_span(u64 to_address, u64 from_address, u32 bytes) {
-    u8 *to = SPAN(to_address, bytes);
-    const u8 *from = SPAN(from_address, bytes);
-    const u32 skew = (u32)(to_address ^ from_address);
-    const u32 width = skew & 3 ? 1 : skew & 4 ? 4 : skew & 8 || bytes < 16 ? 8 : 16;
-    const u32 to_boundary = (u32)-to_address & (width - 1);
-    const u32 head = to_boundary < bytes ? to_boundary : bytes;
-    const u32 body = (bytes - head) & ~(width - 1);
-    const u32 deep = width == 16 ? copy_deep_rounds((u128 *)(to + head), (const u128 *)(from + head), body) : 0;
-    if (width == 16) COPY_WORDS(u128, load_payload_u128, to + head + deep, from + head + deep, body - deep);
-    else if (width == 8) COPY_WORDS(u64, LOAD_PAYLOAD, to + head, from + head, body);
-    else if (width == 4) COPY_WORDS(u32, LOAD_PAYLOAD, to + head, from + head, body);
-    else COPY_WORDS(u8, LOAD_PAYLOAD, to, from, body);
-    for (u32 i = THREAD; i < bytes - body; i += THREADS) {
-        const u32 at = i < head ? i : i + body;
-        to[at] = LOAD_PAYLOAD(from + at);
-    }
-}
-
 /* The part of a job that this block copies; PARTS(job) or more when it has none. Parts wrap around past block 0. */
 DEVICE_FN u32 own_part(const Job *job) {
     const u32 first = FIRST_BLOCK(job);
@@ -120,10 +67,7 @@ DEVICE_FN int has_arrived(const Job *job, u64 number) {
 DEVICE_FN int has_own_part(const Job *job, u64 number) { return own_part(job) < PARTS(job) && is_whole(job, number); }
 
 DEVICE_FN void copy_own_part(const Job *job) {
-    const u32 parts = PARTS(job), bytes = BYTES(job);
-    const u32 part_bytes = ((bytes + parts - 1) / parts + 127) & ~127u, start = own_part(job) * part_bytes;
-    if (start >= bytes) return;
-    copy_span(PAYLOAD(job->to) + start, PAYLOAD(job->from) + start, bytes - start < part_bytes ? bytes - start : part_bytes);
+    copy_part(PAYLOAD(job->to), PAYLOAD(job->from), BYTES(job), (BYTES(job) + PARTS(job) - 1) / PARTS(job), own_part(job));
 }
 
 DEVICE_FN void report_own_part(const CopyArgs *args, RingState *state, const Job *job, u64 number) {

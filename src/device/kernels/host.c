@@ -19,6 +19,7 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define BARRIER() ((void)0)
 #define FORGET_PEER_DATA() ((void)0)
 #define GLOBAL
+#define SHARED
 #define SPAN(address, bytes) ((u8 *)(address))
 
 #include "reduce.cu"

@@ -1,5 +1,5 @@
 /* The names of portable.h, defined for OpenCL C 1.2. There are no pinned flags to poll and no clock here, so the names
- * that only copy.cu uses are absent. */
+ * that only copy.cu and steps.cu use are absent. */
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -26,5 +26,6 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define FORGET_PEER_DATA() ((void)0)
 
 #define GLOBAL __global
+#define SHARED __local
 #define SPAN(address, bytes) ((GLOBAL u8 *)(address))
 #define AT(Type, address) ((GLOBAL Type *)SPAN(address, sizeof(Type)))

@@ -1,6 +1,6 @@
 /* The dialect that every kernel is written in: plain C plus these names.
  * This file defines them for CUDA and HIP; opencl.h does for OpenCL, and the emulator for the host.
- * Kernels work with any number of blocks and threads, and no block waits for another. */
+ * Kernels work with any number of threads. Only the step kernel needs all of its blocks to run at once. */
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -25,11 +25,15 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 /* Returns the old value of a u32. */
 #define ATOMIC_ADD(pointer, value) atomicAdd(pointer, value)
 
-/* Belongs in the type of every pointer to device memory, for OpenCL. */
+/* These belong in the type of every pointer to device memory, and to that of a block, for OpenCL. */
 #define GLOBAL
+#define SHARED
 /* Addresses travel as u64. These make a pointer to `bytes` bytes, or to one `Type`, at an address. */
 #define SPAN(address, bytes) ((u8 *)(address))
 #define AT(Type, address) ((Type *)SPAN(address, sizeof(Type)))
+
+/* `from_half` and `to_half` are instructions. */
+#define HAS_HALF
 
 #ifdef __HIP__
 /* The constant clock ticks at 25 MHz up to MI250, and at 100 MHz on later GPUs. */
@@ -48,6 +52,13 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
         if (THREAD == 0) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); \
         BARRIER();                                                     \
     } while (0)
+
+/* For a u64 through which GPUs wait for each other. The fences keep it from staying in the L2 cache. */
+#define LOAD_FLAG(flag) __atomic_load_n(flag, __ATOMIC_ACQUIRE)
+#define STORE_FLAG(flag, value) (__atomic_store_n(flag, value, __ATOMIC_RELAXED), __threadfence_system())
+
+DEVICE_FN float from_half(u16 bits) { return (float)__builtin_bit_cast(_Float16, bits); }
+DEVICE_FN u16 to_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
 
 /* For data that other blocks poll. An MI300 has an L2 cache for each die, where a plain store would stay. */
 DEVICE_FN void store_through_u128(u128 *to, const u128 *from) {
@@ -78,6 +89,26 @@ DEVICE_FN u64 global_timer(void) {
 #define FENCE_DEVICE() __threadfence()
 #define FORGET_PEER_DATA() ((void)0)
 #define store_through_u128(to, from) (*(to) = *(from))
+
+DEVICE_FN u64 load_flag(const u64 *flag) {
+    u64 value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+    return value;
+}
+#define LOAD_FLAG load_flag
+#define STORE_FLAG(flag, value) (*(volatile u64 *)(flag) = (value))
+
+DEVICE_FN float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE_FN u16 to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
 
 /* Reads past the multiprocessor's cache, which may hold what an earlier message left there. */
 DEVICE_FN u128 load_fresh_u128(const u128 *from) {

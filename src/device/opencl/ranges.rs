@@ -32,7 +32,7 @@ impl Range {
 
     pub fn allocation(&self) -> Allocation {
         let Range { base, size, id, kind, owner } = *self;
-        Allocation { base, size, id, device: owner.device(), is_managed: kind == Kind::SharedUsm }
+        Allocation { base, size, id, device: owner.device(), is_managed: kind == Kind::SharedUsm, lives_on_host: false }
     }
 
     /// The device or shared USM around an address, in the context of one of `devices`.

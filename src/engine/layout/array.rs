@@ -2,6 +2,7 @@
 
 use super::{Layout, Side};
 use crate::device::{self, Allocation, Error, Result, Rows};
+use crate::engine::DeviceAddress;
 use crate::engine::buffer::exchange_block;
 use crate::engine::{Engine, Kernel};
 use crate::explain;
@@ -28,7 +29,9 @@ impl Array {
         let array = Array { layout, base, count, engine, allocation, side: OnceLock::new() };
         // A kernel that strays from device memory takes the application's context down.
         // OpenCL must be told each allocation that a kernel touches.
-        if !(array.is_in_one_allocation() || (engine.pins_in_place() && array.is_on_one_device())) {
+        if allocation.lives_on_host
+            || !(array.is_in_one_range() || (engine.pins_in_place() && array.is_on_one_device()))
+        {
             explain!("a datatype takes one copy a block: not all of it is in the memory of one device");
             array.side.get_or_init(|| None);
         }
@@ -57,9 +60,11 @@ impl Array {
         (self.base.wrapping_add_signed(bounds.start), bounds.len())
     }
 
-    fn is_in_one_allocation(&self) -> bool {
-        let (lowest, bytes) = self.span();
-        self.allocation.contains(lowest, bytes)
+    fn is_in_one_range(&self) -> bool {
+        let (address, bytes) = self.span();
+        let holds = |allocation| DeviceAddress { engine: self.engine, allocation, address }.holds(bytes);
+        self.allocation.contains(address, bytes)
+            || device::locate(address).is_some_and(|first| first.device == self.engine.device && holds(first))
     }
 
     fn is_on_one_device(&self) -> bool {
@@ -119,7 +124,7 @@ impl Array {
         bytes: usize,
     ) -> Result<()> {
         self.runs(offset..offset + bytes).try_for_each(|(run, allocation)| {
-            let engine = allocation.as_ref().map(Engine::of).transpose()?;
+            let engine = allocation.as_ref().filter(|found| !found.lives_on_host).map(Engine::of).transpose()?;
             let upload = Rows { from: host + run.from, ..run };
             let download =
                 Rows { to: upload.from, to_pitch: run.row_bytes, from: run.to, from_pitch: run.to_pitch, ..run };

@@ -5,6 +5,7 @@ mod pack;
 mod side;
 
 pub use array::Array;
+pub(super) use pack::PackArgs;
 pub use side::Side;
 
 use super::Engine;

@@ -4,16 +4,30 @@ use super::Side;
 use crate::device::{Error, Grid, Result, Stream};
 use crate::engine::{Block, Completion, Engine, Kernel, StreamKind};
 use crate::{settings, stats};
+use bytemuck::{Pod, Zeroable};
 use std::sync::atomic::Ordering::Relaxed;
 
 const THREADS: usize = 256;
 
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct PackArgs {
+pub(in crate::engine) struct PackArgs {
     to: Side,
     from: Side,
     bytes: usize,
     word_bytes: usize,
+}
+
+impl PackArgs {
+    pub fn new(to: Side, from: Side, bytes: usize) -> PackArgs {
+        let (to, from) = (to.trimmed(bytes), from.trimmed(bytes));
+        PackArgs { to, from, bytes, word_bytes: to.word_bytes(bytes).min(from.word_bytes(bytes)) }
+    }
+
+    /// A thread takes one at a time.
+    pub fn words(&self) -> usize {
+        self.bytes / self.word_bytes
+    }
 }
 
 /// A copy of a layout's table in an engine's scratch.
@@ -56,14 +70,12 @@ impl Engine {
         bytes: usize,
         stream: Stream,
     ) -> Result<()> {
-        let (to, from) = (to.trimmed(bytes), from.trimmed(bytes));
-        let word_bytes = to.word_bytes(bytes).min(from.word_bytes(bytes));
+        let args = PackArgs::new(to, from, bytes);
         let most_blocks = self.info.multiprocessors.max(1) as usize * settings::PACK_BLOCKS.bytes();
-        let blocks = bytes.div_ceil(word_bytes * THREADS).clamp(1, most_blocks);
+        let blocks = args.words().div_ceil(THREADS).clamp(1, most_blocks);
         let grid = Grid { blocks: blocks as u32, threads: THREADS as u32 };
         // SAFETY: those are the kernel's arguments, and the caller's promise covers the memory.
-        unsafe { self.launch(Kernel::Pack, grid, &PackArgs { to, from, bytes, word_bytes }, stream) }
-            .inspect(|()| stats::PACKED_BYTES.add(bytes))
+        unsafe { self.launch(Kernel::Pack, grid, &args, stream) }.inspect(|()| stats::PACKED_BYTES.add(bytes))
     }
 
     /// Adds one launch that reads one layout and writes another. After an error nothing is under way.

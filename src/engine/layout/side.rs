@@ -67,6 +67,11 @@ impl Side {
         Side { offset: self.offset + bytes, ..self }
     }
 
+    /// The first byte, if all are in one piece.
+    pub fn start(&self) -> Option<usize> {
+        (self.depth == 0 && self.leaf == LEAF_BYTES).then(|| self.address.wrapping_add(self.offset))
+    }
+
     pub(super) fn levels(&self) -> &[Level] {
         &self.levels[..self.depth as usize]
     }

@@ -3,6 +3,7 @@
 use super::entry::*;
 use crate::device::{self, Pinning};
 use crate::engine::{self, Buffer, Engine};
+use crate::mca::ordered;
 use crate::mca::{guard, stand_in};
 use crate::ompi::abi::*;
 use crate::{stats, warn};
@@ -28,7 +29,7 @@ fn describe_address(address: usize, ordinal: &mut c_int, flags: &mut u64) -> c_i
             (*ordinal, *flags) = (array.engine.device.ordinal, 0);
             return 1;
         }
-        let found = device::classify(address);
+        let found = device::classify(stand_in::real_address(address));
         *ordinal = found.map_or(NO_DEVICE_ID, |(ordinal, _)| ordinal);
         *flags = if found.is_some_and(|(_, is_managed)| is_managed) { ADDRESS_IS_UNIFIED } else { 0 };
         found.is_some().into()
@@ -72,6 +73,9 @@ pub unsafe extern "C" fn mem_move(
     bytes: usize,
     direction: c_int,
 ) -> c_int {
+    if guard(false, || ordered::refuse_write(to)) {
+        return SUCCESS;
+    }
     // SAFETY: the caller gives valid buffers.
     entry(|| copy(&unsafe { ends([to_ordinal, from_ordinal], to, from, bytes, direction) }?))
 }

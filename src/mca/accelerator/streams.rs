@@ -5,6 +5,7 @@ use super::entry::*;
 use super::memory::{copy, ends};
 use crate::device::{self, Runtime, Stream};
 use crate::engine::{Engine, pieces};
+use crate::mca::ordered;
 use crate::mca::{hooks::Installed, stand_in::is_stand_in, support};
 use crate::ompi::abi::*;
 use crate::ompi::{self, Ompi};
@@ -152,6 +153,9 @@ pub unsafe extern "C" fn mem_move_async(
     direction: c_int,
 ) -> c_int {
     entry(|| {
+        if ordered::refuse_write(to) {
+            return Ok(());
+        }
         // SAFETY: the caller holds the object, and gives valid buffers.
         let (stream, ends) =
             unsafe { (AnyStream::of(stream)?, ends([to_ordinal, from_ordinal], to, from, bytes, direction)?) };

@@ -1,27 +1,40 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
 use super::movement;
+use super::ordered;
 use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
+use crate::collective::Pairwise;
 use crate::collective::alltoall::ByAlltoall;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::staged::Staged;
 use crate::collective::{Series, Shape, SharedControl, direct, follow, wait_for};
 use crate::datatype::Elements;
 use crate::device::KnownHost;
+use crate::engine::reduce::{Element, Reduction};
+use crate::mca::keys::{self, Keys};
 use crate::node::{self, EarlierWork, has_shared_large};
 use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::mpi;
 use crate::ompi::coll::{
     Call, Form, Group, Kind, Outcome, OwnCounts, PROC_NULL, Retained, Stock, StockRequest, checked,
 };
+use crate::ompi::datatype::Type;
 use crate::ompi::osc::Comm;
+use crate::ompi::osc::ERR_TYPE;
+use crate::ordered::OrderedStream;
+use crate::warn;
 use crate::{device, settings};
 use bytemuck::Zeroable;
 use std::cell::OnceCell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 pub struct Communicator {
+    comm: usize,
     stock: Stock,
+    /// How many collectives have been ordered as messages.
+    pairwise_count: AtomicU64,
     /// MPI cannot be asked yet when a communicator is set up.
     group: OnceLock<Group>,
     /// Open MPI starts non-blocking collectives of its own at any time, as for MPI_Comm_idup, so the two forms are numbered
@@ -31,11 +44,18 @@ pub struct Communicator {
     nodes: OnceLock<Outcome<Option<Nodes>>>,
 }
 
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        keys::forget(self.comm);
+    }
+}
+
 /// A non-blocking or persistent reduction.
 struct Deferred {
     shape: Shape,
     is_host: bool,
     series: Option<Arc<Series>>,
+    stream: Option<Arc<OrderedStream>>,
     /// Set before the call that starts the reduction returns.
     staged: OnceLock<Outcome<Staged<'static>>>,
     /// What the call names, which the application may free while it is under way.
@@ -50,21 +70,39 @@ unsafe impl Sync for Deferred {}
 
 impl Operation for Deferred {
     async fn run(&self) -> Outcome {
-        let earlier = OnceCell::from(self.shape.earlier_work());
+        let earlier =
+            OnceCell::from(if self.stream.is_some() { EarlierWork::default() } else { self.shape.earlier_work() });
         if let Some(series) = &self.series
-            && let Some(outcome) = direct::run(series, &self.shape, self.is_host, &earlier).await
+            && let Some(outcome) = direct::run(series, &self.shape, self.is_host, &earlier, self.stream.as_ref()).await
         {
             return outcome;
         }
+        self.stream.as_deref().map_or(Ok(()), ordered::wait)?;
         let followed = follow(earlier.get_or_init(EarlierWork::default)).await;
         wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await.and(followed)
     }
 }
 
+/// mpi4py passes a tensor of bfloat16 as bytes, on which MPI defines no arithmetic.
+fn with_bytes_as_bfloat16(call: &Call) -> Outcome<Call> {
+    let is_arithmetic =
+        || mpi().operator(call.op).and_then(|operator| Reduction::new(operator, Element::BF16)).is_some();
+    match call.kind.reduces() && call.datatype == Type::byte() && is_arithmetic() {
+        false => Ok(*call),
+        true if call.kind != Kind::ReduceScatter && call.count.is_multiple_of(2) => {
+            Ok(Call { count: call.count / 2, datatype: Type::uint16(), ..*call })
+        }
+        true => {
+            warn!("this reduction of MPI_BYTE cannot be taken for bfloat16. Name the elements as MPI_UINT16_T.");
+            Err(ERR_TYPE)
+        }
+    }
+}
+
 impl Communicator {
-    pub fn new(stock: Stock) -> Communicator {
-        let (group, blocking_series, nonblocking_series, nodes) = Default::default();
-        Communicator { stock, group, blocking_series, nonblocking_series, nodes }
+    pub fn new(comm: usize, stock: Stock) -> Communicator {
+        let (pairwise_count, group, blocking_series, nonblocking_series, nodes) = Default::default();
+        Communicator { comm, stock, pairwise_count, group, blocking_series, nonblocking_series, nodes }
     }
 
     /// # Safety
@@ -73,10 +111,12 @@ impl Communicator {
     pub unsafe fn handle(&'static self, arguments: impl Fn() -> (Call, Form)) -> c_int {
         let ((call, form), mut known) = (arguments(), KnownHost::default());
         let has_passed = match device::has_no_runtime() {
+            _ if keys::exist() && call.kind != Kind::Barrier && keys::of(call.comm).is_some() => false,
             true => self.pass_without_runtime(&call, form),
             false => {
                 let is_barrier = call.kind == Kind::Barrier;
                 if device::has_met_a_buffer() && matches!(form, Form::Blocking) && (is_barrier || has_shared_large()) {
+                    crate::ordered::keep_house();
                     node::release_freed(is_barrier);
                 }
                 is_barrier || self.pass_host_broadcast(&call, form, &mut known)
@@ -100,17 +140,72 @@ impl Communicator {
             } else {
                 self.group.get_or_init(|| Group::of(call.comm))
             };
-            let (mut outcome, mut known) = (None, KnownHost::default());
+            match keys::of(call.comm) {
+                Some(keys) => self.route_with_keys(call, *group, form, keys).err().unwrap_or(SUCCESS),
+                None => self.choose_route(call, *group, form, None),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `handle`.
+    #[inline(always)]
+    unsafe fn choose_route(
+        &'static self,
+        call: &Call,
+        group: Group,
+        form: Form,
+        stream: Option<&Arc<OrderedStream>>,
+    ) -> c_int {
+        let (mut outcome, mut known) = (None, KnownHost::default());
+        // SAFETY: the caller's promise.
+        unsafe {
             if call.kind.reduces() || (call.kind.has_direct_route() && matches!(form, Form::Blocking)) {
-                outcome = self.serve(call, *group, form, &mut known);
+                outcome = self.serve(call, group, form, &mut known, stream);
             }
             if outcome.is_none() && !call.kind.reduces() {
-                outcome = movement::serve(&self.stock, call, *group, form, &mut known);
+                outcome = movement::serve(&self.stock, call, group, form, &mut known);
             }
-            match outcome {
-                Some(outcome) => outcome.err().unwrap_or(SUCCESS),
-                None => self.stock.call(call, form),
+            outcome.map_or_else(|| self.stock.call(call, form), |outcome| outcome.err().unwrap_or(SUCCESS))
+        }
+    }
+
+    /// # Safety
+    /// As for `handle`.
+    #[inline(never)]
+    unsafe fn route_with_keys(
+        &'static self,
+        call: &Call,
+        group: Group,
+        form: Form,
+        Keys { stream, has_bfloat16 }: Keys,
+    ) -> Outcome {
+        let (call, group) =
+            (&if has_bfloat16 { with_bytes_as_bfloat16(call)? } else { *call }, Group { has_bfloat16, ..group });
+        // SAFETY: the caller's promise.
+        unsafe {
+            let route = |form, stream| checked(self.choose_route(call, group, form, stream));
+            let Some(stream) = stream else { return route(form, None) };
+            let is_on_node = direct::serves(&group) || (group.size == 1 && !group.is_inter);
+            if is_on_node && !call.kind.reduces() {
+                let pairwise = Pairwise::new(call, group, self.pairwise_count.fetch_add(1, Relaxed), Some(stream));
+                return ordered::run(call.comm, form, pairwise);
             }
+            let shape = is_on_node.then(|| Shape::new(call, group)).filter(|shape| shape.reduction().is_some());
+            if shape.is_some_and(|shape| shape.bytes() == 0 || !shape.is_for_stock(&mut KnownHost::default())) {
+                return route(form, Some(&stream));
+            }
+            if let Form::Persistent { info, .. } = form {
+                return ordered::wait_at_each_start(call.comm, form, stream, |request| {
+                    route(Form::Persistent { info, request }, None)
+                });
+            }
+            let waited = ordered::wait(&stream);
+            // Ranks with device buffers wait to hear that this one has none.
+            if let Some(shape) = shape.filter(|_| waited.is_err() && matches!(form, Form::Blocking)) {
+                self.series(&self.blocking_series, &shape, true).try_pass();
+            }
+            waited.and_then(|()| route(form, None))
         }
     }
 
@@ -140,7 +235,9 @@ impl Communicator {
         };
         series.is_some_and(|series| {
             let bytes = Elements { address: 0, count: call.count, datatype: call.datatype }.bytes();
-            bytes > 0 && (!kind.reduces() || bytes <= settings::REDUCE_PIECE.bytes()) && series.try_pass()
+            // A type of two bytes may be a float.
+            let suits_stock = || bytes <= settings::REDUCE_PIECE.bytes() && call.datatype.size() != 2;
+            bytes > 0 && (!kind.reduces() || suits_stock()) && series.try_pass()
         })
     }
 
@@ -149,9 +246,16 @@ impl Communicator {
     /// # Safety
     /// As for `handle`.
     #[inline(always)]
-    unsafe fn serve(&'static self, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
+    unsafe fn serve(
+        &'static self,
+        call: &Call,
+        group: Group,
+        form: Form,
+        known: &mut KnownHost,
+        stream: Option<&Arc<OrderedStream>>,
+    ) -> Option<Outcome> {
         let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
-        let has_series = direct::serves(&group);
+        let has_series = direct::serves(&group) || stream.is_some();
         let only_copies = !kind.reduces();
         if (only_copies && !has_series) || (kind == Kind::Reduce && call.root == PROC_NULL) {
             return None;
@@ -166,18 +270,19 @@ impl Communicator {
         if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
             return self.run_by_node(&shape, is_host);
         }
-        let is_alone = group.size == 1 && !group.is_inter && !is_local;
+        let is_alone = group.size == 1 && !group.is_inter && !is_local && stream.is_none();
         if is_alone && (is_host || self.can_copy_alone(&shape, form)) {
             return None;
         }
-        let needs_no_vote = is_host && (only_copies || is_local || shape.is_one_piece());
+        let needs_no_vote =
+            is_host && (only_copies || is_local || (shape.is_one_piece() && shape.short_floats().is_none()));
         let series = match form {
             _ if !has_series => None,
             Form::Blocking => Some(self.series(&self.blocking_series, &shape, true)),
             Form::Nonblocking { .. } => Some(self.series(&self.nonblocking_series, &shape, false)),
             Form::Persistent { .. } => {
-                let series = direct::reduction_of(&shape).and_then(|_| self.persistent_series(&shape, is_host));
-                return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, series));
+                let series = shape.reduction().and_then(|_| self.persistent_series(&shape, is_host));
+                return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, series, stream));
             }
         };
         if needs_no_vote
@@ -187,9 +292,9 @@ impl Communicator {
             return None;
         }
         if is_blocking {
-            self.run_blocking(&shape, is_host, series)
+            self.run_blocking(&shape, is_host, series, stream)
         } else {
-            Some(self.defer(&shape, form, is_host, series.cloned()))
+            Some(self.defer(&shape, form, is_host, series.cloned(), stream))
         }
     }
 
@@ -217,24 +322,32 @@ impl Communicator {
         let find = || Nodes::find(unsafe { Comm::new(shape.call.comm) });
         match (is_any_on_device != 0).then(|| self.nodes.get_or_init(find))? {
             Ok(Some(nodes)) => Some(nodes.reduce(shape)),
-            Ok(None) => self.run_blocking(shape, is_host, None),
+            Ok(None) => self.run_blocking(shape, is_host, None, None),
             Err(error) => Some(Err(*error)),
         }
     }
 
     #[inline(never)]
-    fn run_blocking(&self, shape: &Shape, is_host: bool, series: Option<&Arc<Series>>) -> Option<Outcome> {
-        let earlier = if is_host { OnceCell::from(EarlierWork::default()) } else { OnceCell::new() };
+    fn run_blocking(
+        &self,
+        shape: &Shape,
+        is_host: bool,
+        series: Option<&Arc<Series>>,
+        stream: Option<&Arc<OrderedStream>>,
+    ) -> Option<Outcome> {
+        let earlier =
+            if is_host || stream.is_some() { OnceCell::from(EarlierWork::default()) } else { OnceCell::new() };
         let follow = || block_on(follow(earlier.get_or_init(|| shape.earlier_work())));
         let direct = match series {
             Some(series) => match ByAlltoall::new(shape, is_host) {
                 Some(by_alltoall) => block_on(by_alltoall.run(series, &self.stock)),
-                None => block_on(direct::run(series, shape, is_host, &earlier)),
+                None => block_on(direct::run(series, shape, is_host, &earlier, stream)),
             },
             None if shape.call.kind == Kind::ReduceLocal && follow().is_ok() => block_on(direct::reduce_local(shape)),
             None => None,
         };
         let stage = || {
+            stream.map_or(Ok(()), |stream| ordered::wait(stream))?;
             let followed = follow();
             block_on(Staged::new(&self.stock, shape, is_host, true)?.run()).and(followed)
         };
@@ -242,7 +355,14 @@ impl Communicator {
     }
 
     #[inline(never)]
-    fn defer(&'static self, shape: &Shape, form: Form, is_host: bool, series: Option<Arc<Series>>) -> Outcome {
+    fn defer(
+        &'static self,
+        shape: &Shape,
+        form: Form,
+        is_host: bool,
+        series: Option<Arc<Series>>,
+        stream: Option<&Arc<OrderedStream>>,
+    ) -> Outcome {
         let call = shape.call;
         // SAFETY: the call is still under way, so what it names is live.
         let (_counts, _handles) = unsafe {
@@ -253,7 +373,15 @@ impl Communicator {
         };
         let shape = Shape { call: Call { counts: _counts.lend(), ..call }, ..*shape };
         let may_start_gpu = series.is_some() && !is_host && matches!(form, Form::Nonblocking { .. });
-        let deferred = Arc::new(Deferred { shape, is_host, series, staged: OnceLock::new(), _counts, _handles });
+        let deferred = Arc::new(Deferred {
+            shape,
+            is_host,
+            series,
+            stream: stream.cloned(),
+            staged: OnceLock::new(),
+            _counts,
+            _handles,
+        });
         let prepare = || deferred.staged.get_or_init(|| Staged::new(&self.stock, &shape, is_host, false));
         if !may_start_gpu {
             prepare().as_ref().map_err(|error| *error)?;

@@ -2,9 +2,11 @@
 
 mod communicator;
 mod movement;
+mod ordered;
 pub mod tasks;
 mod typed;
 
+use super::keys;
 use super::{component, guard, guard_or_abort, support};
 use crate::ompi::abi::{ERR_NOT_AVAILABLE, ERROR, Object, SUCCESS};
 use crate::ompi::coll::preference::{self, Original};
@@ -59,6 +61,8 @@ unsafe extern "C" fn add_comm(comm: usize) -> c_int {
             support::note_pml();
         }
         // SAFETY: the communicator is being set up.
+        is_on().then(|| unsafe { keys::subscribe(comm) });
+        // SAFETY: as above.
         PREFERENCES.lock().extend(is_on().then(|| Some((comm, unsafe { preference::prefer_ferry(comm) }?))).flatten());
     });
     // SAFETY: this function has replaced that one, and the argument is its own.
@@ -91,8 +95,9 @@ extern "C" fn query(comm: usize, priority: &mut c_int) -> *mut Object {
 
 unsafe extern "C" fn enable(module: *mut Object, comm: usize) -> c_int {
     // SAFETY: the module is the one that `query` made for this communicator.
-    let install =
-        || unsafe { MODULE.value(module)?.set(Communicator::new(Stock::displace::<Entries>(module, comm)?)).ok() };
+    let install = || unsafe {
+        MODULE.value(module)?.set(Communicator::new(comm, Stock::displace::<Entries>(module, comm)?)).ok()
+    };
     guard(None, install).map_or(ERROR, |()| SUCCESS)
 }
 

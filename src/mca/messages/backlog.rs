@@ -6,10 +6,10 @@
 
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::btl::{DataPath, Descriptor, Endpoint, FLAG_BTL_OWNS, Module, NO_ORDER};
+use crate::ompi::ob1::TAG_FRAGMENT;
 use crate::ompi::ob1::{RendezvousHeader, TAG_RENDEZVOUS};
 use crate::p2p::DescriptorId;
 use parking_lot::Mutex;
-use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -26,6 +26,8 @@ pub struct Link {
 pub enum Outgoing {
     /// With the data that it encloses, which is usually none.
     RequestToSend(RendezvousHeader, Vec<u8>),
+    /// A header of ob1's, and data.
+    Fragment(Vec<u8>),
     /// With its tag.
     Descriptor(*mut Descriptor, u8),
 }
@@ -61,15 +63,20 @@ impl Link {
         let Link { stock, module, endpoint } = self;
         // SAFETY: the promise made to `send`. A request-to-send is a whole message.
         let status = unsafe {
+            let send = |whole: &[u8], tag| {
+                let (send, none) = (stock.send_inline, null_mut());
+                send(module, endpoint, null_mut(), whole.as_ptr(), whole.len(), 0, NO_ORDER, FLAG_BTL_OWNS, tag, none)
+            };
             match *outgoing {
+                Outgoing::Fragment(ref whole) => send(whole, TAG_FRAGMENT),
                 Outgoing::Descriptor(descriptor, tag) => (stock.send)(module, endpoint, descriptor, tag),
                 Outgoing::RequestToSend(ref header, ref enclosed) => {
                     let header = std::slice::from_raw_parts(std::ptr::from_ref(header).cast(), size_of_val(header));
-                    let whole =
-                        if enclosed.is_empty() { Cow::from(header) } else { [header, enclosed].concat().into() };
-                    let (header, bytes, flags, tag) = (whole.as_ptr(), whole.len(), FLAG_BTL_OWNS, TAG_RENDEZVOUS);
-                    let send = stock.send_inline;
-                    send(module, endpoint, null_mut(), header, bytes, 0, NO_ORDER, flags, tag, null_mut())
+                    if enclosed.is_empty() {
+                        send(header, TAG_RENDEZVOUS)
+                    } else {
+                        send(&[header, enclosed].concat(), TAG_RENDEZVOUS)
+                    }
                 }
             }
         };

@@ -5,6 +5,7 @@
 
 mod copies;
 mod files;
+mod info;
 mod next;
 mod packing;
 
@@ -64,6 +65,10 @@ interpose! {
         (data, count: Count, datatype, to: c_int, to_tag: c_int, from: c_int, from_tag: c_int, comm, status) => packing::replace;
     "Isendrecv_replace" and "_c"
         (data, count: Count, datatype, to: c_int, to_tag: c_int, from: c_int, from_tag: c_int, comm, request) => packing::replace;
+    "Comm_dup_with_info" (comm, info, new) => info::refuse_bad_key;
+    "Comm_idup_with_info" (comm, info, new, request) => info::refuse_bad_key;
+    "Comm_set_info" (comm, info) => info::refuse_bad_key;
+    "Comm_split_type" (comm, kind: c_int, key: c_int, info, new) => info::refuse_bad_key;
     "File_read_all_end" (file, data, status) => files::end;
     "File_read_at_all_end" (file, data, status) => files::end;
     "File_read_ordered_end" (file, data, status) => files::end;

@@ -5,15 +5,19 @@
 use super::copies::{download, follow_default_stream, report_failure};
 use super::next::{COUNT, Call, DATATYPE, call_by_name};
 use crate::datatype::Elements;
+use crate::mca::keys;
 use crate::mca::{component, stand_in::StandIn};
+use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::{checked, mpi};
+use crate::ordered;
 use std::ffi::c_int;
 
 /// The communicator of MPI_Pack, the format of MPI_Pack_external and the buffer of MPI_Sendrecv_replace, as arguments.
 const COMM: usize = 6;
 const FORMAT: usize = 0;
 const REPLACED: usize = 0;
+const REPLACING_COMM: usize = 7;
 /// Counted from the packed buffer, whose size lies between.
 const POSITION: usize = 2;
 
@@ -51,7 +55,7 @@ unsafe fn next_bytes(
         .then_some((next, end))
 }
 
-fn raise(comm: usize, code: c_int) -> c_int {
+pub fn raise(comm: usize, code: c_int) -> c_int {
     // SAFETY: Open MPI has accepted the communicator.
     unsafe { call_by_name("PMPI_Comm_call_errhandler", comm, code as usize) };
     code
@@ -104,6 +108,14 @@ pub unsafe fn external(call: Call, places: Places) -> Option<c_int> {
 pub unsafe fn replace(call: Call) -> Option<c_int> {
     // SAFETY: both start with their buffer.
     unsafe {
+        // Open MPI packs the buffer before any of ferry's sends sees it.
+        let comm = call.arguments[REPLACING_COMM];
+        if keys::of(comm)
+            .and_then(|keys| keys.stream)
+            .is_some_and(|stream| stream.wait().inspect_err(ordered::report).is_err())
+        {
+            return Some(raise(comm, MPI_ERR_OTHER));
+        }
         let data = call.elements(REPLACED).filter(|data| !data.is_contiguous() && component::is_ob1())?;
         let stand_in = StandIn::new(data.address, data.count, data.datatype)?;
         let (address, datatype) = stand_in.buffer();

@@ -6,7 +6,7 @@ pub mod request;
 mod signatures;
 pub mod table;
 
-pub use comm::{Group, Retained, degrees};
+pub use comm::{Group, Retained, degrees, neighbors};
 pub use request::{OwnRequest, Start, Status, StockRequest};
 pub use signatures::{Counts, Handler, Kind, OwnCounts};
 pub use table::{CollComponent, Stock, framework_version, module_class};
@@ -96,11 +96,11 @@ impl Call {
         Call { kind, comm, ..unsafe { std::mem::zeroed() } }
     }
 
-    /// MPI_BYTE, MPI_PACKED and MPI_BOR.
-    fn predefined() -> [usize; 3] {
-        static HANDLES: std::sync::OnceLock<[usize; 3]> = std::sync::OnceLock::new();
+    /// MPI_BYTE, MPI_PACKED, MPI_BOR and MPI_UINT16_T.
+    fn predefined() -> [usize; 4] {
+        static HANDLES: std::sync::OnceLock<[usize; 4]> = std::sync::OnceLock::new();
         let find = |name| mpi().handle(name).expect("MPI's predefined handles are exported");
-        *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_packed", "ompi_mpi_op_bor"].map(find))
+        *HANDLES.get_or_init(|| ["ompi_mpi_byte", "ompi_mpi_packed", "ompi_mpi_op_bor", "ompi_mpi_uint16_t"].map(find))
     }
 
     /// A call on `count` bytes from each rank, whose reduction is their bitwise or.
@@ -114,6 +114,10 @@ impl Call {
 impl Type {
     pub fn byte() -> Type {
         Type(Call::predefined()[0])
+    }
+
+    pub fn uint16() -> Type {
+        Type(Call::predefined()[3])
     }
 
     pub fn packed() -> Type {

@@ -1,0 +1,309 @@
+//! A reduction as steps on each rank's stream: the application's, or ferry's own if a buffer cannot be mapped.
+//!
+//! | Buffers | Steps of a rank |
+//! |---|---|
+//! | Long, and all can be mapped | Signal; reduce a share of all inputs to all outputs; wait for the others |
+//! | Others, piece by piece | Copy the input to a slot; reduce all slots to the own output |
+//! | The same, if long and among more than two | Copy the input to a slot; reduce a share of all slots in place; copy out |
+//!
+//! Between two steps the hosts meet, so that each waits only for steps that have been added.
+
+use super::plan::{MOST_RANKS, share_of};
+use super::series::{Control, SharedSlots};
+use super::{Shape, wait_for};
+use crate::device::Error;
+use crate::engine::layout::Side;
+use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
+use crate::engine::steps::{Step, Work};
+use crate::node::{self, Lease, SharedAddress};
+use crate::ompi::abi::MPI_ERR_OTHER;
+use crate::ompi::coll::{Kind, Outcome};
+use crate::ordered::{self, Held, OrderedStream, Slot, data_of, flag_of};
+use crate::{settings, stats};
+use arrayvec::ArrayVec;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+const LEAST_PIECE_BYTES: usize = 64 << 10;
+/// In place of a count of meetings: the rank cannot take part.
+const HAS_LEFT: u64 = u64::MAX;
+
+/// One for each rank.
+type Addresses = ArrayVec<usize, MOST_RANKS>;
+
+struct Meetings<'a> {
+    ranks: &'a [Control],
+    own: usize,
+    number: u64,
+    count: u64,
+}
+
+impl Meetings<'_> {
+    /// `None` on all ranks if any cannot go on.
+    async fn meet(&mut self, can_go_on: bool) -> Option<()> {
+        self.count += 1;
+        self.ranks[self.own].slot(self.number).meetings.store(if can_go_on { self.count } else { HAS_LEFT }, Release);
+        for rank in self.ranks {
+            let reached =
+                || Some(rank.slot(self.number).meetings.load(Acquire)).filter(|reached| *reached >= self.count);
+            (wait_for(reached).await != HAS_LEFT).then_some(())?;
+        }
+        Some(())
+    }
+}
+
+struct Reducer<'a> {
+    shape: &'a Shape,
+    reduction: Reduction,
+    stream: &'a OrderedStream,
+    is_captured: bool,
+    own_slots: ArrayVec<Slot, 2>,
+    /// The slots of all ranks, for even and for odd pieces.
+    slots: [Addresses; 2],
+    /// The inputs and the outputs of all ranks, if they are mapped.
+    buffers: [Addresses; 2],
+    leases: ArrayVec<Lease, { 4 * MOST_RANKS }>,
+    signal: u64,
+    piece_count: usize,
+    /// The batch of the latest step.
+    batch: u64,
+}
+
+/// `None` on all ranks, with nothing written, if one has no stream or cannot map what it needs. Unless `is_ordered` it
+/// ends only when the steps have.
+pub async fn run(
+    shape: &Shape,
+    reduction: Reduction,
+    ranks: &[Control],
+    number: u64,
+    stream: Option<&OrderedStream>,
+    is_ordered: bool,
+) -> Option<Outcome> {
+    let (mut meetings, _expected) = (Meetings { ranks, own: shape.group.rank, number, count: 0 }, ordered::expect());
+    let contributions = || ranks.iter().map(|rank| rank.slot(number).contribution.get());
+    // A block in place would overwrite what another rank has yet to read.
+    let maps_buffers = shape.bytes() >= settings::REDUCE_SPLIT.bytes()
+        && contributions()
+            .all(|it| it.is_private == 0 && !(shape.call.kind.scatters() && it.input.address == it.output.address));
+    let mut reducer = stream.and_then(|stream| Reducer::new(shape, reduction, stream, maps_buffers));
+    reducer.iter().for_each(|reducer| ranks[shape.group.rank].slot(number).slots.set(reducer.share()));
+    meetings.meet(reducer.is_some()).await?;
+    let (reducer, all) = (reducer.as_mut()?, || ranks.iter().map(|rank| rank.slot(number).slots.get()));
+    if all().any(|theirs| (theirs.is_captured != 0) != reducer.is_captured) {
+        ordered::report(&Error::Busy);
+        return Some(Err(MPI_ERR_OTHER));
+    }
+    let is_mapped = all().try_for_each(|theirs| reducer.add_rank(&theirs)).is_some()
+        && (!maps_buffers
+            || contributions()
+                .enumerate()
+                .all(|(rank, it)| reducer.map_buffers(rank, [it.input, it.output]).is_some()));
+    meetings.meet(is_mapped).await?;
+    if maps_buffers {
+        reducer.reduce_mapped(&mut meetings).await
+    } else {
+        reducer.reduce_in_pieces(&mut meetings).await
+    }?;
+    let (stream, batch) = (reducer.stream, reducer.batch);
+    stream.hold(batch, reducer.is_captured, reducer.leases.drain(..).map(Held::Lease));
+    ordered::flush();
+    if is_ordered {
+        stats::ORDERED.add(1);
+        return Some(Ok(()));
+    }
+    let completion = stream.completion(batch)?;
+    Some(wait_for(|| stream.outcome(&completion)).await.then_some(()).ok_or(MPI_ERR_OTHER))
+}
+
+impl<'a> Reducer<'a> {
+    fn new(shape: &'a Shape, reduction: Reduction, stream: &'a OrderedStream, maps_buffers: bool) -> Option<Self> {
+        let (is_captured, bytes) =
+            (stream.is_capturing().ok()?, if maps_buffers { 0 } else { shape.count * reduction.element().extent() });
+        let take = |bytes, least_bytes| stream.take_slot(bytes, least_bytes, shape.group.size, is_captured);
+        let first = take(bytes, bytes.min(LEAST_PIECE_BYTES))?;
+        let second = (first.capacity() < bytes).then(|| take(first.capacity(), first.capacity())).flatten();
+        let (own_slots, (slots, buffers, leases, signal, batch)) =
+            ([first].into_iter().chain(second).collect(), Default::default());
+        Some(Reducer {
+            shape,
+            reduction,
+            stream,
+            is_captured,
+            own_slots,
+            slots,
+            buffers,
+            leases,
+            signal,
+            piece_count: shape.count,
+            batch,
+        })
+    }
+
+    fn share(&self) -> SharedSlots {
+        let (slots, capacity) =
+            ([0, self.own_slots.len() - 1].map(|index| self.own_slots[index].shared), self.own_slots[0].capacity());
+        let signal = ordered::new_signals(2 * (1 + self.shape.bytes() / (LEAST_PIECE_BYTES / 2)));
+        SharedSlots { signal, capacity, is_captured: self.is_captured.into(), slots }
+    }
+
+    fn map(&mut self, shared: &SharedAddress, bytes: usize) -> Option<usize> {
+        let engine = self.stream.engine()?;
+        if shared.address == 0 || shared.owner == self.own_slots[0].shared.owner {
+            return Some(shared.address);
+        }
+        if engine.alternates_with(shared.gpu) {
+            self.stream.note_shared_gpu();
+        }
+        self.leases.push(node::map(engine, shared, bytes).filter(|lease| lease.suits_kernels)?);
+        self.leases.last().map(|lease| lease.address)
+    }
+
+    /// The first rank's signals serve all.
+    fn add_rank(&mut self, SharedSlots { signal, capacity, slots: [even, odd], .. }: &SharedSlots) -> Option<()> {
+        self.signal = if self.slots[0].is_empty() { *signal } else { self.signal };
+        self.piece_count = self.piece_count.min(capacity / self.reduction.element().extent());
+        let first = self.map(even, data_of(*capacity))?;
+        let second = if odd == even { first } else { self.map(odd, data_of(*capacity))? };
+        self.slots.iter_mut().zip([first, second]).for_each(|(all, slot)| all.push(slot));
+        Some(())
+    }
+
+    fn map_buffers(&mut self, rank: usize, buffers: [SharedAddress; 2]) -> Option<()> {
+        let counts = [self.shape.count, self.shape.block(rank).len()];
+        (0..2).try_for_each(|side| {
+            self.map(&buffers[side], self.reduction.element().span(counts[side])).map(|at| self.buffers[side].push(at))
+        })
+    }
+
+    /// Adds a step that reduces `count` elements from the inputs to the outputs.
+    fn reduce(
+        &mut self,
+        flags: &[usize],
+        [awaited, signalled]: [u64; 2],
+        scan: Scan,
+        count: usize,
+        operands: [Addresses; 2],
+    ) {
+        let [inputs, outputs] = operands;
+        let args =
+            (count > 0 && !inputs.is_empty()).then(|| ReduceArgs::new(self.reduction, scan, count, inputs, outputs));
+        let (mut batch, work) =
+            (self.stream.batch(self.is_captured), args.as_ref().map_or(Work::Nothing, Work::Reduce));
+        // SAFETY: the operands are buffers of the call, or slots, and their mappings are held.
+        unsafe { batch.push(Step { flags, awaited: Some(awaited), work, signalled: Some(signalled) }) };
+        self.batch = batch.number;
+    }
+
+    fn skip(&self, addresses: impl IntoIterator<Item = usize>, elements: usize) -> Addresses {
+        addresses
+            .into_iter()
+            .map(|at| if at == 0 { 0 } else { at + elements * self.reduction.element().extent() })
+            .collect()
+    }
+
+    /// This rank's flag in every rank's slot.
+    fn flags(&self, parity: usize) -> Addresses {
+        self.slots[parity].iter().map(|slot| flag_of(*slot, self.shape.group.rank)).collect()
+    }
+
+    async fn reduce_mapped(&mut self, meetings: &mut Meetings<'_>) -> Option<()> {
+        let (shape, rank) = (self.shape, self.shape.group.rank);
+        // SAFETY: it names only the slot.
+        unsafe { self.stream.batch(self.is_captured).fill(&mut self.own_slots[0], Work::Nothing, self.signal) };
+        meetings.meet(true).await?;
+        let [inputs, outputs] = self.buffers.clone();
+        let elements =
+            if shape.call.kind.scatters() { shape.block(rank) } else { share_of(rank, shape.group.size, shape.count) };
+        let outputs =
+            if shape.call.kind.scatters() { self.skip([outputs[rank]], 0) } else { self.skip(outputs, elements.start) };
+        self.reduce(
+            &self.flags(0),
+            [self.signal, 0],
+            shape.scan(),
+            elements.len(),
+            [self.skip(inputs, elements.start), outputs],
+        );
+        meetings.meet(true).await?;
+        let mut batch = self.stream.batch(self.is_captured);
+        self.own_slots.drain(..).for_each(|slot| batch.await_readers(slot));
+        self.batch = batch.number;
+        Some(())
+    }
+
+    async fn reduce_in_pieces(&mut self, meetings: &mut Meetings<'_>) -> Option<()> {
+        let (shape, element) = (self.shape, self.reduction.element());
+        let has_one_slot = self.slots[0].iter().zip(&self.slots[1]).any(|(even, odd)| even == odd);
+        for (index, start) in (0..shape.count).step_by(self.piece_count.max(1)).enumerate() {
+            let (piece, parity, signal) =
+                (start..shape.count.min(start + self.piece_count), index % 2, self.signal + 2 * index as u64);
+            let slot_count = self.own_slots.len();
+            let (slot, bytes) = (&mut self.own_slots[parity % slot_count], element.span(piece.len()));
+            let [to, from] = [data_of(slot.address()), shape.input?.address_of(start)].map(Side::contiguous);
+            let mut batch = self.stream.batch(self.is_captured);
+            if index > 0 {
+                batch.barrier();
+            }
+            // SAFETY: the input is the application's until the stream has passed the call, and the slot holds a piece.
+            unsafe { batch.fill(slot, Work::Copy { to, from, bytes }, signal) };
+            drop(batch);
+            stats::BOUNCED_BYTES.add(bytes);
+            meetings.meet(true).await?;
+            if shape.group.size > 2 && bytes >= settings::REDUCE_SPLIT.bytes() && !shape.call.kind.scatters() {
+                self.reduce_in_slots(meetings, piece.clone(), parity, signal).await?;
+            } else {
+                self.reduce_from_slots(piece.clone(), parity, signal);
+            }
+            if has_one_slot || piece.end == shape.count {
+                meetings.meet(true).await?;
+            }
+        }
+        Some(())
+    }
+
+    fn reduce_from_slots(&mut self, piece: Range<usize>, parity: usize, signal: u64) {
+        let (shape, rank) = (self.shape, self.shape.group.rank);
+        let block = shape.output.map_or(0..0, |_| shape.block(rank));
+        let (start, end) = (block.start.max(piece.start), block.end.min(piece.end));
+        let ranks = match shape.call.kind {
+            Kind::Scan => rank + 1,
+            Kind::Exscan => rank,
+            _ => shape.group.size,
+        };
+        let inputs = self.skip(self.slots[parity][..ranks].iter().map(|slot| data_of(*slot)), start - piece.start);
+        let output = self.skip(shape.output.map(|output| output.address), start - block.start);
+        self.reduce(&self.flags(parity), [signal, 0], Scan::None, end.saturating_sub(start), [inputs, output]);
+    }
+
+    async fn reduce_in_slots(
+        &mut self,
+        meetings: &mut Meetings<'_>,
+        piece: Range<usize>,
+        parity: usize,
+        signal: u64,
+    ) -> Option<()> {
+        let (shape, rank) = (self.shape, self.shape.group.rank);
+        let share = share_of(rank, shape.group.size, piece.len());
+        let inputs = self.skip(self.slots[parity].iter().map(|slot| data_of(*slot)), share.start);
+        let is_idle = |other| match shape.call.kind {
+            Kind::Reduce => other != shape.call.root as usize,
+            kind => kind == Kind::Exscan && other == 0,
+        };
+        let outputs = inputs.iter().enumerate().map(|(other, input)| if is_idle(other) { 0 } else { *input }).collect();
+        self.reduce(&self.flags(parity), [signal, signal + 1], shape.scan(), share.len(), [inputs, outputs]);
+        meetings.meet(true).await?;
+        // A reduction of one input copies it, and leaves the padding alone.
+        let slot = &self.own_slots[parity % self.own_slots.len()];
+        let operands = [
+            self.skip([data_of(slot.address())], 0),
+            self.skip(shape.output.map(|output| output.address), piece.start),
+        ];
+        self.reduce(&slot.flags(), [signal + 1, 0], Scan::None, shape.output.map_or(0, |_| piece.len()), operands);
+        Some(())
+    }
+}
+
+impl Drop for Reducer<'_> {
+    fn drop(&mut self) {
+        self.own_slots.drain(..).for_each(|slot| self.stream.return_slot(slot, false));
+    }
+}

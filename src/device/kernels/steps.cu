@@ -1,0 +1,100 @@
+/* The step kernel (see steps.rs). A step waits for flags, copies or reduces, and sets the same flags.
+ * Each block takes its steps in their order, and skips those in which it has no part. */
+#include "combine.h"
+#include "layout.h"
+#include "span.h"
+
+#define STEP_WORDS 208
+#define POLLS_PER_LOOK_AT_HOST 4096
+/* The operating system sets this bit in a robust mutex when its owner dies. */
+#define OWNER_DIED 0x40000000u
+
+enum { NOTHING, COPY, PACK, REDUCE };
+
+/* The addresses of its flags follow it, and then the arguments of its work. */
+typedef struct {
+    u8 work, waits, signals, flag_count;
+    u8 words, unused;
+    u16 first_block;
+    u64 parts, awaited, signalled;
+} Step;
+
+/* Device memory, zero between launches. */
+typedef struct {
+    u32 arrived[64]; /* for each step of a launch, and last for the launch */
+    u32 is_orphaned; /* the process has died, so nothing more may be done or signalled */
+} StepsState;
+
+typedef struct {
+    u64 state;
+    u64 owner; /* a pinned robust mutex, which the process holds */
+    u64 done;  /* a pinned u64 that gets `number` at the end; zero: none */
+    u64 number, word_count;
+    u64 words[STEP_WORDS];
+} StepsArgs;
+
+typedef struct {
+    u64 words[STEP_WORDS];
+    Operands operands;
+    u32 is_orphaned;
+} Workspace;
+
+/* False if the process dies first. */
+DEVICE_FN int await_flag(u64 flag, u64 value, u64 owner) {
+    for (u32 polls = 1; LOAD_FLAG(AT(u64, flag)) != value; polls++) {
+        if (polls % POLLS_PER_LOOK_AT_HOST == 0 && *(const volatile u32 *)AT(u32, owner) & OWNER_DIED) return 0;
+        YIELD();
+    }
+    return 1;
+}
+
+DEVICE_FN int is_last_to_arrive(u32 *arrived, u32 blocks) {
+    if (blocks == 1) return 1;
+    if (ATOMIC_ADD(arrived, 1u) + 1 < blocks) return 0;
+    *(volatile u32 *)arrived = 0;
+    return 1;
+}
+
+DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u32 part) {
+    const u32 parts = (u32)step->parts;
+    if (step->work == COPY) copy_part(work[0], work[1], work[2], (u32)work[3], part);
+    if (step->work == PACK) pack_part((const PackArgs *)work, part, parts);
+    if (step->work != REDUCE) return;
+    const ReduceShape shape = *(const ReduceShape *)work;
+    const u64 *inputs = work + sizeof shape / sizeof *work, *outputs = inputs + shape.input_count;
+    for (u32 k = THREAD; k < shape.input_count; k += THREADS) operands->inputs[k] = SPAN(inputs[k], shape.bytes);
+    for (u32 k = THREAD; k < shape.output_count; k += THREADS) operands->outputs[k] = outputs[k] ? SPAN(outputs[k], shape.bytes) : 0;
+    BARRIER();
+    reduce_part(shape, operands, part, parts);
+}
+
+KERNEL(run_steps, StepsArgs) {
+    BLOCK_SHARED(Workspace, shared);
+    StepsState *state = AT(StepsState, args.state);
+    if (THREAD == THREADS - 1) shared->is_orphaned = *(const volatile u32 *)&state->is_orphaned;
+    for (u32 i = THREAD; i < args.word_count; i += THREADS) shared->words[i] = args.words[i];
+    BARRIER();
+
+    for (u32 at = 0, index = 0; at < args.word_count; index++) {
+        const Step *step = (const Step *)(shared->words + at);
+        const u64 *flags = (const u64 *)(step + 1);
+        const u32 part = (BLOCK + BLOCKS - step->first_block % BLOCKS) % BLOCKS;
+        at += step->words;
+        if (part >= step->parts) continue;
+        for (u32 i = THREAD; step->waits && i < step->flag_count; i += THREADS)
+            if (!await_flag(flags[i], step->awaited, args.owner)) state->is_orphaned = shared->is_orphaned = 1;
+        BARRIER();
+        if (shared->is_orphaned) return;
+        FORGET_PEER_DATA();
+        do_work(step, flags + step->flag_count, &shared->operands, part);
+        BARRIER();
+        if (THREAD == 0 && step->signals) {
+            if (step->work != NOTHING) FENCE_SYSTEM();
+            if (is_last_to_arrive(&state->arrived[index], (u32)step->parts))
+                for (u32 i = 0; i < step->flag_count; i++) STORE_FLAG(AT(u64, flags[i]), step->signalled);
+        }
+        /* A later step may wait for these very flags to change back. */
+        if (step->work == NOTHING) BARRIER();
+    }
+    if (THREAD == 0 && args.done && is_last_to_arrive(&state->arrived[63], BLOCKS)) STORE_FLAG(AT(u64, args.done), args.number);
+}
