@@ -11,6 +11,7 @@ use crate::ompi::coll::{comm, request};
 use crate::ompi::datatype::Type;
 use crate::ompi::interposed::PERSISTENT_START;
 use crate::ompi::ob1::Request;
+use crate::ompi::pieces;
 use crate::ompi::pieces::{PAIRWISE_TAGS, SEND_BUFFERED, SEND_STANDARD};
 use crate::ompi::pml::ANY_TAG;
 use crate::ordered::{self, OrderedStream};
@@ -48,6 +49,21 @@ struct Captured {
 /// The last for an address is the one that is under way, since receives do not overlap.
 static CAPTURED: Mutex<Vec<Captured>> = Mutex::new(Vec::new());
 
+/// A kernel would wait for ever for a peer that has died.
+fn can_order(elements: &Elements) -> bool {
+    static TOLERATES_FAULTS: LazyLock<bool> = LazyLock::new(comm::tolerates_faults);
+    !*TOLERATES_FAULTS && elements.allocation().is_some()
+}
+
+/// Whether a buffered send, if it starts next, is ordered and needs no attached buffer.
+///
+/// # Safety
+/// The communicator is live, and can send to the target.
+pub unsafe fn can_buffer(stream: &OrderedStream, elements: &Elements, comm: usize, target: c_int) -> bool {
+    // SAFETY: the caller's promise.
+    can_order(elements) && unsafe { comm::is_on_node(comm, target) } && stream.can_buffer(elements.bytes())
+}
+
 impl Operation {
     /// The messages of stock collectives are not ordered: their calls have waited for the stream.
     pub fn stream(&self) -> Option<Arc<OrderedStream>> {
@@ -64,18 +80,15 @@ impl Operation {
         elements: Elements,
         stock: impl FnOnce(usize, Type, c_int) -> c_int,
     ) -> c_int {
-        static TOLERATES_FAULTS: LazyLock<bool> = LazyLock::new(comm::tolerates_faults);
         let (Elements { address, count, datatype }, (target, mode)) = (elements, self.send.unwrap_or_default());
         let wants_buffer = self.send.is_some() && mode == SEND_BUFFERED;
         // SAFETY: the caller's promise. A call that has succeeded has written its request.
         unsafe {
-            let can_buffer = || {
-                !matches!(self.form, Form::Persistent(_))
-                    && comm::is_on_node(self.comm, target)
-                    && stream.can_buffer(elements.bytes())
+            let is_persistent = matches!(self.form, Form::Persistent(_));
+            let can_order = match wants_buffer && !is_persistent {
+                true => can_buffer(stream, &elements, self.comm, target),
+                false => can_order(&elements),
             };
-            // A kernel would wait for ever for a peer that has died.
-            let can_order = !*TOLERATES_FAULTS && elements.allocation().is_some() && (!wants_buffer || can_buffer());
             let stand_in = (!datatype.is_plain()).then(|| StandIn::new(address, count, datatype)).flatten();
             let (address, datatype) = stand_in.as_ref().map_or((address, datatype), StandIn::buffer);
             let tagged = can_order.then(|| OrderTag::new(stream, wants_buffer)).and_then(|tag| match &stand_in {
@@ -195,9 +208,16 @@ unsafe extern "C" fn start_persistent<const IS_SEND: bool>(
         let request = &*(*place).cast::<Request>();
         let (address, call) = (request.address(), || PERSISTENT_START.stock()(1, place));
         let ordering = stand_in::ordering_at(address);
+        let is_buffered = ordering.as_ref().is_some_and(|it| it.is_buffered);
         let tagged = ordering.as_ref().map(|_| address..address + request.bytes());
         let stream = ordering.map(|it| it.stream).or_else(|| keys::of(request.communicator)?.stream);
         let Some(stream) = stream else { return call() };
+        if is_buffered {
+            // With no slot, ob1's copy to the attached buffer waits for the stream.
+            let has_slot =
+                comm::is_on_node(request.communicator, request.target()) && stream.can_buffer(request.bytes());
+            pieces::set_mode((*place).cast(), if has_slot { SEND_STANDARD } else { SEND_BUFFERED });
+        }
         let status =
             start(&stream, tagged, IS_SEND.then(|| (request.communicator, request.target())), place.cast(), call);
         wrap_start(*place, IS_SEND);

@@ -79,6 +79,13 @@ pub unsafe fn is_buffered(send: *const Request) -> bool {
     unsafe { word_after(send, SEND_MODE_WORD) as c_int == SEND_BUFFERED }
 }
 
+/// # Safety
+/// It is a live persistent send, which is about to start.
+pub unsafe fn set_mode(send: *mut Request, mode: c_int) {
+    // SAFETY: the caller's promise.
+    unsafe { *send.byte_add(Request::size(Release::current())).cast::<usize>().add(SEND_MODE_WORD).cast() = mode };
+}
+
 impl Channel {
     pub fn of_send(send: &Request) -> Channel {
         Channel { communicator: send.communicator, rank: send.target() }

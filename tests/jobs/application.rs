@@ -109,15 +109,6 @@ fn a_partly_registered_buffer_takes_every_route() {
 }
 
 #[test]
-fn hip_is_never_asked_to_export_virtual_memory() {
-    emulator_only!();
-    for rocm in [6, 7] {
-        let outcome = Job::new("memory", &["mapped_chunks"]).emulator("ROCM", rocm).emulator("TRACE", "counts").run();
-        outcome.each_called("hipIpcGetMemHandle", ..=0).each_has("staged_bytes", 4 * MIB..).said_nothing();
-    }
-}
-
-#[test]
 fn memory_known_only_to_hsa_is_moved() {
     emulator_only!();
     Job::new("memory", &["known_only_to_hsa"]).run().each_has("staged_bytes", MIB..).said_nothing();

@@ -2,22 +2,12 @@
 
 use std::process::Command;
 
-use crate::harness::build::{repository, run_tool};
+use crate::harness::build::run_tool;
 use crate::harness::{Job, MIB, announce_skip};
 
 const LONG_MESSAGES: [&str; 5] = ["every_size_and_kind", "may_be_overtaken", "many_at_once", "strided", "too_long"];
 /// ob1 sends the first 256 bytes of a pipelined message itself.
 const FAR: u64 = 2 * (8 * MIB - 256);
-
-macro_rules! needs_two_hosts {
-    () => {
-        emulator_only!();
-        let trial = Command::new(repository().join("tests/two-hosts")).arg("true").output().unwrap();
-        if !trial.status.success() {
-            return announce_skip(&format!("needs namespaces: {}", String::from_utf8_lossy(&trial.stderr).trim()));
-        }
-    };
-}
 
 macro_rules! needs_component {
     ($component:literal) => {

@@ -9,6 +9,7 @@ extern crate ferry_test_attribute;
 mod harness;
 
 mod adversity;
+mod allocators;
 mod application;
 mod builds;
 mod collectives;
@@ -30,6 +31,8 @@ mod rocm;
 mod routes;
 mod self_test;
 mod semantics;
+mod short_floats;
+mod streams;
 mod structure;
 mod valgrind;
 mod vtable;

@@ -67,7 +67,7 @@ macro_rules! values {
 }
 
 /// Headers that both series install.
-const INSTALLED: [&str; 13] = [
+const INSTALLED: [&str; 14] = [
     "opal/mca/accelerator/accelerator.h",
     "opal/mca/btl/base/base.h",
     "opal/datatype/opal_datatype_internal.h",
@@ -79,6 +79,7 @@ const INSTALLED: [&str; 13] = [
     "ompi/mca/pml/base/pml_base_recvreq.h",
     "ompi/mca/pml/base/pml_base_sendreq.h",
     "ompi/mca/pml/pml.h",
+    "ompi/message/message.h",
     "ompi/request/request.h",
     "ompi/win/win.h",
 ];
@@ -167,6 +168,8 @@ fn objects(_: Release) -> Vec<String> {
         "OPAL_ERR_WOULD_BLOCK" => abi::ERR_WOULD_BLOCK,
         "OPAL_ERR_NOT_AVAILABLE" => abi::ERR_NOT_AVAILABLE,
         "MPI_ERR_COUNT" => abi::MPI_ERR_COUNT,
+        "MPI_ERR_INFO_VALUE" => abi::MPI_ERR_INFO_VALUE,
+        "MPI_ANY_TAG" => pml::ANY_TAG,
         "MPI_ERR_OTHER" => abi::MPI_ERR_OTHER,
         "MPI_ERR_NO_MEM" => coll::MPI_ERR_NO_MEM,
         "MPI_ERR_REQUEST" => coll::request::MPI_ERR_REQUEST,
@@ -283,6 +286,7 @@ fn transports(release: Release) -> Vec<String> {
             add_comm: "pml_add_comm", irecv_init: "pml_irecv_init", irecv: "pml_irecv", recv: "pml_recv",
             isend_init: "pml_isend_init", isend: "pml_isend", send: "pml_send", imrecv: "pml_imrecv", mrecv: "pml_mrecv"
         }
+        (pml::Message, "ompi_message_t") { communicator: "comm" }
         (part::Table, "mca_part_base_module_t") { send_init: "part_psend_init" }
         (ob1::Request, "mca_pml_base_request_t") {
             source: "req_ompi.req_status.MPI_SOURCE", error: "req_ompi.req_status.MPI_ERROR",

@@ -5,10 +5,6 @@
 
 #include <stdatomic.h>
 
-typedef int gpu_StreamBeginCapture(void *, int), gpu_StreamEndCapture(void *, void **), gpu_GraphLaunch(void *, void *);
-typedef int gpu_GraphInstantiateWithFlags(void **, void *, unsigned long long), gpu_StreamIsCapturing(void *, int *);
-enum { CAPTURE_GLOBAL = 0, CAPTURE_ACTIVE = 1 };
-
 static void *stream;
 static char *captured;
 static pthread_barrier_t meeting;

@@ -1,6 +1,6 @@
 /* Memory of every kind, and contents that can be checked. */
 #pragma once
-#include "gpu.h"
+#include "virtual.h"
 
 #include <stdint.h>
 
@@ -9,15 +9,25 @@
 #define GIB ((size_t)1 << 30)
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
-typedef enum { HOST, DEVICE, PINNED, MANAGED, POOL, KINDS } memory_kind;
+typedef enum { HOST, DEVICE, PINNED, MANAGED, POOL, KINDS, VIRTUAL = KINDS } memory_kind;
 
 static inline const char *kind_name(memory_kind kind) {
-    return (const char *[]){"host", "device", "pinned", "managed", "pool"}[kind];
+    return (const char *[]){"host", "device", "pinned", "managed", "pool", "vmm"}[kind];
+}
+
+/* FERRY_TEST_MEMORY names the kind that stands for DEVICE. */
+static inline memory_kind allocator_of(memory_kind kind) {
+    const char *name = getenv("FERRY_TEST_MEMORY");
+    if (!has_gpu()) return HOST;
+    for (memory_kind other = DEVICE; name && kind == DEVICE && other <= VIRTUAL; other++)
+        if (!strcmp(name, kind_name(other))) return other;
+    return kind;
 }
 
 static inline void *allocate(memory_kind kind, size_t bytes) {
     void *memory = NULL;
-    switch (has_gpu() ? kind : HOST) {
+    switch (allocator_of(kind)) {
+    case VIRTUAL: memory = allocate_virtual(bytes); break;
     case DEVICE: GPU(Malloc, &memory, bytes); break;
     case PINNED: GPU(HostMalloc, &memory, bytes, 0); break;
     case MANAGED: GPU(MallocManaged, &memory, bytes, GPU_ATTACH_GLOBAL); break;
@@ -32,7 +42,9 @@ static inline void *allocate(memory_kind kind, size_t bytes) {
 }
 
 static inline void release(memory_kind kind, void *memory) {
-    if (kind == HOST || !has_gpu()) free(memory);
+    kind = allocator_of(kind);
+    if (kind == HOST) free(memory);
+    else if (kind == VIRTUAL) release_virtual(memory);
     else if (kind == PINNED) GPU(HostFree, memory);
     else GPU(Free, memory);
 }

@@ -1,6 +1,6 @@
 /* What the tests of collectives share. */
 #pragma once
-#include "harness.h"
+#include "ordered.h"
 
 typedef enum { BLOCKING, NONBLOCKING, PERSISTENT, FORMS } form;
 enum { MOST_RANKS = 16 };

@@ -22,6 +22,11 @@ typedef int gpu_HostRegister(void *, size_t, unsigned), gpu_HostUnregister(void 
 typedef int gpu_StreamCreateWithFlags(void **, unsigned), gpu_StreamSynchronize(void *), gpu_StreamDestroy(void *);
 typedef int gpu_LaunchHostFunc(void *, void (*)(void *), void *), gpu_MemsetAsync(void *, int, size_t, void *);
 typedef int gpu_MemcpyAsync(void *, const void *, size_t, int, void *);
+typedef int gpu_StreamBeginCapture(void *, int), gpu_StreamEndCapture(void *, void **), gpu_GraphLaunch(void *, void *);
+typedef int gpu_GraphInstantiateWithFlags(void **, void *, unsigned long long), gpu_StreamIsCapturing(void *, int *);
+typedef int gpu_GraphDestroy(void *), gpu_GraphExecDestroy(void *);
+typedef int gpu_MemPrefetchAsync(const void *, size_t, int, void *), gpu_MemAdvise(const void *, size_t, int, int);
+enum { CAPTURE_GLOBAL = 0, CAPTURE_THREAD_LOCAL = 1, CAPTURE_ACTIVE = 1 };
 enum { GPU_COPY_INFERRED = 4, GPU_ATTACH_GLOBAL = 1, GPU_STREAM_NON_BLOCKING = 1 };
 
 static inline bool runtime_is(const char *name) {
@@ -51,6 +56,8 @@ static inline void *gpu_function(const char *name) {
     if (!function) FAIL("the runtime lacks %s", symbol);
     return function;
 }
+
+static inline void *cuda_driver(const char *name) { return dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); }
 
 /* GPU_STATUS(Free, p) is what hipFree(p) or cudaFree(p) returns. GPU(Free, p) requires success. */
 #define GPU_STATUS(name, ...) ((gpu_##name *)gpu_function(#name))(__VA_ARGS__)

@@ -90,27 +90,6 @@ static void partly_registered(void) {
     }
 }
 
-/* HIP's. The properties and the access say: pinned memory on device 0, to read and write. */
-typedef int gpu_MemAddressReserve(char **, size_t, size_t, void *, uint64_t), gpu_MemMap(void *, size_t, size_t, void *, uint64_t);
-typedef int gpu_MemCreate(void **, size_t, const int *, uint64_t), gpu_MemSetAccess(void *, size_t, const int *, size_t);
-
-static char *virtual_memory(int chunks) {
-    char *start;
-    GPU(MemAddressReserve, &start, chunks * 2 * MIB, 0, NULL, 0);
-    for (int i = 0; i < chunks; i++) {
-        void *chunk;
-        GPU(MemCreate, &chunk, 2 * MIB, (int[8]){1, 0, 1, 0}, 0);
-        GPU(MemMap, start + i * 2 * MIB, 2 * MIB, 0, chunk, 0);
-    }
-    GPU(MemSetAccess, start, chunks * 2 * MIB, (int[]){1, 0, 3}, 1);
-    return start;
-}
-
-static void mapped_chunks(void) {
-    char *out = virtual_memory(2), *in = virtual_memory(2);
-    for (size_t bytes = 64; bytes <= 4 * MIB; bytes <<= 8) shift_ring(out, in, bytes);
-}
-
 #define HSA(name, ...) EXPECT_EQ(((int (*)())dlsym(hsa, #name))(__VA_ARGS__), 0)
 static void *hsa;
 
@@ -150,5 +129,5 @@ static void known_only_to_hsa(void) {
     }
 }
 
-CASES(CASE(free_then_allocate_again), CASE(worker), CASE(spawned_workers), CASE(partly_registered), CASE(mapped_chunks),
+CASES(CASE(free_then_allocate_again), CASE(worker), CASE(spawned_workers), CASE(partly_registered), 
       CASE_WITH(known_only_to_hsa, LATE_RUNTIME))

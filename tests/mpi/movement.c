@@ -36,10 +36,9 @@ static side side_of(MPI_Datatype type, int ints) {
     return s;
 }
 
-static void perform(const movement *m, form form, const void *in, void *out) {
+static void perform(const movement *m, form form, MPI_Comm comm, const void *in, void *out) {
     const side s = side_of(m->send_type, m->ints), r = side_of(m->receive_type, m->ints);
     const int root = m->root;
-    MPI_Comm comm = m->comm;
     MPI_Request pending = MPI_REQUEST_NULL, *request = &pending;
     const bool is_rooted = m->what >= GATHER && m->what <= SCATTERV, scatters = m->what == SCATTER || m->what == SCATTERV;
     if (m->in_place && (!is_rooted || rank == root)) {
@@ -79,8 +78,13 @@ static void check(const movement *m) {
     const size_t bytes = 2 * sizeof(int) * m->ints * (ranks + 1);
     void *in = filled(m->from, bytes, seed + rank), *out = filled(m->to, bytes, seed + MOST_RANKS + rank);
     void *host_in = download(in, bytes), *expected = download(out, bytes);
-    perform(m, m->form, host_in, expected);
-    perform(m, m->form, in, out);
+    perform(m, m->form, m->comm, host_in, expected);
+    MPI_Comm comm = m->comm == WORLD ? chosen_world() : chosen_copy(m->comm);
+    watch_order(m->from, in, bytes), watch_order(m->to, out, bytes);
+    begin_order();
+    perform(m, m->form, comm, in, out);
+    end_order();
+    if (m->comm != WORLD) MPI_Comm_free(&comm);
     EXPECT_BYTES(out, expected, bytes);
     EXPECT_BYTES(in, host_in, bytes);
     release(m->from, in), release(m->to, out), free(host_in), free(expected);

@@ -43,9 +43,8 @@ static inline reduction sum_of(collective what, form form, int count) {
     return (reduction){what, form, INTS, MPI_SUM, count, .comm = WORLD, .from = DEVICE, .to = DEVICE};
 }
 
-static inline int call(reduction *r, form form, const void *in, void *out) {
+static inline int call(reduction *r, form form, MPI_Comm comm, const void *in, void *out) {
     MPI_Datatype type = r->type.handle;
-    MPI_Comm comm = r->comm;
     MPI_Request *request = &r->request;
     switch (r->what) {
     case ALLREDUCE: return IN_FORM(Allreduce, allreduce, in, out, r->count, type, r->op);
@@ -113,7 +112,7 @@ static inline int refill(reduction *r) {
     upload(r->input, input, r->bytes);
     upload(r->output, r->before, r->bytes);
     int class;
-    MPI_Error_class(call(r, BLOCKING, aligned, r->expected), &class);
+    MPI_Error_class(call(r, BLOCKING, r->comm, aligned, r->expected), &class);
     free(input);
     free(aligned);
     return class;
@@ -147,13 +146,21 @@ static inline int prepare(reduction *r) {
     return refill(r);
 }
 
+static inline void begin_order_of(reduction *r) {
+    chosen_world();
+    watch_order(r->from, r->input, r->bytes), watch_order(r->to, r->output, r->bytes);
+    begin_order();
+}
+
 static inline int begin(reduction *r) {
     const size_t start = GUARD + r->skew;
-    return call(r, r->form, r->in_place ? MPI_IN_PLACE : r->input + start, r->output + start);
+    MPI_Comm comm = r->comm == WORLD ? chosen_world() : r->comm;
+    return call(r, r->form, comm, r->in_place ? MPI_IN_PLACE : r->input + start, r->output + start);
 }
 
 static inline void await_result(reduction *r) {
     if (r->form != BLOCKING) EXPECT_EQ(MPI_Wait(&r->request, MPI_STATUS_IGNORE), MPI_SUCCESS);
+    end_order();
     expect_elements(r, r->outputs);
 }
 
@@ -169,6 +176,7 @@ static inline bool check(reduction r) {
     STEP("collective %d, form %d, %d of %s, in place %d, %s to %s, skew %d", r.what, r.form, r.count, r.type.name,
          r.in_place, kind_name(r.from), kind_name(r.to), r.skew);
     int class, expected_class = prepare(&r);
+    if (r.form != PERSISTENT) begin_order_of(&r);
     MPI_Error_class(begin(&r), &class);
     EXPECT_EQ(class, expected_class);
     if (class != MPI_SUCCESS) {
@@ -176,6 +184,7 @@ static inline bool check(reduction r) {
     } else if (r.form == PERSISTENT) {
         for (int round = 0; round < 2; round++) {
             refill(&r);
+            begin_order_of(&r);
             MPI_Start(&r.request);
             await_result(&r);
         }

@@ -19,8 +19,6 @@ static const char WAITING_KERNEL[] =
 static volatile int *waiting_state;
 static void *waiting_kernel;
 
-static inline void *cuda_driver(const char *name) { return dlsym(dlopen("libcuda.so.1", RTLD_NOW), name); }
-
 static inline void wait_on_host(void *unused) {
     (void)unused;
     for (time_t start = time(NULL); *waiting_state == WAITING; usleep(200))

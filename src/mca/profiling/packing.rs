@@ -3,20 +3,28 @@
 //! Each is unsafe as the MPI function that it serves is. A call that must fail is passed on, for Open MPI's own error.
 
 use super::copies::{download, follow_default_stream, report_failure};
+use super::next::Abi;
 use super::next::{COUNT, Call, DATATYPE, call_by_name};
 use crate::datatype::Elements;
 use crate::mca::keys;
+use crate::mca::ordered::can_buffer;
 use crate::mca::{component, stand_in::StandIn};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::abi::SUCCESS;
+use crate::ompi::coll::{Outcome, PROC_NULL, comm::Group};
 use crate::ompi::coll::{checked, mpi};
+use crate::ompi::pieces::SEND_BUFFERED;
 use crate::ordered;
+use crate::ordered::OrderedStream;
 use std::ffi::c_int;
 
-/// The communicator of MPI_Pack, the format of MPI_Pack_external and the buffer of MPI_Sendrecv_replace, as arguments.
+/// The communicator of MPI_Pack, the format of MPI_Pack_external and those of MPI_Sendrecv_replace, as arguments.
 const COMM: usize = 6;
 const FORMAT: usize = 0;
 const REPLACED: usize = 0;
+const TARGET: usize = 3;
+const TAG: usize = 4;
+const SOURCE: usize = 5;
 const REPLACING_COMM: usize = 7;
 /// Counted from the packed buffer, whose size lies between.
 const POSITION: usize = 2;
@@ -104,17 +112,41 @@ pub unsafe fn external(call: Call, places: Places) -> Option<c_int> {
     }
 }
 
+/// Open MPI would pack the buffer before any of ferry's sends sees it. So this makes the send, as a buffered one, and
+/// returns true, or else waits for the stream.
+///
+/// # Safety
+/// The call is one of MPI_Sendrecv_replace, on a live communicator.
+unsafe fn send_ahead(call: &Call, stream: &OrderedStream) -> Outcome<bool> {
+    let ([target, tag, source], comm) =
+        ([TARGET, TAG, SOURCE].map(|at| call.arguments[at] as c_int), call.arguments[REPLACING_COMM]);
+    let is_native = call.abi == Abi::Native;
+    // SAFETY: the caller's promise, and the target and the tag are checked first.
+    unsafe {
+        let Some(data) = call.elements(REPLACED).filter(|_| !(is_native && [target, source].contains(&PROC_NULL)))
+        else {
+            return Ok(false);
+        };
+        let is_valid = is_native && tag >= 0 && (target as usize) < Group::of(comm).remote_size;
+        if is_valid && can_buffer(stream, &data, comm, target) {
+            let Elements { address, count, datatype } = data;
+            return checked(((*mpi().pml).send)(address, count, datatype, target, tag, SEND_BUFFERED, comm))
+                .map(|()| true);
+        }
+    }
+    stream.wait().inspect_err(ordered::report).map(|()| false).map_err(|_| MPI_ERR_OTHER)
+}
+
 /// MPI_Sendrecv_replace and its non-blocking form, whose receive keeps the stand-in alive.
 pub unsafe fn replace(call: Call) -> Option<c_int> {
     // SAFETY: both start with their buffer.
     unsafe {
-        // Open MPI packs the buffer before any of ferry's sends sees it.
-        let comm = call.arguments[REPLACING_COMM];
-        if keys::of(comm)
-            .and_then(|keys| keys.stream)
-            .is_some_and(|stream| stream.wait().inspect_err(ordered::report).is_err())
-        {
-            return Some(raise(comm, MPI_ERR_OTHER));
+        if let Some(stream) = keys::of(call.arguments[REPLACING_COMM]).and_then(|keys| keys.stream) {
+            match send_ahead(&call, &stream) {
+                Ok(true) => return Some(call.with(TARGET, PROC_NULL as usize).forward()),
+                Ok(false) => {}
+                Err(code) => return Some(raise(call.arguments[REPLACING_COMM], code)),
+            }
         }
         let data = call.elements(REPLACED).filter(|data| !data.is_contiguous() && component::is_ob1())?;
         let stand_in = StandIn::new(data.address, data.count, data.datatype)?;

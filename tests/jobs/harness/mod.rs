@@ -32,6 +32,18 @@ macro_rules! emulator_only {
     };
 }
 
+macro_rules! needs_two_hosts {
+    () => {
+        emulator_only!();
+        let script = $crate::harness::build::repository().join("tests/two-hosts");
+        let trial = std::process::Command::new(script).arg("true").output().unwrap();
+        if !trial.status.success() {
+            let reason = String::from_utf8_lossy(&trial.stderr);
+            return $crate::harness::announce_skip(&format!("needs namespaces: {}", reason.trim()));
+        }
+    };
+}
+
 /// Starts a test that holds on the emulator and on CUDA.
 macro_rules! not_on_amd {
     ($reason:literal) => {

@@ -1,0 +1,74 @@
+//! Memory without an IPC handle: tests/mpi/allocators.c, and the other programs with FERRY_TEST_MEMORY.
+
+use crate::harness::{Job, KIB, MIB};
+
+const KINDS: [&str; 3] = ["pool", "vmm", "managed"];
+
+/// Ranks that take turns on a GPU stage short messages, which is faster there.
+fn side_by_side(program: &'static str, cases: &[&'static str]) -> Job {
+    Job::new(program, cases).param("hand_over", 0).param("eager_wait_us", 10_000_000)
+}
+
+#[test]
+fn no_pair_of_allocators_passes_through_the_host() {
+    for ranks in [2, 3] {
+        let outcome = side_by_side("allocators", &["every_pair", "short_messages", "remapped"]).ranks(ranks).run();
+        outcome.each_has("staged_bytes", ..=64).each_has("bounced_bytes", 100 * MIB..).said_nothing();
+    }
+}
+
+#[test]
+fn one_plain_end_takes_one_copy() {
+    let outcome = side_by_side("allocators", &["one_plain_end"]).run();
+    outcome.each_has("ipc_bytes", 36 * MIB..=36 * MIB).each_has("bounced_bytes", ..=0).each_has("staged_bytes", ..=0);
+}
+
+#[test]
+fn ranks_that_take_turns_stage_only_short_messages() {
+    let outcome = Job::new("allocators", &["every_pair"]).param("hand_over", 1).run();
+    outcome.each_has("staged_bytes", MIB..6 * MIB).each_has("bounced_bytes", 90 * MIB..).said_nothing();
+}
+
+#[test]
+fn managed_memory_on_the_host_is_left_there() {
+    let outcome = side_by_side("allocators", &["managed_on_host"]).run();
+    outcome.each_has("launches", ..=0).each_has("driver_copies", ..=0).each_has("device_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn the_scratch_grows_with_neither_peers_nor_messages() {
+    let job = side_by_side("allocators", &["all_at_once"]).ranks(4);
+    job.clone().run().each_has("device_bytes", MIB..=64 * MIB).each_has("staged_bytes", ..=0).said_nothing();
+    job.param("scratch_bytes", "16m").run().each_has("device_bytes", MIB..=16 * MIB).said_nothing();
+}
+
+#[test]
+fn a_full_device_stages() {
+    emulator_only!();
+    let outcome = side_by_side("allocators", &["full_device"]).emulator("MEMORY", "256M").run();
+    outcome.each_has("staged_bytes", 10 * MIB..).each_has("staged_reductions", 1..=1).said_nothing();
+}
+
+#[test]
+fn hip_is_never_asked_to_export_virtual_memory() {
+    emulator_only!();
+    // The emulator would abort, as ROCm does.
+    for rocm in [6, 7] {
+        side_by_side("allocators", &["remapped"])
+            .emulator("ROCM", rocm)
+            .run()
+            .each_has("staged_bytes", ..=0)
+            .said_nothing();
+    }
+}
+
+#[test]
+fn collectives_stay_on_the_device() {
+    for kind in KINDS {
+        let job = |program, cases| side_by_side(program, cases).ranks(3).env("FERRY_TEST_MEMORY", kind);
+        let outcome = job("reductions", &["all_forms", "long_vectors", "rank_order"]).run();
+        outcome.each_has("direct_collectives", 100..).each_has("staged_reductions", ..=0).said_nothing();
+        let outcome = job("movement", &["all_forms", "neighbours", "derived"]).run();
+        outcome.each_has("bounced_bytes", MIB..).each_has("staged_bytes", ..KIB).said_nothing();
+    }
+}
