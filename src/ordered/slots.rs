@@ -148,7 +148,8 @@ impl OrderedStream {
 
     /// Whether a send of so many bytes within the node, if it starts next, can be copied to a slot.
     pub fn can_buffer(&self, bytes: usize) -> bool {
-        let Some(is_captured) = self.is_capturing().ok().filter(|_| !HAS_UNREACHABLE_PEER.load(Relaxed)) else {
+        let reaches_all = !HAS_UNREACHABLE_PEER.load(Relaxed) || crate::ompi::ranks_on_node() == 1;
+        let Some(is_captured) = self.is_capturing().ok().filter(|_| reaches_all) else {
             return false;
         };
         self.take_slot(bytes, bytes, 1, is_captured).map(|slot| self.state.lock().free.put(slot)).is_some()

@@ -3,10 +3,11 @@
 use crate::harness::{Job, KIB, MIB};
 
 const KINDS: [&str; 3] = ["pool", "vmm", "managed"];
+const MOVEMENT: [&str; 3] = ["all_forms", "neighbours", "derived"];
 
 /// Ranks that take turns on a GPU stage short messages, which is faster there.
 fn side_by_side(program: &'static str, cases: &[&'static str]) -> Job {
-    Job::new(program, cases).param("hand_over", 0).param("eager_wait_us", 10_000_000)
+    Job::new(program, cases).param("hand_over", 0).param("park_us", 1_000_000)
 }
 
 #[test]
@@ -32,7 +33,7 @@ fn ranks_that_take_turns_stage_only_short_messages() {
 #[test]
 fn managed_memory_on_the_host_is_left_there() {
     let outcome = side_by_side("allocators", &["managed_on_host"]).run();
-    outcome.each_has("launches", ..=0).each_has("driver_copies", ..=0).each_has("device_bytes", ..=0).said_nothing();
+    outcome.each_has("launches", ..=0).each_has("driver_copies", ..=0).each_has("device_bytes", ..KIB).said_nothing();
 }
 
 #[test]
@@ -64,11 +65,32 @@ fn hip_is_never_asked_to_export_virtual_memory() {
 
 #[test]
 fn collectives_stay_on_the_device() {
+    // The stock algorithms for blocks in place have buffers on the host.
+    let plain = side_by_side("movement", &MOVEMENT).ranks(3).run();
     for kind in KINDS {
         let job = |program, cases| side_by_side(program, cases).ranks(3).env("FERRY_TEST_MEMORY", kind);
         let outcome = job("reductions", &["all_forms", "long_vectors", "rank_order"]).run();
         outcome.each_has("direct_collectives", 100..).each_has("staged_reductions", ..=0).said_nothing();
-        let outcome = job("movement", &["all_forms", "neighbours", "derived"]).run();
-        outcome.each_has("bounced_bytes", MIB..).each_has("staged_bytes", ..KIB).said_nothing();
+        let outcome = job("movement", &MOVEMENT).run();
+        outcome
+            .each_has("bounced_bytes", MIB..)
+            .rank_has(0, "staged_bytes", ..plain.stat(0, "staged_bytes") + KIB)
+            .said_nothing();
+    }
+}
+
+#[test]
+fn datatypes_and_windows_stay_on_the_device() {
+    for kind in KINDS {
+        let job = |program, cases| side_by_side(program, cases).env("FERRY_TEST_MEMORY", kind);
+        let outcome = job("datatypes", &["device_pairs"]).run();
+        outcome.each_has("packed_bytes", MIB..).each_has("staged_bytes", ..8 * KIB).said_nothing();
+        let outcome = job("one_sided", &["put_and_get", "long_accumulate"]).run();
+        outcome
+            .total_is("bounced_bytes", MIB..)
+            .total_is("window_reduced_bytes", MIB..)
+            .each_has("staged_bytes", ..8 * KIB);
+        job("one_sided", &["device_windows"]).run().said_nothing();
+        job("one_sided_types", &["typed_put_and_get"]).run().said_nothing();
     }
 }

@@ -18,7 +18,11 @@ fn beside_a_kernel(program: &'static str, cases: &[&'static str]) -> Job {
 fn a_capture_survives_first_use_and_every_route() {
     for case in CAPTURES {
         let outcome = without_ucx("application", &[case]).run();
-        outcome.each_has("ipc_bytes", 20 * MIB..).each_has("pipelined_bytes", 5 * MIB..).each_has("launches", 1..);
+        outcome
+            .each_has("ipc_bytes", 20 * MIB..)
+            .each_has("bounced_bytes", 5 * MIB..)
+            .each_has("staged_bytes", MIB..)
+            .each_has("launches", 1..);
         outcome.total_is("ipc_closes", 1..).said_nothing();
     }
 }

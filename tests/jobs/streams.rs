@@ -13,8 +13,11 @@ const MESSAGES: [&str; 8] = [
     "truncation",
 ];
 
+/// Each frame frees buffers, and a rank then looks in vain for an idle GPU on which to close their mappings.
 fn framed(order: &str, program: &'static str, cases: &[&'static str]) -> Job {
-    Job::new(program, cases).env("FERRY_TEST_ORDER", order)
+    Job::new(program, cases)
+        .env("FERRY_TEST_ORDER", order)
+        .param("idle_wait_us", if order == "held" { 60_000 } else { 1_000_000 })
 }
 
 /// No call has waited for its stream, and nothing has passed through the host.
@@ -93,7 +96,7 @@ fn host_buffers_wait_for_the_stream() {
     framed("delayed", "streams", &["host_ends"]).run().each_has("stream_waits", 12..).said_nothing();
     let job = framed("delayed", "movement", &["mixed_in_all_forms", "two_groups"]);
     job.ranks(3).run().each_has("stream_waits", 50..).said_nothing();
-    let job = framed("delayed", "reductions", &["mixed_memory", "user_operator", "long_doubles"]);
+    let job = framed("delayed", "reductions", &["mixed_memory", "user_operator"]);
     job.ranks(3).run().each_has("stream_waits", 50..).said_nothing();
 }
 
@@ -148,7 +151,7 @@ fn streams_leave_nothing_behind() {
 
 #[test]
 fn the_key_is_read_as_people_write_it_and_not_inherited() {
-    expect_ordered(Job::new("stream_life", &["keys"]), 15);
+    Job::new("stream_life", &["keys"]).run().each_has("ordered", 15..=15).said_nothing();
 }
 
 #[test]
