@@ -236,6 +236,30 @@ fn bench_sends_datatypes_by_ferrys_kernel_and_by_hand_without_it() {
 }
 
 #[test]
+fn bench_runs_each_form_of_a_step() {
+    let typed =
+        "$FERRY bench --emulate --json -b jacobi,step-sendrecv,step-allreduce -s 100 -n 3 -r 1 --milliseconds 2";
+    let tables = &json(&User::new().gets(typed))["tables"];
+    assert_eq!(each(&tables[0]["columns"], "name"), ["ferry", "ferry by-hand", "ferry ordered", "ferry graph"]);
+    for column in each(tables, "columns").into_iter().flat_map(|columns| columns.as_array().unwrap()) {
+        let (name, stats) = (column["name"].as_str().unwrap(), column["stats"][0].as_str().unwrap());
+        assert_eq!(stats.contains(" ordered=0 "), name == "ferry" || name == "ferry by-hand", "{column}");
+        assert_eq!(stats.contains(" ipc_bytes=0 "), name == "ferry by-hand", "{column}");
+        assert!(stats.contains(" stream_waits=0") && column["medians"]["100"].as_f64() > Some(0.0), "{column}");
+    }
+}
+
+#[test]
+fn bench_takes_each_allocator() {
+    let typed =
+        "$FERRY bench --emulate --json -b exchange --memory device,Pool,vmm,managed -s 21M -r 1 --milliseconds 2";
+    let tables = &json(&User::new().gets(typed))["tables"];
+    assert_eq!(each(tables, "memory"), ["device", "pool", "vmm", "managed"]);
+    let is_mapped = |columns: &_| each(columns, "stats")[0][0].as_str().unwrap().contains(" bounced_bytes=0 ");
+    assert_eq!(each(tables, "columns").into_iter().map(is_mapped).collect::<Vec<_>>(), [true, false, false, false]);
+}
+
+#[test]
 fn many_lone_commands_unpack_one_whole_library() {
     let user = User::new();
     let settings = user.gets("cp $FERRY alone; for _ in {1..8}; do ./alone env | grep component_path & done; wait");
@@ -255,12 +279,27 @@ fn bench_notices_one_missing_byte() {
         int MPI_Isend(const void *b, int n, MPI_Datatype d, int to, int tag, MPI_Comm c, MPI_Request *r) {
             return PMPI_Isend(b, n - 1, d, to, tag, c, r);
         }
+        int MPI_Sendrecv(const void *b, int n, MPI_Datatype d, int to, int tag, void *r, int m, MPI_Datatype e, int from,
+                         int other, MPI_Comm c, MPI_Status *s) {
+            return PMPI_Sendrecv(b, n - 1, d, to, tag, r, m, e, from, other, c, s);
+        }
         int MPI_Allreduce(const void *in, void *out, int n, MPI_Datatype d, MPI_Op op, MPI_Comm c) {
             return PMPI_Allreduce(in, out, n - (op == MPI_SUM), d, op, c);
         }";
     user.write("short.c", short_sends);
     user.gets("OMPI_CC=cc mpicc -shared -fPIC short.c -o short.so");
-    for benchmark in ["latency", "bandwidth", "halo", "allreduce", "face-x", "scattered"] {
+    for benchmark in [
+        "latency",
+        "bandwidth",
+        "halo",
+        "allreduce",
+        "face-x",
+        "scattered",
+        "exchange",
+        "step-sendrecv",
+        "step-allreduce",
+        "jacobi",
+    ] {
         let job =
             format!("$FERRY run --emulate --oversubscribe -n 2 $FERRY bench-rank {benchmark} hip 1000 1 ./short.so");
         user.is_refused(&job, &["at 1000 bytes", "wrong data"]);

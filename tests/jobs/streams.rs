@@ -155,6 +155,13 @@ fn the_key_is_read_as_people_write_it_and_not_inherited() {
 }
 
 #[test]
+fn the_names_of_mpich_work_or_fail_openly() {
+    expect_ordered(Job::new("stream_life", &["names_of_mpich"]), 3);
+    let outcome = Job::new("stream_life", &["names_of_mpich_without_ferry"]).param("coll_priority", 0).run();
+    assert_eq!(outcome.messages().len(), 4, "{outcome}");
+}
+
+#[test]
 fn a_bad_key_is_an_error() {
     expect_message(&Job::new("stream_life", &["bad_keys"]).run(), "ferry_stream is \"");
 }

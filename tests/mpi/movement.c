@@ -78,7 +78,8 @@ static void check(const movement *m) {
     const size_t bytes = 2 * sizeof(int) * m->ints * (ranks + 1);
     void *in = filled(m->from, bytes, seed + rank), *out = filled(m->to, bytes, seed + MOST_RANKS + rank);
     void *host_in = download(in, bytes), *expected = download(out, bytes);
-    perform(m, m->form, m->comm, host_in, expected);
+    /* Where both neighbours are one rank, only the blocking stock form and ferry's own tell their blocks apart. */
+    perform(m, getenv("FERRY_TEST_ORDER") ? BLOCKING : m->form, m->comm, host_in, expected);
     MPI_Comm comm = m->comm == WORLD ? chosen_world() : chosen_copy(m->comm);
     watch_order(m->from, in, bytes), watch_order(m->to, out, bytes);
     begin_order();

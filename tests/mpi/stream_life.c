@@ -2,6 +2,8 @@
 #include "ordered.h"
 #include "usage.h"
 
+#include "../../ffi/mpix_stream.h"
+
 #include <signal.h>
 
 static void *stream;
@@ -93,6 +95,35 @@ static void keys(void) {
     expect_steps(5);
 }
 
+static void names_of_mpich(void) {
+    MPI_Info info = info_with("type", "hipStream_t");
+    MPI_Request requests[2];
+    MPIX_Stream named;
+    set_up();
+    EXPECT_EQ(MPIX_Info_set_hex(info, "value", &stream, sizeof stream), MPI_SUCCESS);
+    EXPECT_EQ(MPIX_Stream_create(info, &named), MPI_SUCCESS);
+    EXPECT_EQ(MPIX_Stream_comm_create(WORLD, named, &comm), MPI_SUCCESS);
+    MPIX_Stream_free(&named);
+    start_waiting(stream);
+    MPIX_Irecv_enqueue(spare, INTS, MPI_INT, previous, 0, comm, requests);
+    MPIX_Isend_enqueue(numbers, INTS, MPI_INT, next, 0, comm, requests + 1);
+    MPIX_Waitall_enqueue(2, requests, MPI_STATUSES_IGNORE);
+    MPIX_Allreduce_enqueue(spare, numbers, 1, MPI_INT, MPI_MAX, comm);
+    copy_on(stream, numbers + 1, spare + 1, (INTS - 1) * sizeof(int));
+    let_go();
+    expect_steps(1);
+}
+
+static void names_of_mpich_without_ferry(void) {
+    MPI_Info info = info_with("type", "cudaStream_t");
+    MPIX_Stream named;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    EXPECT_EQ(MPIX_Stream_create(info, &named), MPI_ERR_INFO_VALUE);
+    MPIX_Info_set_hex(info, "value", &stream, sizeof stream);
+    EXPECT_EQ(MPIX_Stream_create(info, &named), MPI_SUCCESS);
+    EXPECT_EQ(MPIX_Stream_comm_create(WORLD, named, &comm), MPI_ERR_UNSUPPORTED_OPERATION);
+}
+
 static void bad_keys(void) {
     const char *const values[] = {"stream", "0x", "-1", "0x1234", "0x2"};
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -158,4 +189,5 @@ static void peer_dies(void) {
 }
 
 CASES(CASE(hosts_run_far_ahead), CASE(thousands_of_replays), CASE(communicators_come_and_go), CASE(keys), CASE(bad_keys),
-      CASE(destroyed_stream), CASE(calls_that_cannot_be_captured), CASE(one_rank_captures), CASE(peer_dies))
+      CASE(destroyed_stream), CASE(calls_that_cannot_be_captured), CASE(one_rank_captures), CASE(peer_dies),
+      CASE(names_of_mpich), CASE(names_of_mpich_without_ferry))

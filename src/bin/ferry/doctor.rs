@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::node::Node;
+use crate::bench::job::PLAIN;
 use crate::bench::job::{self, Outcome, Setup};
 use crate::bench::point_to_point::LATENCY;
 use crate::contender::Contender;
@@ -244,7 +245,7 @@ impl Report {
         if self.has_opencl {
             let setup = Setup::on(Some(Backend::OpenCl), mpi, inventory, false, 1, 60)?;
             let ferry = Contender::ferry(false, "backend=opencl", inventory)?;
-            if let Some(failure) = setup.run(&ferry, &LATENCY, 2, &[1 << 20], || ())?.failure {
+            if let Some(failure) = setup.run(&ferry, &LATENCY, PLAIN, 2, &[1 << 20], || ())?.failure {
                 bail!("a job of two ranks failed: {failure}");
             }
             self.ok("opencl job", "two ranks moved 1 MiB of SVM through the host, data checked".into());
@@ -277,7 +278,7 @@ impl Report {
 
         let emulate = !has_gpu_with_ipc();
         let setup = Setup::on(None, mpi, inventory, emulate, 1, 60)?;
-        let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, 2, &[1 << 20], || ())?;
+        let outcome = setup.run(&Contender::ferry(emulate, "", inventory)?, &LATENCY, PLAIN, 2, &[1 << 20], || ())?;
         let place = if emulate { " on the emulator" } else { "" };
         match &outcome.failure {
             Some(failure) => {

@@ -64,6 +64,50 @@ KERNEL(bench_stencil, StencilArgs) {
     }
 }
 
+typedef struct {
+    u64 to, from, words, factor;
+} AdvanceArgs;
+
+KERNEL(bench_advance, AdvanceArgs) {
+    const GLOBAL u32 *from = (const GLOBAL u32 *)SPAN(args.from, args.words * 4);
+    GLOBAL u32 *to = (GLOBAL u32 *)SPAN(args.to, args.words * 4);
+    FOR_EACH(word, args.words) to[word] = (u32)args.factor * from[word] + 1;
+}
+
+/* A norm adds up the changes of the cells in fixed point, so that it does not depend on the order. */
+typedef struct {
+    u32 own[2]; /* of even and of odd iterations */
+    u32 total, hash_of_totals;
+} Norms;
+
+typedef struct {
+    u64 from, to, norms, width, rows, parity;
+} JacobiArgs;
+
+KERNEL(bench_jacobi, JacobiArgs) {
+    BLOCK_SHARED(u32, of_block);
+    const u32 width = (u32)args.width;
+    const GLOBAL float *from = (const GLOBAL float *)SPAN(args.from, (args.rows + 2) * width * 4);
+    GLOBAL float *to = (GLOBAL float *)SPAN(args.to, (args.rows + 2) * width * 4);
+    GLOBAL Norms *norms = AT(Norms, args.norms);
+    u32 change = 0;
+    if (THREAD == 0) *of_block = 0;
+    if (THREAD == 0 && BLOCK == 0)
+        norms->hash_of_totals = pattern(norms->hash_of_totals) + norms->total, norms->own[1 - args.parity] = 0;
+    BARRIER();
+    FOR_EACH(owned, args.rows * width) {
+        const u64 cell = owned + width;
+        const u32 x = (u32)owned % width;
+        const float left = x > 0 ? from[cell - 1] : 1, right = x + 1 < width ? from[cell + 1] : 0, old = from[cell];
+        const float mean = (left + right + from[cell - width] + from[cell + width]) / 4;
+        to[cell] = mean;
+        change += (u32)((mean > old ? mean - old : old - mean) * (1 << 24));
+    }
+    ATOMIC_ADD(of_block, change);
+    BARRIER();
+    if (THREAD == 0) ATOMIC_ADD(&norms->own[args.parity], *of_block);
+}
+
 /* The doubles of a grid that a message holds: at the listed `places` if there is a list, or else in rows. */
 typedef struct {
     u64 grid, packed, places;

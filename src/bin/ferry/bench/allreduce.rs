@@ -1,5 +1,6 @@
 //! A sum over all ranks.
 
+use super::step::Form;
 use anyhow::Result;
 
 use super::Benchmark;
@@ -15,6 +16,7 @@ pub const ALLREDUCE: Benchmark = Benchmark {
     default_sizes: "8,1K,64K,1M,4M,64M",
     default_ranks: Some(&[2, 4]),
     collective: true,
+    forms: &[Form::Synchronised],
     measure,
     floor: None,
 };

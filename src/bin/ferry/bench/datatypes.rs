@@ -1,5 +1,6 @@
 //! Doubles that are not in one piece: sent as a derived datatype, and by hand with pack and unpack kernels.
 
+use super::step::Form;
 use anyhow::Result;
 
 use super::Benchmark;
@@ -27,6 +28,7 @@ const fn benchmark<const SHAPE: usize, const BY_HAND: bool>(name: &'static str, 
         default_sizes: if SHAPE == SCATTERED { "800000" } else { "512K" },
         default_ranks: None,
         collective: false,
+        forms: &[Form::Synchronised],
         measure: |rank, bytes| measure(rank, bytes, SHAPE, BY_HAND),
         floor: None,
     }

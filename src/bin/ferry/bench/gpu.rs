@@ -1,5 +1,6 @@
 //! The GPU as the benchmarks use it: buffers, their test pattern, and the kernels of bench.cu.
 
+use super::application::{Allocator, Application, Graph};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -19,7 +20,9 @@ pub struct Gpu {
     pub runtime: &'static dyn Runtime,
     pub device: Device,
     attachment: Option<Attachment>,
-    stream: Stream,
+    application: Application,
+    allocator: Allocator,
+    pub stream: Stream,
     module: Module,
     kernels: RefCell<HashMap<&'static CStr, Function>>,
     most_blocks: usize,
@@ -66,7 +69,7 @@ impl Drop for Buffer<'_> {
     fn drop(&mut self) {
         // A failure here means a broken context, which the next call reports.
         let _ = self.gpu.attachment.as_ref().map(|attachment| attachment.unregister(self.address));
-        let _ = self.gpu.runtime.free(self.address);
+        let _ = self.gpu.application.free(self.gpu.allocator, self.address, self.bytes);
     }
 }
 
@@ -89,7 +92,7 @@ impl Span<'_> {
 
 impl Gpu {
     /// Selects a device for good, as an application does. The ranks of a node take the devices in turn.
-    pub fn open(backend: Backend, local_rank: i32) -> Result<Self> {
+    pub fn open(backend: Backend, local_rank: i32, allocator: Allocator) -> Result<Self> {
         let runtime = device::load(backend)?;
         let ordinal = local_rank.checked_rem(runtime.device_count()?).context("this rank sees no GPU")?;
         let device = runtime.open_device(ordinal)?;
@@ -100,6 +103,8 @@ impl Gpu {
             runtime,
             device,
             attachment: (backend == Backend::OpenCl).then(|| Attachment::new(device)).transpose()?,
+            application: Application::new(runtime)?,
+            allocator,
             stream: runtime.create_stream()?,
             module: runtime
                 .compile(&kernels::BENCH)
@@ -111,9 +116,22 @@ impl Gpu {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Buffer<'_>> {
-        let buffer = Buffer { gpu: self, address: self.runtime.allocate(bytes)?, bytes };
+        let address = self.application.allocate(self.allocator, bytes, self.device.ordinal, self.stream)?;
+        let buffer = Buffer { gpu: self, address, bytes };
         self.attachment.iter().try_for_each(|attachment| attachment.register(buffer.address, bytes))?;
         Ok(buffer)
+    }
+
+    /// Host memory that is never freed.
+    pub fn pinned(&self, bytes: usize) -> Result<Span<'static>> {
+        let address = Box::leak(Box::new(memmap2::MmapMut::map_anon(bytes)?)).as_mut_ptr() as usize;
+        self.runtime.pinning().iter().try_for_each(|pinning| pinning.pin(address, bytes).map(drop))?;
+        // SAFETY: it is leaked.
+        Ok(unsafe { Span::at(address, bytes) })
+    }
+
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph<'_>> {
+        self.application.capture(self.stream, work)
     }
 
     pub fn kernel(&self, name: &'static CStr) -> Result<Function> {
@@ -157,13 +175,25 @@ impl Gpu {
         Ok(self.runtime.synchronize_device()?)
     }
 
-    /// Queues a copy for each pair of destination and source, and waits once.
+    pub fn download(&self, from: Span) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; from.bytes];
+        self.synchronize_stream()?;
+        // SAFETY: the vector has room.
+        unsafe { self.runtime.copy(bytes.as_mut_ptr() as usize, from.address as usize, from.bytes) }?;
+        Ok(bytes)
+    }
+
     pub fn copy_all<'a>(&self, pairs: impl Iterator<Item = (Span<'a>, Span<'a>)>) -> Result<()> {
+        self.queue_copies(pairs).and_then(|()| self.synchronize_stream())
+    }
+
+    /// Each pair is a destination and a source.
+    pub fn queue_copies<'a>(&self, pairs: impl Iterator<Item = (Span<'a>, Span<'a>)>) -> Result<()> {
         for (to, from) in pairs {
             // SAFETY: both ends are device memory.
             unsafe { self.runtime.copy_async(to.address as usize, from.address as usize, to.bytes, self.stream) }?;
         }
-        Ok(self.runtime.synchronize(self.stream)?)
+        Ok(())
     }
 
     pub fn fill(&self, data: Span, pattern: Pattern) -> Result<()> {

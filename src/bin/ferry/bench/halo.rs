@@ -1,5 +1,6 @@
 //! A time step as applications write it: a stencil kernel, a device synchronisation, and an exchange of faces.
 
+use super::step::Form;
 use anyhow::Result;
 
 use super::Benchmark;
@@ -15,6 +16,7 @@ pub const HALO: Benchmark = Benchmark {
     default_sizes: "1K,64K,4M",
     default_ranks: Some(&[2, 4]),
     collective: false,
+    forms: &[Form::Synchronised],
     measure,
     floor: None,
 };

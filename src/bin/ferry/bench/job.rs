@@ -10,10 +10,15 @@ use ferry::device::opencl::OpenCl;
 use ferry::device::{self, Backend};
 
 use super::Benchmark;
+use super::application::Allocator;
+use super::name_of;
 use super::rank::RESULT_PREFIX;
+use super::step::Form;
 use crate::contender::{Contender, Role};
 use crate::launch;
 use crate::open_mpi::{Inventory, OpenMpi};
+
+pub const PLAIN: (Form, Allocator) = (Form::Synchronised, Allocator::Device);
 
 /// What all jobs have in common.
 pub struct Setup {
@@ -86,13 +91,24 @@ impl Setup {
         &self,
         contender: &Contender,
         benchmark: &Benchmark,
+        (form, memory): (Form, Allocator),
         ranks: usize,
         sizes: &[usize],
         on_result: impl Fn(),
     ) -> Result<Outcome> {
         let sizes_text = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let arguments =
-            ["bench-rank", benchmark.name, self.backend.name(), &sizes_text, &self.milliseconds.to_string()];
+        let (form, memory) = (name_of(form), name_of(memory));
+        let arguments = [
+            "bench-rank",
+            "--form",
+            &form,
+            "--memory",
+            &memory,
+            benchmark.name,
+            self.backend.name(),
+            &sizes_text,
+            &self.milliseconds.to_string(),
+        ];
         let mut outcome = self.start(contender, ranks, &arguments, on_result)?;
         if outcome.bad_end.is_some() || outcome.results.len() != sizes.len() {
             let (said, how) = (&outcome.said, outcome.bad_end.as_deref().unwrap_or("results are missing"));

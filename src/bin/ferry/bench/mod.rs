@@ -3,17 +3,20 @@
 //! A new benchmark is a file with a [`Benchmark`], and an entry in [`BENCHMARKS`].
 
 mod allreduce;
+pub mod application;
 mod attachment;
 mod busy;
 mod datatypes;
 pub mod gpu;
 mod halo;
+mod jacobi;
 pub mod job;
 pub mod mpi;
 pub mod point_to_point;
 pub mod rank;
 mod report;
 mod sizes;
+pub mod step;
 
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValue, RangedU64ValueParser};
@@ -27,11 +30,17 @@ use self::report::{Column, Table, Unit};
 use self::sizes::Sizes;
 use crate::contender::{Choice, Contender, Role};
 use crate::open_mpi::OpenMpi;
+use application::Allocator;
+use step::Form;
 
 const BENCHMARKS: &[&Benchmark] = &[
     &point_to_point::LATENCY,
     &point_to_point::BANDWIDTH,
+    &point_to_point::EXCHANGE,
     &allreduce::ALLREDUCE,
+    &step::SENDRECV,
+    &step::ALLREDUCE,
+    &jacobi::JACOBI,
     &halo::HALO,
     &busy::BUSY,
     &busy::BUSY_LONG_BLOCKS,
@@ -57,6 +66,8 @@ pub struct Benchmark {
     default_ranks: Option<&'static [usize]>,
     /// Whether the peers that only do collectives take part.
     collective: bool,
+    /// ferry has a column for each.
+    forms: &'static [Form],
     /// Every rank calls it, and the figure of rank 0 counts.
     measure: Measure<Rank>,
     /// The same work done by the driver in one process.
@@ -92,6 +103,12 @@ pub struct Options {
     /// Numbers of ranks, for the benchmarks that can take more than two [default: each benchmark's own]
     #[arg(short = 'n', long, value_delimiter = ',', value_parser = at_least(2))]
     ranks: Vec<usize>,
+    /// Where the buffers come from. Each has a table
+    #[arg(long, value_delimiter = ',', default_value = "device", ignore_case = true, value_name = "KINDS")]
+    memory: Vec<Allocator>,
+    /// For the benchmarks of time steps [default: all that each has]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    forms: Vec<Form>,
     /// Runs to take the median of
     #[arg(short, long, default_value_t = 3, value_parser = at_least(1))]
     runs: usize,
@@ -115,7 +132,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut contenders = options.choice.resolve(&inventory, setup.backend.into(), &["driver"])?;
     contenders.extend(options.choice.includes("driver").then(|| setup.driver()));
 
-    let plan = plan(options, &contenders)?;
+    let plan = plan(options, &contenders, setup.backend)?;
     let steps: usize = plan.iter().map(|(table, entrants)| table.sizes.len() * entrants.len() * options.runs).sum();
     let style = ProgressStyle::with_template("{msg:32} {wide_bar} {percent:>3}% {elapsed}")?;
     let progress = ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -124,11 +141,15 @@ pub fn run(options: &Options) -> Result<()> {
     for (mut table, entrants) in plan {
         for _ in 0..options.runs {
             for (contender, column) in entrants.iter().zip(&mut table.columns) {
-                progress.set_message(format!("{} on {}", table.benchmark.name, contender.name));
+                progress.set_message(format!("{} on {}", table.benchmark.name, column.name));
                 let end = progress.position() + table.sizes.len() as u64;
                 // A contender that failed would most likely lose the same time in the same way.
                 if column.notes.is_empty() {
-                    column.add(setup.run(contender, table.benchmark, table.ranks, &table.sizes, || progress.inc(1))?);
+                    let variant = (column.form, table.memory);
+                    column.add(
+                        setup
+                            .run(contender, table.benchmark, variant, table.ranks, &table.sizes, || progress.inc(1))?,
+                    );
                 }
                 progress.set_position(end);
             }
@@ -151,14 +172,29 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// The tables to fill, each with its contenders.
-fn plan<'a>(options: &Options, contenders: &'a [Contender]) -> Result<Vec<(Table, Vec<&'a Contender>)>> {
+fn plan<'a>(
+    options: &Options,
+    contenders: &'a [Contender],
+    backend: Backend,
+) -> Result<Vec<(Table, Vec<&'a Contender>)>> {
     let mut plan = Vec::new();
     for &benchmark in if options.benchmarks.is_empty() { BENCHMARKS } else { &options.benchmarks } {
         let takes_part = |contender: &&Contender| match contender.role {
             Role::Floor => benchmark.floor.is_some(),
             _ => benchmark.collective || !contender.collectives_only,
         };
-        let entrants: Vec<_> = contenders.iter().filter(takes_part).collect();
+        let suits = |contender: &Contender, form: Form| match contender.role {
+            Role::Ferry if benchmark.forms.len() > 1 => {
+                (options.forms.is_empty() || options.forms.contains(&form))
+                    && !(form.is_ordered() && backend == Backend::OpenCl)
+            }
+            _ => form == Form::Synchronised,
+        };
+        let all = contenders
+            .iter()
+            .filter(takes_part)
+            .flat_map(|contender| benchmark.forms.iter().map(move |form| (contender, *form)));
+        let (entrants, forms): (Vec<_>, Vec<_>) = all.filter(|(contender, form)| suits(contender, *form)).unzip();
         if entrants.is_empty() {
             continue;
         }
@@ -168,11 +204,18 @@ fn plan<'a>(options: &Options, contenders: &'a [Contender]) -> Result<Vec<(Table
             Some(default) if options.ranks.is_empty() => default,
             Some(_) => &options.ranks,
         };
-        for &ranks in rank_counts {
-            let columns = entrants.iter().copied().map(Column::new).collect();
-            plan.push((Table { benchmark, ranks, sizes: sizes.clone(), columns }, entrants.clone()));
+        for (&ranks, &memory) in
+            rank_counts.iter().flat_map(|ranks| options.memory.iter().map(move |memory| (ranks, memory)))
+        {
+            let columns = entrants.iter().zip(&forms).map(|(contender, form)| Column::new(contender, *form)).collect();
+            plan.push((Table { benchmark, ranks, memory, sizes: sizes.clone(), columns }, entrants.clone()));
         }
     }
     ensure!(!plan.is_empty(), "none of these contenders takes part in these benchmarks");
     Ok(plan)
+}
+
+/// As it is typed.
+fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().map_or_else(String::new, |value| value.get_name().into())
 }

@@ -4,6 +4,8 @@ pub mod collectives;
 pub mod types;
 pub mod window;
 
+use ferry::device::Stream;
+use std::ffi::{CString, c_char};
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::Path;
@@ -20,6 +22,7 @@ pub type Handle = *mut c_void;
 /// Declares the table of calls, each of which returns an error code.
 macro_rules! calls {
     ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
+        #[derive(Clone)]
         struct Calls {
             $($field: unsafe extern "C" fn($($argument),*) -> c_int,)*
         }
@@ -42,6 +45,12 @@ calls! {
     recv = "MPI_Recv"(u64, c_int, Handle, c_int, c_int, Handle, *mut c_void);
     isend = "MPI_Isend"(u64, c_int, Handle, c_int, c_int, Handle, *mut Handle);
     irecv = "MPI_Irecv"(u64, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    sendrecv = "MPI_Sendrecv"(u64, c_int, Handle, c_int, c_int, u64, c_int, Handle, c_int, c_int, Handle, *mut c_void);
+    info_create = "MPI_Info_create"(*mut Handle);
+    info_set = "MPI_Info_set"(Handle, *const c_char, *const c_char);
+    info_length = "MPI_Info_get_valuelen"(Handle, *const c_char, *mut c_int, *mut c_int);
+    comm_dup = "MPI_Comm_dup_with_info"(Handle, Handle, *mut Handle);
+    comm_info = "MPI_Comm_get_info"(Handle, *mut Handle);
     type_subarray = "MPI_Type_create_subarray"(c_int, *const c_int, *const c_int, *const c_int, c_int, Handle, *mut Handle);
     type_indexed_block = "MPI_Type_create_indexed_block"(c_int, c_int, *const c_int, Handle, *mut Handle);
     type_commit = "MPI_Type_commit"(*mut Handle);
@@ -65,6 +74,7 @@ calls! {
     accumulate = "MPI_Accumulate"(u64, c_int, Handle, c_int, usize, c_int, Handle, Handle, Handle);
 }
 
+#[derive(Clone)]
 pub struct Mpi {
     pub rank: usize,
     pub size: usize,
@@ -127,6 +137,22 @@ impl Mpi {
         })
     }
 
+    /// The same calls, on a communicator that is ordered on the stream.
+    pub fn ordered_on(&self, stream: Stream) -> Result<Mpi> {
+        let (calls, key, value) = (&self.calls, c"ferry_stream".as_ptr(), CString::new(stream.0.to_string())?);
+        let (mut info, mut world, mut has_key) = (null_mut(), null_mut(), 0);
+        // SAFETY: each handle is made before it is used, and the places outlive the calls.
+        unsafe {
+            check((calls.info_create)(&mut info))?;
+            check((calls.info_set)(info, key, value.as_ptr()))?;
+            check((calls.comm_dup)(self.world, info, &mut world))?;
+            check((calls.comm_info)(world, &mut info))?;
+            check((calls.info_length)(info, key, &mut 0, &mut has_key))?;
+        }
+        ensure!(has_key != 0, "ferry_stream has been dropped; accelerator_ferry_verbose=1 says why");
+        Ok(Mpi { world, ..self.clone() })
+    }
+
     pub fn finish(self) -> Result<()> {
         // SAFETY: MPI was started, and no call can follow.
         check(unsafe { (self.calls.finalize)() })
@@ -141,6 +167,29 @@ impl Mpi {
         let (count, peer) = (data.bytes as c_int, peer as c_int);
         // SAFETY: a span lies in a live buffer, and MPI_STATUS_IGNORE is null.
         check(unsafe { (self.calls.recv)(data.address, count, self.byte, peer, 0, self.world, null_mut()) })
+    }
+
+    /// MPI_Sendrecv to the next rank, and from the one before.
+    pub fn shift(&self, to: Span, from: Span) -> Result<()> {
+        let [next, previous] = [1, self.size - 1].map(|step| ((self.rank + step) % self.size) as c_int);
+        let (count, byte, world) = (to.bytes.min(from.bytes) as c_int, self.byte, self.world);
+        // SAFETY: both spans are live, and that long.
+        check(unsafe {
+            (self.calls.sendrecv)(
+                from.address,
+                count,
+                byte,
+                next,
+                0,
+                to.address,
+                count,
+                byte,
+                previous,
+                0,
+                world,
+                null_mut(),
+            )
+        })
     }
 
     /// MPI_Irecv for each of `receives`, MPI_Isend for each of `sends`, and MPI_Waitall.

@@ -1,5 +1,6 @@
 //! Latency and bandwidth between two ranks.
 
+use super::step::Form;
 use anyhow::Result;
 
 use super::Benchmark;
@@ -15,6 +16,7 @@ pub const LATENCY: Benchmark = Benchmark {
     default_sizes: "8:64M",
     default_ranks: None,
     collective: false,
+    forms: &[Form::Synchronised],
     measure: |rank, bytes| latency_with(rank, bytes, |reset, round_trip| rank.time(reset, round_trip)),
     floor: Some(|alone, bytes| Ok(time_copies(alone, bytes, 1)? * 1e6)),
 };
@@ -25,6 +27,15 @@ pub const BANDWIDTH: Benchmark = Benchmark {
     unit: Unit::MegabytesPerSecond,
     measure: bandwidth,
     floor: Some(|alone, bytes| Ok(megabytes_per_second(bytes, time_copies(alone, bytes, window(bytes))?))),
+    ..LATENCY
+};
+
+pub const EXCHANGE: Benchmark = Benchmark {
+    name: "exchange",
+    about: "MPI_Sendrecv, back to back",
+    default_sizes: "8,1K,64K,1M,4M,64M",
+    measure: exchange,
+    floor: None,
     ..LATENCY
 };
 
@@ -55,6 +66,16 @@ pub fn latency_with(rank: &Rank, bytes: usize, time: impl FnOnce(Action, Action)
     let seconds = time(&|| gpu.fill(received, SPOILED), &round_trip)?;
     gpu.verify(received, DATA)?;
     Ok(seconds / 2.0 * 1e6)
+}
+
+fn exchange(rank: &Rank, bytes: usize) -> Result<f64> {
+    let Rank { gpu, mpi, .. } = rank;
+    let buffers = [gpu.allocate(bytes)?, gpu.allocate(bytes)?];
+    let [sent, received] = buffers.each_ref().map(|buffer| buffer.all());
+    gpu.fill(sent, Pattern { offset: mpi.rank as u32, ..DATA })?;
+    let seconds = rank.time(|| gpu.fill(received, SPOILED), || mpi.shift(received, sent))?;
+    gpu.verify(received, Pattern { offset: 1 - mpi.rank as u32, ..DATA })?;
+    Ok(seconds * 1e6)
 }
 
 fn bandwidth(rank: &Rank, bytes: usize) -> Result<f64> {

@@ -6,7 +6,10 @@ use std::{env, fmt};
 use serde_json::{Value, json};
 
 use super::Benchmark;
+use super::application::Allocator;
 use super::job::{Outcome, Setup};
+use super::name_of;
+use super::step::Form;
 use crate::contender::{Contender, Role};
 
 #[derive(Clone, Copy)]
@@ -35,15 +38,18 @@ impl Unit {
 pub struct Column {
     pub name: String,
     pub role: Role,
+    pub form: Form,
     pub notes: Vec<String>,
     samples: BTreeMap<usize, Vec<f64>>,
     stats: Vec<String>,
 }
 
 impl Column {
-    pub fn new(contender: &Contender) -> Self {
+    pub fn new(contender: &Contender, form: Form) -> Self {
+        let name = &contender.name;
         Self {
-            name: contender.name.clone(),
+            name: if form == Form::Synchronised { name.clone() } else { format!("{name} {}", name_of(form)) },
+            form,
             role: contender.role,
             notes: vec![],
             samples: BTreeMap::new(),
@@ -69,6 +75,7 @@ impl Column {
 pub struct Table {
     pub benchmark: &'static Benchmark,
     pub ranks: usize,
+    pub memory: Allocator,
     pub sizes: Vec<usize>,
     pub columns: Vec<Column>,
 }
@@ -99,7 +106,9 @@ impl fmt::Display for Table {
         };
 
         let Benchmark { name, about, unit, .. } = self.benchmark;
-        writeln!(out, "# {name} ({}), {} ranks, data checked: {about}", unit.symbol(), self.ranks)?;
+        let memory =
+            if self.memory == Allocator::Device { String::new() } else { format!(", {} memory", name_of(self.memory)) };
+        writeln!(out, "# {name} ({}), {} ranks{memory}, data checked: {about}", unit.symbol(), self.ranks)?;
         writeln!(out, "{}", line(&"# Size", &headings))?;
         for &size in &self.sizes {
             let medians = self.columns.iter().map(|column| column.median(size).map(|median| format!("{median:.2}")));
@@ -115,14 +124,14 @@ impl fmt::Display for Table {
 
 pub fn json(tables: &[Table], setup: &Setup) -> Value {
     let describe_column = |column: &Column| {
-        let Column { name, role, notes, samples, stats } = column;
+        let Column { name, role, notes, samples, stats, .. } = column;
         let medians: BTreeMap<_, _> = samples.keys().map(|&size| (size, column.median(size))).collect();
         json!({ "name": name, "role": role, "samples": samples, "medians": medians, "notes": notes, "stats": stats })
     };
     let describe_table = |table: &Table| {
         let columns: Vec<_> = table.columns.iter().map(describe_column).collect();
         let Benchmark { name, unit, .. } = table.benchmark;
-        json!({ "benchmark": name, "unit": unit.symbol(), "ranks": table.ranks, "columns": columns })
+        json!({ "benchmark": name, "unit": unit.symbol(), "ranks": table.ranks, "memory": table.memory, "columns": columns })
     };
     json!({
         "backend": setup.backend.name(),
@@ -139,7 +148,7 @@ mod tests {
 
     fn column(name: &str, role: Role, values: &[f64]) -> Column {
         let samples = BTreeMap::from([(8, values.to_vec())]);
-        Column { name: name.into(), role, notes: vec![], samples, stats: vec![] }
+        Column { form: Form::Synchronised, name: name.into(), role, notes: vec![], samples, stats: vec![] }
     }
 
     #[test]
@@ -151,7 +160,8 @@ mod tests {
                 column("ucx", Role::Peer, &[7.0, 5.0]),
                 column("driver", Role::Floor, &[0.5]),
             ];
-            let text = Table { benchmark, ranks: 2, sizes: vec![8, 16], columns }.to_string();
+            let text =
+                Table { memory: Allocator::Device, benchmark, ranks: 2, sizes: vec![8, 16], columns }.to_string();
             let rows: Vec<Vec<_>> = text.lines().skip(2).map(|line| line.split_whitespace().collect()).collect();
             assert_eq!(rows, [vec!["8", "2.00", "8.00", "6.00", "0.50", gain], vec!["16"]]);
         }

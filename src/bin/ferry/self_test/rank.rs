@@ -9,6 +9,7 @@ use ferry::device::Backend;
 
 use super::checks;
 use super::machine::{self, Machine};
+use crate::bench::application::Allocator;
 use crate::bench::gpu::Gpu;
 use crate::bench::mpi::Mpi;
 use crate::bench::rank::backend_named;
@@ -50,7 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn perform(options: &Options, local_rank: i32) -> Result<()> {
     let check = checks::named(&options.check)?;
-    let gpu = Gpu::open(options.backend, if check.spans_devices() { local_rank } else { 0 })?;
+    let gpu = Gpu::open(options.backend, if check.spans_devices() { local_rank } else { 0 }, Allocator::Device)?;
     let mpi = Mpi::start(options.libmpi.as_deref().context("a check needs MPI")?)?;
     let rank = Rank { gpu, mpi };
     // A rank that fails leaves without MPI_Finalize, at which mpirun ends the others.
