@@ -25,12 +25,14 @@ impl Default for Linger {
 impl Linger {
     /// Asked each time the kernel runs out of work.
     pub fn should_wait(&mut self) -> bool {
-        self.skipped += 1;
-        let should_wait = self.credit > 0 || self.skipped >= self.trial_interval;
-        if should_wait {
-            self.skipped = 0;
-        }
+        let should_wait = self.is_due();
+        self.skipped = if should_wait { 0 } else { self.skipped + 1 };
         should_wait
+    }
+
+    /// What `should_wait` will answer next.
+    pub fn is_due(&self) -> bool {
+        self.credit > 0 || self.skipped + 1 >= self.trial_interval
     }
 
     pub fn record(&mut self, message_came_in_time: bool) {

@@ -97,7 +97,7 @@ enum Wait {
     ResidentKernel(Stream),
     /// A stream whose batch could not be given an end.
     Batch(usize, u64),
-    FailedRing(Ring),
+    FailedRing(Box<Ring>),
 }
 
 impl Queue {
@@ -195,6 +195,9 @@ impl Engine {
     /// Whether a copy added and flushed now would start without a launch, or without one behind earlier work.
     #[inline]
     pub fn is_cheap_to_start(&self) -> bool {
+        if crate::fx(2) && self.queue().state.lock().ring.as_ref().is_some_and(Ring::is_cold) {
+            return false;
+        }
         self.queue().hints.is_resident.load(Relaxed) || self.queue().is_idle(StreamKind::Main as usize)
     }
 
@@ -289,7 +292,7 @@ impl Engine {
             Some(Err(error)) => {
                 explain!("the runtime makes every copy from now on: {error}");
                 state.is_recovering = true;
-                return state.ring.take().map(Wait::FailedRing);
+                return state.ring.take().map(Box::new).map(Wait::FailedRing);
             }
         }
         while state.open_batches != 0 {

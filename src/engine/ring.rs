@@ -18,6 +18,7 @@ const JOBS_PER_LAUNCH: u64 = 1024;
 const EXIT_TIME: Duration = Duration::from_micros(50);
 const ADDRESS_BITS: u64 = (1 << 56) - 1;
 const SERVES_PER_LOOK_AT_CLOCK: u32 = 4;
+const MOST_GIVEN: usize = 8;
 
 /// The host's half of the handshake, once it has written its jobs. The kernel says that it is leaving and then looks at
 /// the ring again, so one of the two sees the other's write.
@@ -43,6 +44,9 @@ struct CopyArgs {
     state: usize,
     linger_ns: u64,
     launch: u64,
+    first_given: u64,
+    given_count: u64,
+    given: [[u64; 3]; MOST_GIVEN],
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -101,6 +105,9 @@ impl Ring {
             state,
             linger_ns: settings::LINGER_US.get() * 1000,
             launch: first,
+            first_given: 0,
+            given_count: 0,
+            given: [[0; 3]; _],
         };
         let copying_blocks = engine.info.multiprocessors.clamp(1, MOST_COPYING_BLOCKS);
         let (next, retired, served, launched_at) = (first, first, first, first);
@@ -184,6 +191,9 @@ impl Ring {
         if self.served == self.next {
             return Ok(None);
         }
+        if crate::fx(1) && self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 {
+            return self.launch_with_jobs().map(|()| None);
+        }
         let is_running = self.kernel != Activity::Absent && will_see_jobs(&self.flags.leaving.0, self.args.launch);
         self.serves = self.serves.wrapping_add(1);
         if !(is_running && self.kernel == Activity::Busy) || self.serves.is_multiple_of(SERVES_PER_LOOK_AT_CLOCK) {
@@ -205,6 +215,26 @@ impl Ring {
             self.stop();
         }
         Ok(None)
+    }
+
+    /// Whether no kernel will see a new job, and one launched for it would not wait for more.
+    #[inline]
+    pub fn is_cold(&self) -> bool {
+        self.kernel == Activity::Absent && !(self.is_resident && self.linger.is_due())
+    }
+
+    /// With the jobs among its arguments a kernel need not read host memory, nor relay them to its other blocks.
+    fn launch_with_jobs(&mut self) -> Result<()> {
+        let mut args = CopyArgs { first_given: self.served, given_count: self.next - self.served, ..self.args };
+        for (given, number) in args.given.iter_mut().zip(self.served..self.next) {
+            *given = std::array::from_fn(|word| self.flags.jobs[Ring::sequence(number).flag][word].load(Relaxed));
+        }
+        let blocks = args.given.iter().map(|[.., shape]| u32::from((shape >> 40) as u8)).sum();
+        // SAFETY: as in `launch`.
+        unsafe { self.engine.launch(Kernel::Copy, Grid { blocks, threads: THREADS }, &args, self.stream) }?;
+        self.served = self.next;
+        self.linger.should_wait();
+        Ok(())
     }
 
     /// A device synchronise in another thread waits for the kernel, however many messages keep coming.

@@ -63,6 +63,12 @@ pub fn joined() -> Option<&'static Attached<Process>> {
     HAS_JOINED.load(Relaxed).then(|| Process::own().ok())?
 }
 
+/// If the ranks of the node are spread evenly over the GPUs that this one sees.
+pub fn ranks_per_gpu(engine: &Engine) -> usize {
+    static RANKS: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *RANKS.get_or_init(|| ompi::ranks_on_node().div_ceil(engine.runtime.device_count().unwrap_or(1).max(1) as usize))
+}
+
 /// Call after queueing work for this rank's own sake. On a time-sliced GPU the latest user can issue without a switch.
 #[inline]
 pub fn note_gpu_use(engine: &Engine) {

@@ -16,7 +16,7 @@ use crate::engine::steps::{Step, StepStream, Steps, Waiting, Work};
 use crate::engine::{Completion, Engine, Kernel};
 use crate::node::{self, Lease};
 use crate::shm::ORDERED_STREAMS;
-use crate::{explain, ompi, stats, warn};
+use crate::{explain, stats, warn};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -265,12 +265,10 @@ impl OrderedStream {
 
     /// The kernels that wait, of all ranks and streams, leave half of a GPU to the work that they wait for.
     fn waiting(&self, engine: &Engine) -> Waiting {
-        static RANKS_PER_GPU: OnceLock<usize> = OnceLock::new();
         if self.must_yield.load(Relaxed) {
             return Waiting::Yielding;
         }
-        let gpus = || engine.runtime.device_count().unwrap_or(1).max(1) as usize;
-        let ranks = *RANKS_PER_GPU.get_or_init(|| ompi::ranks_on_node().div_ceil(gpus()));
+        let ranks = node::ranks_per_gpu(engine);
         let waiters = (ranks * STREAMS.read_recursive().iter().flatten().count()).saturating_sub(1).max(1);
         Waiting::Spinning((engine.info.multiprocessors as usize / 2 / waiters).max(1))
     }

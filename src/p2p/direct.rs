@@ -5,6 +5,7 @@ use crate::engine::{Buffer, Completion, Engine, Kernel, Place, Reach};
 use crate::explain;
 use crate::node::{self, Lease, SharedAddress, now};
 use crate::shm::Process;
+use crate::shm::SegmentKey;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,6 +89,10 @@ pub mod hand_over {
     /// Zero until the rank has sent from such a GPU.
     static ACTIVE_AT: AtomicU64 = AtomicU64::new(0);
 
+    /// For so many more receives the GPU counts as contended.
+    static CONTENDED_FOR: AtomicI32 = AtomicI32::new(0);
+    const CONTENDED_RECEIVES: i32 = 8;
+
     #[inline]
     pub fn note_activity() {
         if ACTIVE_AT.load(Relaxed) != 0 {
@@ -102,7 +107,18 @@ pub mod hand_over {
         ACTIVE_AT.store(time, Relaxed);
         if time.saturating_sub(left_at) > ABSENCE_US {
             own.gpu_used_at.0.store(time, Relaxed);
+            CONTENDED_FOR.store(CONTENDED_RECEIVES, Relaxed);
         }
+    }
+
+    /// Whether a third rank probably wants the GPU too, so that a copy by either end would wait for its turn: the ranks run
+    /// kernels, or this one hears from several.
+    pub fn is_contended(engine: &Engine, sender: SegmentKey) -> bool {
+        static LAST_SENDER: AtomicU64 = AtomicU64::new(0);
+        let is_another = ![0, sender.0].contains(&LAST_SENDER.swap(sender.0, Relaxed));
+        let left = if is_another { CONTENDED_RECEIVES } else { CONTENDED_FOR.load(Relaxed) };
+        CONTENDED_FOR.store((left - 1).max(0), Relaxed);
+        left > 0 && node::ranks_per_gpu(engine) > 2
     }
 
     /// Whether leaving a copy to its sender saves a switch of the GPU.

@@ -209,13 +209,36 @@ impl<Request> Receive<Request> {
             }
             _ => {}
         }
-        if self.should_wait()
+        if self.is_faster_staged() {
+            let (descriptor, generation) = self.descriptor();
+            descriptor.accepted_bytes.set(self.accepted_bytes());
+            if descriptor.state.advance(generation, Phase::Unmatched, Phase::Queued) {
+                Step::Staged
+            } else {
+                Step::Moved
+            }
+        } else if self.should_wait()
             && let Some(step) = self.open()
         {
             step
         } else {
             self.fetch(Phase::Unmatched)
         }
+    }
+
+    /// The copy engines, which stage plain bytes, need no turn on a time-sliced GPU.
+    #[inline]
+    fn is_faster_staged(&self) -> bool {
+        let Some(engine) =
+            self.buffer.engine().filter(|engine| crate::fx(4) && engine.takes_turns() && engine.info.time_sliced)
+        else {
+            return false;
+        };
+        let is_plain = self.source.span_bytes == 0 && matches!(self.buffer.place(), Place::Device(_));
+        is_plain
+            && self.bytes <= settings::SLICED_STAGE_BYTES.bytes() / 16
+            && self.sender.access(Some(engine), &self.source) == Access::InTurns
+            && hand_over::is_contended(engine, self.source.owner)
     }
 
     /// A copy waits for the sender if that saves a switch of the GPU, or for company if that saves a launch.

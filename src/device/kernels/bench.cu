@@ -65,13 +65,13 @@ KERNEL(bench_stencil, StencilArgs) {
 }
 
 typedef struct {
-    u64 to, from, words, factor;
+    u64 to, from, words, factor, increment;
 } AdvanceArgs;
 
 KERNEL(bench_advance, AdvanceArgs) {
     const GLOBAL u32 *from = (const GLOBAL u32 *)SPAN(args.from, args.words * 4);
     GLOBAL u32 *to = (GLOBAL u32 *)SPAN(args.to, args.words * 4);
-    FOR_EACH(word, args.words) to[word] = (u32)args.factor * from[word] + 1;
+    FOR_EACH(word, args.words) to[word] = (u32)(args.factor * from[word] + args.increment);
 }
 
 /* A norm adds up the changes of the cells in fixed point, so that it does not depend on the order. */

@@ -6,6 +6,7 @@
 #define RING_JOBS 1024
 #define IDLE_FETCH 4
 #define BUSY_FETCH 32
+#define MOST_GIVEN 8
 
 /* The top byte of each word holds the lap of the ring, so a half-written job is never mistaken for a new one. */
 typedef struct __attribute__((aligned(16))) {
@@ -30,6 +31,8 @@ typedef struct {
     u64 state;
     u64 linger_ns;
     u64 launch;
+    u64 first_given, given_count; /* if there are any, the launch serves only these jobs, and reads no ring */
+    u64 given[MOST_GIVEN][3];
 } CopyArgs;
 
 typedef struct {
@@ -83,9 +86,37 @@ DEVICE_FN void report_own_part(const CopyArgs *args, RingState *state, const Job
 
 DEVICE_FN u64 end_word(const CopyArgs *args, u64 next) { return next << 16 | (args->launch & 0xffff); }
 
+/* Each block has one part of one job. The rest is for the next launch that reads the ring, which starts after them. */
+DEVICE_FN void serve_given(const CopyArgs *args, RingState *state) {
+    Job job = {0, 0, 0, 0};
+    u32 index = 0, part = 0;
+    for (u32 i = 0, start = 0; i < MOST_GIVEN; i++) {
+        const Job other = {args->given[i][0], args->given[i][1], args->given[i][2], 0};
+        if (i < args->given_count && BLOCK >= start) job = other, index = i, part = BLOCK - start;
+        start += PARTS(&other);
+    }
+    FORGET_PEER_DATA();
+    copy_part(PAYLOAD(job.to), PAYLOAD(job.from), BYTES(&job), (BYTES(&job) + PARTS(&job) - 1) / PARTS(&job), part);
+    BARRIER();
+    if (THREAD == 0) report_own_part(args, state, &job, args->first_given + index);
+    if (BLOCK != 0) return;
+    const u64 first = state->cursors[0], end = args->first_given + args->given_count;
+    BARRIER();
+    for (u64 number = first + THREAD; number < end; number += THREADS) {
+        const u64 lap = (number / RING_JOBS + 1) << 56;
+        const Job empty = {lap, lap, lap, 0};
+        state->relayed[number % RING_JOBS] = empty;
+    }
+    for (u32 block = THREAD; block < 256; block += THREADS) state->cursors[block] = end;
+}
+
 KERNEL(copy_ring, CopyArgs) {
     BLOCK_SHARED(Workspace, shared);
     RingState *state = AT(RingState, args.state);
+    if (args.given_count > 0) {
+        serve_given(&args, state);
+        return;
+    }
     const u128 *ring = BLOCK == 0 ? (const u128 *)SPAN(args.jobs, sizeof state->relayed) : (const u128 *)state->relayed;
     const Job *jobs = shared->fetched.jobs;
     u64 next = state->cursors[BLOCK], busy_at = NOW_NS();

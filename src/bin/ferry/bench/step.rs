@@ -50,6 +50,9 @@ pub const ALLREDUCE: Benchmark = Benchmark {
 /// It is even, so that a step may swap two buffers.
 const STEPS_IN_GRAPH: usize = 20;
 
+/// It changes every byte of a word.
+const INCREMENT: usize = 0x9e37_79b1;
+
 /// `AdvanceArgs` of bench.cu.
 #[repr(C)]
 struct Advance {
@@ -57,6 +60,7 @@ struct Advance {
     from: u64,
     words: u64,
     factor: u64,
+    increment: u64,
 }
 
 impl Rank {
@@ -84,7 +88,7 @@ impl Rank {
     }
 }
 
-/// What a rank sends is `factor` times what it last received, plus one. So an error in any step lasts to the end.
+/// What a rank sends is `factor` times what it last received, plus `INCREMENT`. So an error in any step lasts to the end.
 fn measure(
     rank: &Rank,
     bytes: usize,
@@ -96,7 +100,13 @@ fn measure(
     let buffers = [gpu.allocate(words * 4)?, gpu.allocate(words * 4)?];
     let [sent, received] = buffers.each_ref().map(|buffer| buffer.all());
     let pattern_after = |steps| Pattern { first_word: 0, offset: offset_after(steps) as u32 };
-    let args = Advance { to: sent.address, from: received.address, words: words as u64, factor: factor.into() };
+    let args = Advance {
+        to: sent.address,
+        from: received.address,
+        words: words as u64,
+        factor: factor.into(),
+        increment: INCREMENT as u64,
+    };
     gpu.fill(received, pattern_after(0))?;
     let (microseconds, steps) = rank.time_steps(|_| {
         // SAFETY: the struct is the kernel's, and the buffers outlive the steps.
@@ -108,12 +118,12 @@ fn measure(
 
 fn sendrecv(rank: &Rank, bytes: usize) -> Result<f64> {
     let Mpi { rank: own, size, .. } = rank.mpi;
-    measure(rank, bytes, 1, Mpi::shift, |steps| (((own + steps * (size - 1)) % size) << 24) + steps)
+    measure(rank, bytes, 1, Mpi::shift, |steps| (((own + steps * (size - 1)) % size) << 24) + steps * INCREMENT)
 }
 
 /// The factors add up to one.
 fn allreduce(rank: &Rank, bytes: usize) -> Result<f64> {
     let Mpi { rank: own, size, .. } = rank.mpi;
     let factor = if own == 0 { 3_u32.wrapping_sub(2 * size as u32) } else { 2 };
-    measure(rank, bytes, factor, |mpi, to, from| mpi.collective(Allreduce, to, from), |steps| steps * size)
+    measure(rank, bytes, factor, |mpi, to, from| mpi.collective(Allreduce, to, from), |steps| steps * size * INCREMENT)
 }
