@@ -32,6 +32,6 @@ fn seeded() -> proptest::test_runner::Config {
 #[inline]
 pub fn fx(bit: u64) -> bool {
     static FX: std::sync::LazyLock<u64> =
-        std::sync::LazyLock::new(|| std::env::var("FX").map_or(5, |it| it.parse().unwrap()));
+        std::sync::LazyLock::new(|| std::env::var("FX").map_or(0, |it| it.parse().unwrap()));
     *FX & bit != 0
 }

@@ -158,7 +158,7 @@ settings! {
     SCRATCH_BYTES "scratch_bytes": Kind::Number(0, 1 << 40), 64 << 20,
         "The most device memory that ferry takes on a GPU, as it needs it. Without enough, data is staged through the host";
     SLICED_STAGE_BYTES "sliced_stage_bytes": ANY, 4 << 20,
-        "Where ranks take turns on one GPU, shorter messages of pool, VMM or managed memory are staged, which needs no turn";
+        "Where ranks take turns on one GPU, shorter messages take a further copy if that saves a turn. The same on all ranks";
     FUSE_US "fuse_us": Kind::Number(0, 1_000_000), 50,
         "Microseconds for which a stream-ordered operation waits for others to be matched, so that one launch serves them all";
     RESIDENT "resident": Kind::AutoSwitch, AUTO,

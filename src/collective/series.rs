@@ -51,7 +51,7 @@ pub struct Slot {
     _next_lines: [Line; 0],
     pub contribution: Posted<Contribution>,
     _steps_lines: [Line; 0],
-    /// For a collective in steps: how many of its meetings the rank has reached.
+    /// For a collective in steps: how many of its meetings the rank has reached, and below that its last two answers.
     pub meetings: AtomicU64,
     pub slots: Posted<SharedSlots>,
 }

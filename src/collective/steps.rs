@@ -25,9 +25,6 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 const LEAST_PIECE_BYTES: usize = 64 << 10;
-/// In place of a count of meetings: the rank cannot take part.
-const HAS_LEFT: u64 = u64::MAX;
-
 /// One for each rank.
 type Addresses = ArrayVec<usize, MOST_RANKS>;
 
@@ -36,19 +33,22 @@ struct Meetings<'a> {
     own: usize,
     number: u64,
     count: u64,
+    answers: u64,
 }
 
 impl Meetings<'_> {
-    /// `None` on all ranks if any cannot go on.
+    /// `None` on all ranks if any cannot go on. A rank is at most one meeting ahead, so it shows its last two answers.
     async fn meet(&mut self, can_go_on: bool) -> Option<()> {
-        self.count += 1;
-        self.ranks[self.own].slot(self.number).meetings.store(if can_go_on { self.count } else { HAS_LEFT }, Release);
+        let own = &self.ranks[self.own].slot(self.number).meetings;
+        (self.count, self.answers) = (self.count + 1, (self.answers & 1) << 1 | u64::from(can_go_on));
+        own.store(self.count << 2 | self.answers, Release);
+        let mut can_all = true;
         for rank in self.ranks {
-            let reached =
-                || Some(rank.slot(self.number).meetings.load(Acquire)).filter(|reached| *reached >= self.count);
-            (wait_for(reached).await != HAS_LEFT).then_some(())?;
+            let reached = || Some(rank.slot(self.number).meetings.load(Acquire)).filter(|word| word >> 2 >= self.count);
+            let word = wait_for(reached).await;
+            can_all &= word >> ((word >> 2) - self.count).min(1) & 1 == 1;
         }
-        Some(())
+        can_all.then_some(())
     }
 }
 
@@ -57,6 +57,8 @@ struct Reducer<'a> {
     reduction: Reduction,
     stream: &'a OrderedStream,
     is_captured: bool,
+    /// Otherwise the application reads the result as soon as the host has seen the end.
+    is_ordered: bool,
     own_slots: ArrayVec<Slot, 2>,
     /// The slots of all ranks, for even and for odd pieces.
     slots: [Addresses; 2],
@@ -79,26 +81,38 @@ pub async fn run(
     stream: Option<&OrderedStream>,
     is_ordered: bool,
 ) -> Option<Outcome> {
-    let (mut meetings, _expected) = (Meetings { ranks, own: shape.group.rank, number, count: 0 }, ordered::expect());
+    let (mut meetings, _expected) =
+        (Meetings { ranks, own: shape.group.rank, number, count: 0, answers: 0 }, ordered::expect());
     let contributions = || ranks.iter().map(|rank| rank.slot(number).contribution.get());
+    // With slots no rank waits for its readers, which on a time-sliced GPU would cost a further turn.
+    let takes_turns = contributions().all(|it| it.takes_turns != 0)
+        && contributions().skip(1).any(|it| Some(it.gpu) == contributions().next().map(|first| first.gpu));
+    let least_mapped =
+        settings::REDUCE_SPLIT.bytes().max(if takes_turns { settings::SLICED_STAGE_BYTES.bytes() } else { 0 });
     // A block in place would overwrite what another rank has yet to read.
-    let maps_buffers = shape.bytes() >= settings::REDUCE_SPLIT.bytes()
+    let mut maps_buffers = shape.bytes() >= least_mapped
         && contributions()
             .all(|it| it.is_private == 0 && !(shape.call.kind.scatters() && it.input.address == it.output.address));
-    let mut reducer = stream.and_then(|stream| Reducer::new(shape, reduction, stream, maps_buffers));
-    reducer.iter().for_each(|reducer| ranks[shape.group.rank].slot(number).slots.set(reducer.share()));
-    meetings.meet(reducer.is_some()).await?;
-    let (reducer, all) = (reducer.as_mut()?, || ranks.iter().map(|rank| rank.slot(number).slots.get()));
-    if all().any(|theirs| (theirs.is_captured != 0) != reducer.is_captured) {
-        ordered::report(&Error::Busy);
-        return Some(Err(MPI_ERR_OTHER));
-    }
-    let is_mapped = all().try_for_each(|theirs| reducer.add_rank(&theirs)).is_some()
-        && (!maps_buffers
-            || contributions()
-                .enumerate()
-                .all(|(rank, it)| reducer.map_buffers(rank, [it.input, it.output]).is_some()));
-    meetings.meet(is_mapped).await?;
+    let mut reducer = loop {
+        let reducer = stream.and_then(|stream| Reducer::new(shape, reduction, stream, is_ordered, maps_buffers));
+        reducer.iter().for_each(|reducer| ranks[shape.group.rank].slot(number).slots.set(reducer.share()));
+        meetings.meet(reducer.is_some()).await?;
+        let (mut reducer, all) = (reducer?, || ranks.iter().map(|rank| rank.slot(number).slots.get()));
+        if all().any(|theirs| (theirs.is_captured != 0) != reducer.is_captured) {
+            ordered::report(&Error::Busy);
+            return Some(Err(MPI_ERR_OTHER));
+        }
+        let is_mapped = all().try_for_each(|theirs| reducer.add_rank(&theirs)).is_some()
+            && (!maps_buffers
+                || contributions()
+                    .enumerate()
+                    .all(|(rank, it)| reducer.map_buffers(rank, [it.input, it.output]).is_some()));
+        if meetings.meet(is_mapped).await.is_some() {
+            break reducer;
+        }
+        // A buffer may be refused for a while, where a slot is not.
+        std::mem::take(&mut maps_buffers).then_some(())?;
+    };
     if maps_buffers {
         reducer.reduce_mapped(&mut meetings).await
     } else {
@@ -116,7 +130,13 @@ pub async fn run(
 }
 
 impl<'a> Reducer<'a> {
-    fn new(shape: &'a Shape, reduction: Reduction, stream: &'a OrderedStream, maps_buffers: bool) -> Option<Self> {
+    fn new(
+        shape: &'a Shape,
+        reduction: Reduction,
+        stream: &'a OrderedStream,
+        is_ordered: bool,
+        maps_buffers: bool,
+    ) -> Option<Self> {
         let (is_captured, bytes) =
             (stream.is_capturing().ok()?, if maps_buffers { 0 } else { shape.count * reduction.element().extent() });
         let take = |bytes, least_bytes| stream.take_slot(bytes, least_bytes, shape.group.size, is_captured);
@@ -129,6 +149,7 @@ impl<'a> Reducer<'a> {
             reduction,
             stream,
             is_captured,
+            is_ordered,
             own_slots,
             slots,
             buffers,
@@ -187,10 +208,11 @@ impl<'a> Reducer<'a> {
         let [inputs, outputs] = operands;
         let args =
             (count > 0 && !inputs.is_empty()).then(|| ReduceArgs::new(self.reduction, scan, count, inputs, outputs));
+        let publishes = !self.is_ordered || signalled != 0 || !self.buffers[1].is_empty();
         let (mut batch, work) =
             (self.stream.batch(self.is_captured), args.as_ref().map_or(Work::Nothing, Work::Reduce));
         // SAFETY: the operands are buffers of the call, or slots, and their mappings are held.
-        unsafe { batch.push(Step { flags, awaited: Some(awaited), work, signalled: Some(signalled) }) };
+        unsafe { batch.push(Step { flags, awaited: Some(awaited), work, publishes, signalled: Some(signalled) }) };
         self.batch = batch.number;
     }
 

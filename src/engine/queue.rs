@@ -75,6 +75,7 @@ pub(super) struct Queue {
 struct Hints {
     is_resident: AtomicBool,
     is_ring_full: AtomicBool,
+    expects_company: AtomicBool,
     needs_flush: AtomicBool,
     needs_progress: AtomicBool,
 }
@@ -192,13 +193,12 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether a copy added and flushed now would start without a launch, or without one behind earlier work.
+    /// Whether a copy added and flushed now would start without a launch, or with one that it need not share or queue for.
     #[inline]
     pub fn is_cheap_to_start(&self) -> bool {
-        if crate::fx(2) && self.queue().state.lock().ring.as_ref().is_some_and(Ring::is_cold) {
-            return false;
-        }
-        self.queue().hints.is_resident.load(Relaxed) || self.queue().is_idle(StreamKind::Main as usize)
+        let queue = self.queue();
+        !queue.hints.expects_company.load(Relaxed)
+            && (queue.hints.is_resident.load(Relaxed) || queue.is_idle(StreamKind::Main as usize))
     }
 
     /// Whether the copy kernel takes another job. True after a failure too, since the ring will never empty.
@@ -401,6 +401,7 @@ pub fn progress() {
         let mut state = queue.state.lock();
         let is_idle = state.ring.as_mut().is_none_or(Ring::settle) && (0..STREAMS).all(|stream| queue.is_idle(stream));
         queue.hints.is_ring_full.store(state.ring.as_mut().is_some_and(|ring| !ring.has_room()), Relaxed);
+        queue.hints.expects_company.store(state.ring.as_ref().is_some_and(Ring::expects_company), Relaxed);
         queue.hints.needs_progress.store(!is_idle && !queue.flags.has_failed(), Relaxed);
     }
 }

@@ -78,6 +78,8 @@ pub(super) struct Ring {
     /// Counts the calls of `serve`.
     serves: u32,
     kernel: Activity,
+    /// The last job that a kernel was given did not come alone.
+    had_company: bool,
     linger: Linger,
     delay: LaunchDelay,
 }
@@ -130,6 +132,7 @@ impl Ring {
             busy_since: Instant::now(),
             served_at: Instant::now(),
             serves: 0,
+            had_company: false,
         })
     }
 
@@ -191,7 +194,7 @@ impl Ring {
         if self.served == self.next {
             return Ok(None);
         }
-        if crate::fx(1) && self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 {
+        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 {
             return self.launch_with_jobs().map(|()| None);
         }
         let is_running = self.kernel != Activity::Absent && will_see_jobs(&self.flags.leaving.0, self.args.launch);
@@ -219,8 +222,14 @@ impl Ring {
 
     /// Whether no kernel will see a new job, and one launched for it would not wait for more.
     #[inline]
-    pub fn is_cold(&self) -> bool {
+    fn is_cold(&self) -> bool {
         self.kernel == Activity::Absent && !(self.is_resident && self.linger.is_due())
+    }
+
+    /// Whether a new job would take a launch that further ones could probably share.
+    #[inline]
+    pub fn expects_company(&self) -> bool {
+        self.had_company && self.is_cold()
     }
 
     /// With the jobs among its arguments a kernel need not read host memory, nor relay them to its other blocks.
@@ -232,7 +241,7 @@ impl Ring {
         let blocks = args.given.iter().map(|[.., shape]| u32::from((shape >> 40) as u8)).sum();
         // SAFETY: as in `launch`.
         unsafe { self.engine.launch(Kernel::Copy, Grid { blocks, threads: THREADS }, &args, self.stream) }?;
-        self.served = self.next;
+        (self.served, self.had_company) = (self.next, self.next - self.retired > 1);
         self.linger.should_wait();
         Ok(())
     }

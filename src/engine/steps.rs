@@ -19,7 +19,7 @@ const HEADER_WORDS: usize = 4;
 const STATE_BYTES: usize = 260;
 /// Blocks that wait must be few. Work for more threads than this is launched apart from its wait.
 const MOST_THREADS_THAT_WAIT: usize = 128 << 10;
-const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 const COPIED_BYTES_PER_THREAD: usize = 32;
 
 #[expect(clippy::large_enum_variant, reason = "it is only passed")]
@@ -34,6 +34,8 @@ pub struct Step<'a> {
     pub flags: &'a [usize],
     pub awaited: Option<u64>,
     pub work: Work<'a>,
+    /// Others read what it writes as soon as it signals. Otherwise its signal says only that it has read its inputs.
+    pub publishes: bool,
     pub signalled: Option<u64>,
 }
 
@@ -55,6 +57,7 @@ struct Encoded {
     threads: usize,
     awaited: Option<u64>,
     signalled: Option<u64>,
+    publishes: bool,
     starts_launch: bool,
 }
 
@@ -78,7 +81,7 @@ impl Steps {
 
     /// # Safety
     /// The GPU's kernels can address all that the step names, whenever it runs.
-    pub unsafe fn push(&mut self, Step { flags, awaited, work, signalled }: Step) {
+    pub unsafe fn push(&mut self, Step { flags, awaited, work, publishes, signalled }: Step) {
         let (start, words) = (self.words.len(), &mut self.words);
         words.extend(flags.iter().map(|flag| *flag as u64));
         let (kind, threads) = match work {
@@ -109,6 +112,7 @@ impl Steps {
             threads,
             awaited,
             signalled,
+            publishes,
             starts_launch,
         });
     }
@@ -160,14 +164,17 @@ impl Launch<'_> {
         }
         let parts = step.threads.div_ceil(THREADS).min(most_blocks);
         let first_block = if step.kind == Kind::Nothing { 0 } else { self.parts % most_blocks };
+        // One for the device, or for the system if there are other GPUs.
+        let fence = if self.on.engine.reachable.is_empty() && !crate::fx(16) { 1 } else { 2 };
         let sizes = [
             step.kind as usize,
             step.awaited.is_some().into(),
             step.signalled.is_some().into(),
             step.flags.len(),
             length,
+            if step.publishes && step.kind != Kind::Nothing { fence } else { 0 },
         ];
-        let front = sizes.iter().rev().fold(first_block << 8, |word, size| word << 8 | size) as u64;
+        let front = sizes.iter().rev().fold(first_block, |word, size| word << 8 | size) as u64;
         let header = [front, parts as u64, step.awaited.unwrap_or(0), step.signalled.unwrap_or(0)];
         let place = &mut self.args.words[self.args.word_count..][..length];
         let all = header.iter().chain(&words[step.flags.clone()]).chain(&words[step.arguments.clone()]);
@@ -226,14 +233,23 @@ impl StepStream {
         let args = StepsArgs { state, owner, done: 0, number: 0, word_count: 0, words: [0; _] };
         let (mut launch, pinning) =
             (Launch { on: self, args, parts: 0, most_blocks: 1 }, self.engine.runtime.pinning()?);
-        let all_blocks = self.engine.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR;
+        let all_blocks = self.engine.info.multiprocessors.max(1) as usize
+            * if crate::fx(32) {
+                1
+            } else if crate::fx(64) {
+                4
+            } else {
+                BLOCKS_PER_MULTIPROCESSOR
+            };
         for step in list {
             if step.starts_launch {
                 launch.start()?;
             }
             let without_wait = Encoded { awaited: None, ..step.clone() };
             match (waiting, step.awaited) {
-                (Waiting::Spinning(blocks), _) if step.threads <= MOST_THREADS_THAT_WAIT => {
+                (Waiting::Spinning(blocks), _)
+                    if step.threads <= if crate::fx(128) { 1 << 20 } else { MOST_THREADS_THAT_WAIT } =>
+                {
                     launch.add(step, words, blocks)?;
                     continue;
                 }
@@ -253,7 +269,7 @@ impl StepStream {
                 launch.add(&without_wait, words, all_blocks)?;
             }
         }
-        let Some(number) = number else { return launch.start() };
+        let Some(number) = number.filter(|_| !crate::fx(8)) else { return launch.start() };
         let done = self.flags_for_gpu + offset_of!(Flags, steps_done) + self.index * size_of::<u64>();
         (launch.args.done, launch.args.number) = (done, number);
         if launch.args.word_count > 0 {

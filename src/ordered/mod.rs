@@ -185,6 +185,10 @@ impl OrderedStream {
         self.must_yield.store(true, Relaxed);
     }
 
+    pub fn shares_gpu(&self) -> bool {
+        self.must_yield.load(Relaxed)
+    }
+
     /// The batch that is being filled. `prepare` has succeeded.
     pub fn batch(&self, is_captured: bool) -> Batch<'_> {
         let mut state = self.state.lock();
@@ -234,6 +238,7 @@ impl OrderedStream {
                         flags: &slot.flags(),
                         awaited: Some(0),
                         work: Work::Nothing,
+                        publishes: false,
                         signalled: None,
                     })
                 };
@@ -307,7 +312,7 @@ impl Batch<'_> {
     pub unsafe fn fill(&mut self, slot: &mut Slot, work: Work, signal: u64) {
         let awaited = slot.begin_use().then_some(0);
         // SAFETY: the caller's promise.
-        unsafe { self.push(Step { flags: &slot.flags(), awaited, work, signalled: Some(signal) }) };
+        unsafe { self.push(Step { flags: &slot.flags(), awaited, work, publishes: true, signalled: Some(signal) }) };
     }
 
     /// The batch ends only when all readers of the slot have. It waits last, so that it holds up no other step.

@@ -48,6 +48,8 @@ pub enum Phase {
     Open,
     /// Matched, and the sender has found that it cannot make the copy.
     Returned,
+    /// The receiver cannot map what an ordered send has lent, and waits for other steps.
+    Refused,
     /// One rank is issuing the copy.
     Claimed,
     /// To be staged after earlier messages between the two ranks.

@@ -28,6 +28,8 @@ enum Step {
     Staged,
     /// It goes on as steps on a stream.
     Ordered,
+    /// An ordered send must offer its data another way.
+    Refused,
     /// A send has nothing to do until its receiver has news.
     Asleep,
 }

@@ -166,6 +166,12 @@ impl Outgoing {
         emptied >= chunks
     }
 
+    /// The same send through slots, for a receiver that cannot map the buffer which was lent.
+    pub fn in_chunks(self, buffer: &Buffer) -> Option<Outgoing> {
+        let is_captured = self.end.is_captured;
+        Outgoing::begin(&self.finish(true).0, is_captured, buffer, false, false)
+    }
+
     /// `is_abandoned` if the receiver has added no step.
     pub fn finish(self, is_abandoned: bool) -> Launch {
         let Outgoing { mut end, slots, bytes, .. } = self;
@@ -234,6 +240,7 @@ impl Incoming {
                     flags: &[flag_of(slot, 0)],
                     awaited,
                     work: Work::Copy { to, from, bytes },
+                    publishes: false,
                     signalled: Some(0),
                 })
             };

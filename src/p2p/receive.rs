@@ -49,6 +49,15 @@ pub enum Source {
     Fifo { ring: Option<DeviceRing>, has_turn: bool },
 }
 
+#[expect(clippy::large_enum_variant, reason = "the message path does not allocate")]
+pub enum Route {
+    Steps(Incoming),
+    /// The sender is asked for other steps.
+    Refused,
+    /// The own stream has been waited for, and the copy waits for the sender's work.
+    Unordered,
+}
+
 pub struct Receive<Request> {
     pub request: Request,
     pub sender: Arc<Sender>,
@@ -97,24 +106,25 @@ impl<Request> Receive<Request> {
         }
     }
 
-    /// For a message of which an end has earlier work. Returns its steps if both ends are ordered. Otherwise it waits for
-    /// the own stream, and the usual route for the sender's work.
+    /// For a message of which an end has earlier work.
     #[inline(never)]
-    pub fn follow(&mut self, stream: Option<&Arc<OrderedStream>>) -> Option<Incoming> {
+    pub fn follow(&mut self, stream: Option<&Arc<OrderedStream>>) -> Route {
         let ((descriptor, generation), bytes) = (self.descriptor(), self.accepted_bytes());
         let follows = descriptor.follows();
-        if let Some(stream) = stream
-            && stream.is_capturing().is_ok_and(|it| follows == if it { Follows::CapturedSteps } else { Follows::Steps })
-            && let Some(incoming) = Incoming::begin(stream, descriptor, &self.source, &self.buffer, bytes)
-            && {
-                descriptor.accepted_bytes.set(bytes);
-                descriptor.state.advance(generation, Phase::Unmatched, Phase::Ordered)
+        let is_alike = |it| follows == if it { Follows::CapturedSteps } else { Follows::Steps };
+        if let Some(stream) = stream.filter(|stream| stream.is_capturing().is_ok_and(is_alike)) {
+            let (incoming, steps) =
+                (Incoming::begin(stream, descriptor, &self.source, &self.buffer, bytes), descriptor.steps.get());
+            let access = self.sender.access(self.buffer.engine(), &self.source);
+            let is_lent = steps.slot_count > 0 && steps.chunk_bytes == 0 && access != Access::None;
+            let next = if incoming.is_some() { Some(Phase::Ordered) } else { is_lent.then_some(Phase::Refused) };
+            descriptor.accepted_bytes.set(bytes);
+            if next.is_some_and(|next| descriptor.state.advance(generation, Phase::Unmatched, next)) {
+                if access == Access::InTurns {
+                    stream.note_shared_gpu();
+                }
+                return incoming.map_or(Route::Refused, Route::Steps);
             }
-        {
-            if self.sender.access(self.buffer.engine(), &self.source) == Access::InTurns {
-                stream.note_shared_gpu();
-            }
-            return Some(incoming);
         }
         let waited = if follows == Follows::CapturedSteps {
             Err(Error::Busy)
@@ -127,7 +137,7 @@ impl<Request> Receive<Request> {
             self.set(Phase::Failed);
         }
         self.after = after.flatten();
-        None
+        Route::Unordered
     }
 
     /// Whether the source is device memory that only the sender's GPU can reach, and should not pass through the host.
@@ -179,11 +189,17 @@ impl<Request> Receive<Request> {
         }
     }
 
+    /// For a phase after which the sender stops polling.
+    pub fn notify_once(&mut self) {
+        self.notify();
+        self.is_sender_polling = false;
+    }
+
     #[inline]
     pub fn step(&mut self) -> Step {
         let succeeded = match self.phase() {
             Phase::Unmatched => return self.choose_route(),
-            Phase::Buffering | Phase::Claimed => return Step::Waiting,
+            Phase::Buffering | Phase::Claimed | Phase::Refused => return Step::Waiting,
             Phase::Buffered => return Step::Staged,
             Phase::Open if self.take_back_at > 0 && now() < self.take_back_at => return Step::Waiting,
             Phase::Open if self.buffer.engine().is_some_and(|engine| !engine.has_room()) => return Step::Waiting,
@@ -229,9 +245,7 @@ impl<Request> Receive<Request> {
     /// The copy engines, which stage plain bytes, need no turn on a time-sliced GPU.
     #[inline]
     fn is_faster_staged(&self) -> bool {
-        let Some(engine) =
-            self.buffer.engine().filter(|engine| crate::fx(4) && engine.takes_turns() && engine.info.time_sliced)
-        else {
+        let Some(engine) = self.buffer.engine().filter(|engine| engine.takes_turns() && engine.info.time_sliced) else {
             return false;
         };
         let is_plain = self.source.span_bytes == 0 && matches!(self.buffer.place(), Place::Device(_));

@@ -8,6 +8,7 @@ use super::direct::hand_over;
 use super::fifo::DeviceRing;
 use super::fifo::PullTrial;
 use super::ordered::{Incoming, Launch, complete_launched};
+use super::receive::Route;
 use super::receive::{Receive, Sender, Source};
 use crate::Lock;
 use crate::engine::{Buffer, Engine, Pipeline, Supply};
@@ -27,6 +28,7 @@ pub struct Receives<Request> {
     matched: Worklist<Receive<Request>>,
     staged: Worklist<(Receive<Request>, Pipeline, Source)>,
     ordered: Worklist<(Receive<Request>, Incoming)>,
+    refused: Worklist<(Receive<Request>, Option<Arc<OrderedStream>>)>,
     launching: Worklist<(Request, Launch)>,
     queued: PeerQueues<SegmentKey, Receive<Request>, MOST_STAGED>,
 }
@@ -40,6 +42,7 @@ impl<Request: Copy> Receives<Request> {
             senders,
             matched: Worklist::new(),
             staged: Worklist::new(),
+            refused: Worklist::new(),
             ordered,
             launching,
             queued: PeerQueues::new(),
@@ -81,28 +84,33 @@ impl<Request: Copy> Receives<Request> {
         request: impl FnOnce(usize) -> Request,
     ) -> bool {
         let Some(sender) = self.sender(id) else { return false };
-        let mut receive = Receive::new(sender, id.index(), buffer, request);
-        if (stream.is_some() || receive.descriptor().0.follows() != Follows::Nothing)
-            && let Some(mut incoming) = receive.follow(stream.as_ref())
-        {
-            let has_all = incoming.advance(receive.descriptor().0);
-            receive.notify();
-            if has_all {
-                self.launching.push((receive.request, incoming.finish()))
-            } else {
-                self.ordered.push((receive, incoming))
+        self.begin(Receive::new(sender, id.index(), buffer, request), stream);
+        true
+    }
+
+    #[inline]
+    fn begin(&self, mut receive: Receive<Request>, stream: Option<Arc<OrderedStream>>) {
+        let has_earlier_work = stream.is_some() || receive.descriptor().0.follows() != Follows::Nothing;
+        match if has_earlier_work { receive.follow(stream.as_ref()) } else { Route::Unordered } {
+            Route::Steps(mut incoming) => {
+                let has_all = incoming.advance(receive.descriptor().0);
+                receive.notify();
+                return if has_all {
+                    self.launching.push((receive.request, incoming.finish()))
+                } else {
+                    self.ordered.push((receive, incoming))
+                };
             }
-            return true;
+            Route::Refused => {
+                receive.notify_once();
+                return self.refused.push((receive, stream));
+            }
+            Route::Unordered => {}
         }
         // It does not end the receive, since ob1 is not ready for that yet.
         let step = if receive.phase() == Phase::Unmatched { receive.choose_route() } else { Step::Waiting };
         node::flush();
-        if step == Step::Staged {
-            self.stage(receive)
-        } else {
-            self.matched.push(receive)
-        }
-        true
+        if step == Step::Staged { self.stage(receive) } else { self.matched.push(receive) }
     }
 
     /// A buffered message needs nothing of its sender, and so must not wait behind those that do.
@@ -141,7 +149,11 @@ impl<Request: Copy> Receives<Request> {
 
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.matched.is_empty() && self.staged.is_empty() && self.ordered.is_empty() && self.launching.is_empty()
+        self.matched.is_empty()
+            && self.staged.is_empty()
+            && self.ordered.is_empty()
+            && self.refused.is_empty()
+            && self.launching.is_empty()
     }
 
     /// Returns whether anything moved. `complete` gets each request once, with whether it succeeded.
@@ -179,6 +191,10 @@ impl<Request: Copy> Receives<Request> {
             }
             step != Step::Waiting
         });
+        has_moved |= self.refused.poll(|item| {
+            let answered = item.take_if(|(receive, _)| receive.phase() != Phase::Refused);
+            answered.map(|(receive, stream)| self.begin(receive, stream)).is_some()
+        });
         has_moved |= self.ordered.poll(|item| {
             let ended = item.take_if(|(receive, incoming)| incoming.advance(receive.descriptor().0));
             ended.map(|(receive, incoming)| self.launching.push((receive.request, incoming.finish()))).is_some()
@@ -200,6 +216,7 @@ impl<Request: Copy> Receives<Request> {
     /// At the end of MPI, once the engines have no work left.
     pub fn shut_down(&self, own: &Attached<Process>) {
         drop((self.matched.take_all(), self.staged.take_all(), self.ordered.take_all(), self.launching.take_all()));
+        drop(self.refused.take_all());
         self.queued.clear();
         let senders = std::mem::take(&mut *self.senders.lock());
         senders

@@ -154,7 +154,9 @@ impl<Request: Copy> Sends<Request> {
         let (mut layout, is_copied, is_captured) =
             (None, is_eager || is_buffered, stream.is_capturing().unwrap_or(true));
         let shared = if is_copied { None } else { Some(node::share_buffer(buffer, &mut layout)?) };
-        let is_lent = shared.is_some_and(|shared| shared.can_be_mapped(buffer.bytes()));
+        // Waiting for a reader would cost a further turn on a time-sliced GPU.
+        let prefers_slots = stream.shares_gpu() && buffer.bytes() < settings::SLICED_STAGE_BYTES.bytes();
+        let is_lent = !prefers_slots && shared.is_some_and(|shared| shared.can_be_mapped(buffer.bytes()));
         let Some(outgoing) = Outgoing::begin(&stream, is_captured, buffer, is_lent, is_copied) else {
             if stream.wait().inspect_err(ordered::report).is_ok() {
                 return self.start(request, buffer, receiver, is_eager);
@@ -299,6 +301,7 @@ impl<Request: Copy> Sends<Request> {
                 Step::Asleep if !self.unmatched.lock().put_back(send) => return true,
                 Step::Asleep => {}
                 Step::Staged => self.stage(send),
+                Step::Refused => self.offer_chunks(send),
                 Step::Ordered => match self.take_prelude(send) {
                     Some(Prelude::Steps(outgoing, _)) => self.ordered.push((*send, outgoing)),
                     // Only a stray store sets this phase for any other send.
@@ -347,6 +350,22 @@ impl<Request: Copy> Sends<Request> {
         (self.has_eager.load(Relaxed) && self.complete_eager(complete)) || has_moved
     }
 
+    /// If there is no slot, the receiver waits for the stream, or fails in a capture.
+    #[cold]
+    fn offer_chunks(&self, send: &Send<Request>) {
+        let (descriptor, generation) = send.descriptor();
+        let prelude = match self.take_prelude(send) {
+            Some(Prelude::Steps(lent, request)) => lent.in_chunks(&send.buffer).map(|it| Prelude::Steps(it, request)),
+            other => other,
+        };
+        descriptor.steps.set(Zeroable::zeroed());
+        self.with_unmatched(|sends| {
+            sends.put_back(send);
+            prelude.into_iter().for_each(|prelude| sends.add_prelude(send.number, prelude));
+        });
+        descriptor.state.set(generation, Phase::Unmatched);
+    }
+
     #[inline(never)]
     fn stage(&self, send: &Send<Request>) {
         let through_host =
@@ -385,6 +404,7 @@ fn step<Request>(send: &Send<Request>, direct: &mut DirectCopy) -> Step {
             Step::Ended(succeeded)
         }),
         Phase::Returned | Phase::Queued => Step::Asleep,
+        Phase::Refused => Step::Refused,
         Phase::Staging => Step::Staged,
         Phase::Ordered => Step::Ordered,
         Phase::Done => {

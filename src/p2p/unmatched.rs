@@ -278,7 +278,7 @@ impl<Request: Copy> Unmatched<Request> {
 
     /// Keeps a send until its next notice. False if that may have come already, while the send was absent.
     pub fn put_back(&mut self, send: &Send<Request>) -> bool {
-        let is_asleep = matches!(send.phase(), Phase::Returned | Phase::Queued);
+        let is_asleep = matches!(send.phase(), Phase::Returned | Phase::Refused | Phase::Queued);
         self.sends[send.number] = is_asleep.then_some(*send);
         is_asleep
     }

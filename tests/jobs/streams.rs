@@ -69,6 +69,17 @@ fn every_allocator_is_ordered() {
 }
 
 #[test]
+fn a_buffer_that_a_peer_cannot_map_is_ordered_through_slots() {
+    emulator_only!();
+    for order in ["held", "captured"] {
+        // The first mapping is that of the slots.
+        let job = |program, cases| framed(order, program, cases).emulator("FAIL", "hipIpcOpenMemHandle:2+");
+        expect_ordered(job("streams", &["ring", "datatypes", "truncation"]), 60).each_has("bounced_bytes", MIB..);
+        expect_ordered(job("reductions", &["all_forms"]).param("reduce_split", 1024), 96).each_has("ipc_opens", 1..=1);
+    }
+}
+
+#[test]
 fn reductions_are_ordered_in_every_form() {
     for (order, ranks, memory) in
         [("held", 3, "device"), ("captured", 2, "device"), ("captured", 3, "vmm"), ("held", 1, "pool")]

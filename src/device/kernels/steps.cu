@@ -10,11 +10,12 @@
 #define OWNER_DIED 0x40000000u
 
 enum { NOTHING, COPY, PACK, REDUCE };
+enum { NO_FENCE, DEVICE_FENCE, SYSTEM_FENCE };
 
 /* The addresses of its flags follow it, and then the arguments of its work. */
 typedef struct {
     u8 work, waits, signals, flag_count;
-    u8 words, unused;
+    u8 words, fence;
     u16 first_block;
     u64 parts, awaited, signalled;
 } Step;
@@ -89,7 +90,8 @@ KERNEL(run_steps, StepsArgs) {
         do_work(step, flags + step->flag_count, &shared->operands, part);
         BARRIER();
         if (THREAD == 0 && step->signals) {
-            if (step->work != NOTHING) FENCE_SYSTEM();
+            if (step->fence == DEVICE_FENCE) FENCE_DEVICE();
+            if (step->fence == SYSTEM_FENCE) FENCE_SYSTEM();
             if (is_last_to_arrive(&state->arrived[index], (u32)step->parts))
                 for (u32 i = 0; i < step->flag_count; i++) STORE_FLAG(AT(u64, flags[i]), step->signalled);
         }
