@@ -28,10 +28,3 @@ fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
     proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }
-
-#[inline]
-pub fn fx(bit: u64) -> bool {
-    static FX: std::sync::LazyLock<u64> =
-        std::sync::LazyLock::new(|| std::env::var("FX").map_or(0, |it| it.parse().unwrap()));
-    *FX & bit != 0
-}

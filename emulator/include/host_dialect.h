@@ -26,6 +26,7 @@ void ferry_emulator_yield(void);
 u64 ferry_emulator_now(void);
 
 #define DEVICE_FN static inline __attribute__((always_inline, unused))
+#define OUTLINED_FN static
 
 DEVICE_FN u8 *emulator_span(u64 address, u64 bytes, u64 alignment) {
     const struct emulator_context *context = ferry_emulator_context();

@@ -75,11 +75,11 @@ pub struct SharedControl {
     index: usize,
     first: u64,
     /// The parameters on which ranks must agree.
-    thresholds: [usize; 2],
+    thresholds: [usize; 3],
 }
 
-fn thresholds() -> [usize; 2] {
-    [settings::REDUCE_PIECE.bytes(), settings::REDUCE_SPLIT.bytes()]
+fn thresholds() -> [usize; 3] {
+    [settings::REDUCE_PIECE.bytes(), settings::REDUCE_SPLIT.bytes(), settings::SLICED_STAGE_BYTES.bytes()]
 }
 
 /// A rank's control block, as one series uses it.
@@ -184,8 +184,8 @@ impl Series {
         if all.iter().any(|rank| rank.segment.0 != 0 && rank.thresholds != thresholds()) {
             // The ranks would take different routes, and wait for each other for ever.
             warn!(
-                "ending the job, since its ranks differ in accelerator_ferry_reduce_piece, _reduce_split or _coll_priority, \
-                 or some run without ferry. Set them alike."
+                "ending the job, since its ranks differ in accelerator_ferry_reduce_piece, _reduce_split, _sliced_stage_bytes \
+                 or _coll_priority, or some run without ferry. Set them alike."
             );
             std::process::abort();
         }

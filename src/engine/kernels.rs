@@ -12,12 +12,14 @@ pub enum Kernel {
     Pack,
     Reduce,
     Steps,
+    /// It is loaded with `Steps`.
+    FewSteps,
 }
 
 #[derive(Default)]
 pub(super) struct Loaded {
-    functions: [OnceLock<Result<Function>>; 4],
-    is_loading: [AtomicBool; 4],
+    functions: [OnceLock<Result<Function>>; 5],
+    is_loading: [AtomicBool; 5],
 }
 
 impl Engine {
@@ -51,7 +53,7 @@ impl Engine {
             Kernel::Copy => (&kernels::COPY, c"copy_ring", "the runtime makes every copy"),
             Kernel::Pack => (&kernels::PACK, c"pack_copy", "datatypes take one copy a block"),
             Kernel::Reduce => (&kernels::REDUCE, c"reduce", "reductions are staged"),
-            Kernel::Steps => {
+            Kernel::Steps | Kernel::FewSteps => {
                 (&kernels::STEPS, c"run_steps", "ordered calls wait for their stream, and some reductions are staged")
             }
         };
@@ -63,7 +65,12 @@ impl Engine {
         let loaded = self.call(|runtime| {
             self.can_keep_handles().then_some(()).ok_or_else(|| Error::Unavailable("the device is full".into()))?;
             let image = require_idle().and_then(|()| runtime.compile(source))?;
-            let function = runtime.find_kernel(require_idle().and_then(|()| runtime.load_module(image))?, name)?;
+            let module = require_idle().and_then(|()| runtime.load_module(image))?;
+            let function = runtime.find_kernel(module, name)?;
+            if matches!(kernel, Kernel::Steps) {
+                let _ = self.kernels.functions[Kernel::FewSteps as usize]
+                    .set(Ok(runtime.find_kernel(module, c"run_few_steps")?));
+            }
             self.idleness.try_lock().inspect(|idleness| idleness.retire_work(runtime));
             Ok(function)
         });

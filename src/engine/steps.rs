@@ -14,11 +14,12 @@ use std::sync::atomic::Ordering::Acquire;
 
 const THREADS: usize = 512;
 const STEP_WORDS: usize = 208;
+const FEW_WORDS: usize = 56;
 const HEADER_WORDS: usize = 4;
 /// `StepsState`.
 const STATE_BYTES: usize = 260;
 /// Blocks that wait must be few. Work for more threads than this is launched apart from its wait.
-const MOST_THREADS_THAT_WAIT: usize = 128 << 10;
+const MOST_THREADS_THAT_WAIT: usize = 1 << 20;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 const COPIED_BYTES_PER_THREAD: usize = 32;
 
@@ -165,7 +166,7 @@ impl Launch<'_> {
         let parts = step.threads.div_ceil(THREADS).min(most_blocks);
         let first_block = if step.kind == Kind::Nothing { 0 } else { self.parts % most_blocks };
         // One for the device, or for the system if there are other GPUs.
-        let fence = if self.on.engine.reachable.is_empty() && !crate::fx(16) { 1 } else { 2 };
+        let fence = if self.on.engine.reachable.is_empty() { 1 } else { 2 };
         let sizes = [
             step.kind as usize,
             step.awaited.is_some().into(),
@@ -190,9 +191,10 @@ impl Launch<'_> {
 
     fn start(&mut self) -> Result<()> {
         if self.args.word_count > 0 {
+            let kernel = if self.args.word_count <= FEW_WORDS { Kernel::FewSteps } else { Kernel::Steps };
             let grid = Grid { blocks: self.parts.clamp(1, self.most_blocks) as u32, threads: THREADS as u32 };
             // SAFETY: promised to `Steps::push`.
-            unsafe { self.on.engine.launch(Kernel::Steps, grid, &self.args, self.on.stream) }?;
+            unsafe { self.on.engine.launch(kernel, grid, &self.args, self.on.stream) }?;
         }
         (self.args.word_count, self.parts) = (0, 0);
         Ok(())
@@ -233,23 +235,14 @@ impl StepStream {
         let args = StepsArgs { state, owner, done: 0, number: 0, word_count: 0, words: [0; _] };
         let (mut launch, pinning) =
             (Launch { on: self, args, parts: 0, most_blocks: 1 }, self.engine.runtime.pinning()?);
-        let all_blocks = self.engine.info.multiprocessors.max(1) as usize
-            * if crate::fx(32) {
-                1
-            } else if crate::fx(64) {
-                4
-            } else {
-                BLOCKS_PER_MULTIPROCESSOR
-            };
+        let all_blocks = self.engine.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR;
         for step in list {
             if step.starts_launch {
                 launch.start()?;
             }
             let without_wait = Encoded { awaited: None, ..step.clone() };
             match (waiting, step.awaited) {
-                (Waiting::Spinning(blocks), _)
-                    if step.threads <= if crate::fx(128) { 1 << 20 } else { MOST_THREADS_THAT_WAIT } =>
-                {
+                (Waiting::Spinning(blocks), _) if step.threads <= MOST_THREADS_THAT_WAIT => {
                     launch.add(step, words, blocks)?;
                     continue;
                 }
@@ -269,7 +262,7 @@ impl StepStream {
                 launch.add(&without_wait, words, all_blocks)?;
             }
         }
-        let Some(number) = number.filter(|_| !crate::fx(8)) else { return launch.start() };
+        let Some(number) = number else { return launch.start() };
         let done = self.flags_for_gpu + offset_of!(Flags, steps_done) + self.index * size_of::<u64>();
         (launch.args.done, launch.args.number) = (done, number);
         if launch.args.word_count > 0 {

@@ -5,6 +5,7 @@
 use super::stand_in::{self, OrderTag, StandIn};
 use super::{guard, keys};
 use crate::datatype::Elements;
+use crate::device::KnownHost;
 use crate::device::{Error, Result};
 use crate::ompi::abi::{MPI_ERR_OTHER, SUCCESS};
 use crate::ompi::coll::{comm, request};
@@ -52,7 +53,7 @@ static CAPTURED: Mutex<Vec<Captured>> = Mutex::new(Vec::new());
 /// A kernel would wait for ever for a peer that has died.
 fn can_order(elements: &Elements) -> bool {
     static TOLERATES_FAULTS: LazyLock<bool> = LazyLock::new(comm::tolerates_faults);
-    !*TOLERATES_FAULTS && elements.allocation().is_some()
+    !*TOLERATES_FAULTS && elements.bytes() > 0 && !elements.is_on_host(&mut KnownHost::default())
 }
 
 /// Whether a buffered send, if it starts next, is ordered and needs no attached buffer.

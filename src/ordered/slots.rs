@@ -13,8 +13,9 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 const FLAG_BYTES: usize = MOST_OPERANDS * size_of::<u64>();
-/// Two of the last fill an arena.
-const CAPACITIES: [usize; 5] = [0, 4 << 10, 64 << 10, 1 << 20, 15 << 19];
+/// The last fills an arena, and is for a time-sliced GPU, where each piece costs a turn.
+const CAPACITIES: [usize; 6] = [0, 4 << 10, 64 << 10, 1 << 20, LONG_BYTES, 2 * LONG_BYTES];
+const LONG_BYTES: usize = 15 << 19;
 /// So many short messages may be ahead of their readers before a stream waits for one.
 const SHORT_SLOTS: usize = 8;
 
@@ -53,7 +54,7 @@ pub struct Slot {
 impl Slot {
     fn new(engine: &'static Engine, kind: Kind) -> Option<Slot> {
         // The longest must leave room for shorter ones, and those for other uses of the pool.
-        let eighths = if kind.capacity == CAPACITIES[CAPACITIES.len() - 1] { 5 } else { 7 };
+        let eighths = if kind.capacity >= LONG_BYTES { 5 } else { 7 };
         (TAKEN_BYTES.load(Relaxed) + kind.capacity <= settings::SCRATCH_BYTES.bytes() / 8 * eighths).then_some(())?;
         let block = engine.zeroed_scratch(FLAG_BYTES + kind.capacity, kind.readers * size_of::<u64>())?;
         let shared = Some(node::share(&DeviceAddress::locate(block.address())?.ok()?))
@@ -126,11 +127,17 @@ impl FreeSlots {
 impl OrderedStream {
     /// A slot with room for `bytes`, or else the longest to be had with room for `least_bytes`.
     pub fn take_slot(&self, bytes: usize, least_bytes: usize, readers: usize, is_captured: bool) -> Option<Slot> {
+        let bytes = if self.shares_gpu() { bytes } else { bytes.min(LONG_BYTES) };
         let (engine, fitting) = (self.prepare()?, CAPACITIES.partition_point(|capacity| *capacity < bytes));
         let capacities = CAPACITIES.iter().take(fitting + 1).rev().take_while(|capacity| **capacity >= least_bytes);
         capacities.map(|&capacity| Kind { capacity, readers, is_captured }).find_map(|kind| {
             let reuse = |spare| Some(self.state.lock().free.of(kind)).filter(|free| free.len() > spare)?.pop_front();
-            let spare = if kind.capacity == CAPACITIES[1] { SHORT_SLOTS - 1 } else { 0 };
+            // With a second slot a rank gets a step further in each of its turns on the GPU.
+            let spare = if kind.capacity == CAPACITIES[1] {
+                SHORT_SLOTS - 1
+            } else {
+                usize::from(self.shares_gpu() && kind.capacity > 0)
+            };
             reuse(spare).or_else(|| Slot::new(engine, kind)).or_else(|| reuse(0))
         })
     }

@@ -11,6 +11,7 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 /* A kernel takes one struct by value, named `args`. */
 #define KERNEL(name, Args) extern "C" __global__ void __launch_bounds__(1024) name(const Args args)
 #define DEVICE_FN static __device__ inline __attribute__((always_inline, unused))
+#define OUTLINED_FN static __device__ __attribute__((noinline))
 #define THREAD ((u32)threadIdx.x)
 #define THREADS ((u32)blockDim.x)
 #define BLOCK ((u32)blockIdx.x)

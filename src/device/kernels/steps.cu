@@ -5,6 +5,7 @@
 #include "span.h"
 
 #define STEP_WORDS 208
+#define FEW_WORDS 56
 #define POLLS_PER_LOOK_AT_HOST 4096
 /* The operating system sets this bit in a robust mutex when its owner dies. */
 #define OWNER_DIED 0x40000000u
@@ -31,8 +32,18 @@ typedef struct {
     u64 owner; /* a pinned robust mutex, which the process holds */
     u64 done;  /* a pinned u64 that gets `number` at the end; zero: none */
     u64 number, word_count;
+} Launch;
+
+typedef struct {
+    Launch launch;
     u64 words[STEP_WORDS];
 } StepsArgs;
+
+/* Long arguments cost the host a microsecond a launch. */
+typedef struct {
+    Launch launch;
+    u64 words[FEW_WORDS];
+} FewStepsArgs;
 
 typedef struct {
     u64 words[STEP_WORDS];
@@ -56,24 +67,55 @@ DEVICE_FN int is_last_to_arrive(u32 *arrived, u32 blocks) {
     return 1;
 }
 
+/* Both kernels share these, which are long and would take the short paths' registers. */
+OUTLINED_FN void pack_any(const PackArgs *args, u32 part, u32 parts) { pack_part(args, part, parts); }
+OUTLINED_FN void reduce_any(const ReduceShape *shape, const Operands *operands, u32 part, u32 parts) {
+    reduce_part(*shape, operands, part, parts);
+}
+
+/* A sum of whole words, with eight loads in flight. `element` is a constant. */
+DEVICE_FN void sum_part(u32 element, const ReduceShape *shape, const u64 *inputs, u32 part, u32 parts) {
+    enum { DEPTH = 4 };
+    const u64 bytes = shape->bytes, stride = 16 * (u64)parts * THREADS, *outputs = inputs + shape->input_count;
+    for (u64 at = 16 * ((u64)part * THREADS + THREAD); at < bytes; at += DEPTH * stride) {
+        Word totals[DEPTH] = {0}, next[DEPTH] = {0};
+#define EACH_WORD(i) EACH(i, DEPTH) if (at + i * stride < bytes)
+        EACH_WORD(i) totals[i].whole = *AT(u128, inputs[0] + at + i * stride);
+        for (u32 k = 1; k < shape->input_count; k++) {
+            EACH_WORD(i) next[i].whole = *AT(u128, inputs[k] + at + i * stride);
+            EACH(i, DEPTH) totals[i] = combine(SUM, element, totals[i], next[i]);
+        }
+        for (u32 k = 0; k < shape->output_count; k++)
+            if (outputs[k]) EACH_WORD(i) *AT(u128, outputs[k] + at + i * stride) = totals[i].whole;
+    }
+}
+
 DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u32 part) {
     const u32 parts = (u32)step->parts;
     if (step->work == COPY) copy_part(work[0], work[1], work[2], (u32)work[3], part);
-    if (step->work == PACK) pack_part((const PackArgs *)work, part, parts);
+    if (step->work == PACK) pack_any((const PackArgs *)work, part, parts);
     if (step->work != REDUCE) return;
-    const ReduceShape shape = *(const ReduceShape *)work;
-    const u64 *inputs = work + sizeof shape / sizeof *work, *outputs = inputs + shape.input_count;
-    for (u32 k = THREAD; k < shape.input_count; k += THREADS) operands->inputs[k] = SPAN(inputs[k], shape.bytes);
-    for (u32 k = THREAD; k < shape.output_count; k += THREADS) operands->outputs[k] = outputs[k] ? SPAN(outputs[k], shape.bytes) : 0;
-    BARRIER();
-    reduce_part(shape, operands, part, parts);
+    const ReduceShape *shape = (const ReduceShape *)work;
+    const u64 *inputs = work + sizeof *shape / sizeof *work, *outputs = inputs + shape->input_count;
+    const u32 is_sum = shape->operation == SUM && shape->scan == TOTAL && shape->alignment >= 16 && shape->bytes % 16 == 0;
+    if (is_sum && shape->element == F32) {
+        sum_part(F32, shape, inputs, part, parts);
+    } else if (is_sum && shape->element == F64) {
+        sum_part(F64, shape, inputs, part, parts);
+    } else if (is_sum && (shape->element == I32 || shape->element == U32)) {
+        sum_part(U32, shape, inputs, part, parts);
+    } else {
+        for (u32 k = THREAD; k < shape->input_count; k += THREADS) operands->inputs[k] = SPAN(inputs[k], shape->bytes);
+        for (u32 k = THREAD; k < shape->output_count; k += THREADS)
+            operands->outputs[k] = outputs[k] ? SPAN(outputs[k], shape->bytes) : 0;
+        BARRIER();
+        reduce_any(shape, operands, part, parts);
+    }
 }
 
-KERNEL(run_steps, StepsArgs) {
-    BLOCK_SHARED(Workspace, shared);
+DEVICE_FN void take_steps(const Launch args, Workspace *shared) {
     StepsState *state = AT(StepsState, args.state);
     if (THREAD == THREADS - 1) shared->is_orphaned = *(const volatile u32 *)&state->is_orphaned;
-    for (u32 i = THREAD; i < args.word_count; i += THREADS) shared->words[i] = args.words[i];
     BARRIER();
 
     for (u32 at = 0, index = 0; at < args.word_count; index++) {
@@ -100,3 +142,12 @@ KERNEL(run_steps, StepsArgs) {
     }
     if (THREAD == 0 && args.done && is_last_to_arrive(&state->arrived[63], BLOCKS)) STORE_FLAG(AT(u64, args.done), args.number);
 }
+
+#define STEP_KERNEL(name, Args)                                                                      \
+    KERNEL(name, Args) {                                                                             \
+        BLOCK_SHARED(Workspace, shared);                                                             \
+        for (u32 i = THREAD; i < args.launch.word_count; i += THREADS) shared->words[i] = args.words[i]; \
+        take_steps(args.launch, shared);                                                             \
+    }
+STEP_KERNEL(run_steps, StepsArgs)
+STEP_KERNEL(run_few_steps, FewStepsArgs)
