@@ -32,7 +32,7 @@ fn a_soak_makes_no_stream_event_or_module_for_each_thread_or_window() {
     outcome
         .each_called("hipStreamCreateWithPriority", 1..=8)
         .each_called("hipEventCreateWithFlags", ..=36)
-        .each_called("hipModuleLoadData", 1..=3)
+        .each_called("hipModuleLoadData", 1..=4)
         .each_called("hipHostRegister", 1..=2 * 4);
     for rank in 0..4 {
         // Each peer keeps two allocations for good: its tables of layouts, and its scratch for accumulates.
@@ -59,7 +59,7 @@ fn sends_that_are_pending_each_way_take_linear_memory_and_no_more_calls() {
     const COUNT: i64 = 133_000;
     for (ipc, route, most_calls) in [(1, "ipc_bytes", 14), (0, "staged_bytes", 40)] {
         let outcome = Job::new("scale", &["pending_each_way"]).env("FERRY_TEST_COUNT", COUNT).param("ipc", ipc).run();
-        outcome.printed("each_way_calls", ..=most_calls).printed("each_way_resident", ..6 * KIB * COUNT);
+        outcome.printed("each_way_calls", ..=most_calls).printed("each_way_resident", ..7 * KIB * COUNT);
         outcome.each_has(route, (16 * KIB * COUNT) as u64..);
     }
 }

@@ -32,10 +32,10 @@ fn a_new_thread_sends_by_ipc() {
 }
 
 #[test]
-fn memory_without_a_handle_is_staged() {
+fn memory_without_a_handle_stays_on_the_device() {
     for ranks in [2, 3] {
         let outcome = Job::new("reported", &["pool_memory", "managed_memory"]).ranks(ranks).run();
-        outcome.each_has("ipc_bytes", ..=0).each_has("staged_bytes", 8 * MIB..=8 * MIB);
+        outcome.each_has("staged_bytes", ..=0).each_has("bounced_bytes", 8 * MIB..=8 * MIB);
     }
 }
 

@@ -99,7 +99,7 @@ checks! {
         &[IPC, STAGED, Sign::None("bar_bytes")], "from and to pageable and pinned memory";
     "large-bar": messages::with_host_memory, Ranks::OnLargeBar, "ipc=0", &[Sign::Some("bar_bytes")],
         "the CPU copies device memory";
-    "managed-memory": messages::with_managed_memory, TWO, "", &[STAGED], "which has no IPC handle";
+    "managed-memory": messages::with_managed_memory, TWO, "", &[IPC], "which has no IPC handle";
     "pool-memory": messages::with_pool_memory, TWO, "", &[], "stream-ordered allocations, by either route";
     "small-allocations": messages::from_small_allocations, TWO, "", &[IPC, Sign::None("staged_bytes")],
         "which share a block of the driver's";
