@@ -173,15 +173,15 @@ settings! {
     COLL_PRIORITY "coll_priority": Kind::Number(0, 100), 90,
         "0 turns ferry's collectives off. With any other value they come before the stock ones. On or off alike on all ranks";
     DIRECT_COPIES "direct_copies": Kind::Switch, 1,
-        "0 leaves MPI_Bcast, MPI_Allgather and MPI_Alltoall to the stock algorithms, over ferry's point-to-point";
+        "0 leaves the collectives that only move data to the stock algorithms, over ferry's point-to-point";
     REDUCE_PIECE "reduce_piece": Kind::Number(1, 1 << 30), 4 << 20,
         "A staged reduction goes through host memory in pieces of this many bytes. The same on all ranks";
     REDUCE_BY_ALLTOALL "reduce_fold": ANY, 8 << 20,
         "On OpenCL, from this many bytes on, a blocking reduction is computed by kernel, unless ranks take turns on one GPU";
     REDUCE_SPLIT "reduce_split": ANY, 256 << 10,
-        "From this many bytes on, each GPU does a share of a reduction. The same on all ranks";
+        "From this many bytes on, each GPU does a share of a reduction, and data is relayed where that suits the links. The same on all ranks";
     REDUCE_BY_NODE "reduce_by_node": ANY, 512 << 10,
-        "From this many bytes on, a blocking reduction across nodes runs on the device within each node. The same on all ranks";
+        "From this many bytes on, a reduction or broadcast crosses the network once for each node, and an allgather from an eighth of it. The same on all ranks";
     ABSENCE_US "absence_us": ANY, 50,
         "A rank that comes to a collective after this many microseconds outside MPI counts as its GPU's last user, and issues the work";
     TAKE_BACK_US "take_back_us": Kind::Number(0, 1_000_000), 100,

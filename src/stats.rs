@@ -53,6 +53,8 @@ counters! {
     BOUNCED_BYTES "bounced_bytes",
     ORDERED "ordered",
     STREAM_WAITS "stream_waits",
+    PLANS "plans",
+    BY_NODE_COLLECTIVES "by_node_collectives",
 }
 
 pub fn line(rank: u32) -> String {

@@ -23,6 +23,7 @@ void ferry_emulator_register(const char *name, void (*entry)(const void *), u64 
 void *ferry_emulator_block_shared(u64 bytes);
 void ferry_emulator_barrier(u32 line);
 void ferry_emulator_yield(void);
+void ferry_emulator_count(u64 address, u64 bytes, u32 is_written);
 u64 ferry_emulator_now(void);
 
 #define DEVICE_FN static inline __attribute__((always_inline, unused))
@@ -70,6 +71,8 @@ DEVICE_FN u8 *emulator_span(u64 address, u64 bytes, u64 alignment) {
 #define LOAD_FLAG(flag) __atomic_load_n(flag, __ATOMIC_SEQ_CST)
 #define STORE_FLAG(flag, value) __atomic_store_n(flag, value, __ATOMIC_SEQ_CST)
 
+#define READS(address, bytes) (THREAD == 0 ? ferry_emulator_count(address, bytes, 0) : (void)0)
+#define WRITES(address, bytes) (THREAD == 0 ? ferry_emulator_count(address, bytes, 1) : (void)0)
 #define GLOBAL
 #define SHARED
 #define SPAN(address, bytes) emulator_span((u64)(address), bytes, 1)

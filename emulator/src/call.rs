@@ -94,6 +94,7 @@ extern "C" fn report_counts() {
         .map(|call| format!("{}={}", call.name, call.count.load(Relaxed)))
         .collect();
     counts.sort();
+    counts.extend(crate::links::counts());
     report(format_args!("rank={} active_devices={} {}", SETTINGS.rank, active.join(","), counts.join(" ")));
 }
 

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use crate::call::Text;
 use crate::device::Device;
 use crate::error::fault;
+use crate::links;
 use crate::memory::{self, GARBAGE, REMOVALS, Region};
 use crate::settings::SETTINGS;
 
@@ -189,6 +190,14 @@ extern "C" fn ferry_emulator_translate(address: usize, bytes: usize, alignment: 
         context.windows[slot].set(window);
     });
     window.backing + (address - window.start)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ferry_emulator_count(address: usize, bytes: usize, is_written: u32) {
+    if let Some(owner) = memory::find(address).and_then(|region| Some(region.block.as_ref()?.physical)) {
+        let own = with_running(|running| running.device.physical());
+        if is_written != 0 { links::count(own, owner, bytes) } else { links::count(owner, own, bytes) }
+    }
 }
 
 #[unsafe(no_mangle)]

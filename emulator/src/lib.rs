@@ -13,6 +13,7 @@ mod handles;
 mod job;
 mod kernel;
 mod ledger;
+mod links;
 mod memory;
 mod reservation;
 mod settings;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::call::CALLS;
 use crate::error::{Error, report};
+use crate::links::Layout;
 
 pub const MAX_DEVICES: usize = 16;
 
@@ -37,6 +38,11 @@ pub struct Settings {
     pub architecture: String,
     /// Whether one physical device can reach another's memory.
     pub peers: Vec<Vec<bool>>,
+    pub links: Layout,
+    /// Whether the memory of a hidden device can be mapped.
+    pub opens_hidden: bool,
+    /// A physical device whose memory reads as garbage from the others.
+    pub garbled: Option<usize>,
 }
 
 impl Settings {
@@ -77,6 +83,15 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
             (text.starts_with("gfx") && text.len() < 256).then(|| text.to_owned())
         }),
         peers: setting("PEERS", "all", &peers, |text| parse_peers(text, devices)),
+        links: setting("LINKS", "mesh", "mesh, switch or tree", |text| match text {
+            "mesh" => Some(Layout::Mesh),
+            "switch" => Some(Layout::Switch),
+            _ => (text == "tree").then_some(Layout::Tree),
+        }),
+        opens_hidden: setting("OPENS_HIDDEN", "0", "0 or 1", parse_switch),
+        garbled: setting("GARBLED", "none", "none, or the number of a device", |text| {
+            if text == "none" { Some(None) } else { text.parse().ok().map(Some) }
+        }),
     }
 });
 

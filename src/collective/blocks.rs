@@ -131,6 +131,21 @@ impl Call {
         })
     }
 
+    /// For a call in which several ranks get the same data: its mean length from one sender, which all ranks know.
+    ///
+    /// # Safety
+    /// As for `buffers`.
+    pub unsafe fn shared_bytes(&self, group: Group) -> Option<usize> {
+        let senders = match self.kind {
+            Kind::Bcast => 1,
+            Kind::Allgather | Kind::Allgatherv => group.size,
+            _ => return None,
+        };
+        // SAFETY: the caller's promise.
+        let [sent, received] = unsafe { self.buffers(group) };
+        Some(received.or(sent)?.iter().map(|block| block.bytes()).sum::<usize>() / senders)
+    }
+
     /// What a stock algorithm copies from the rank to itself. `None` where none does.
     ///
     /// # Safety

@@ -1,126 +1,36 @@
 //! The route from device to device. Each function here returns `None`, with every input intact, if the collective must go
 //! another way; all ranks then get that answer.
 
+use super::contribution::{self, Own, locate};
 use super::issue::Issue;
-use super::plan::{Contribution, MOST_RANKS, Member, Plan};
+use super::meetings::Meetings;
+use super::messages::Messages;
+use super::pairwise::Exchange;
+use super::plan::{Contribution, MOST_RANKS, Member, Method, Plan};
+use super::planner::Planner;
 use super::series::{Control, Report, Series};
 use super::shape::Shape;
 use super::slots::{Slots, Stage};
-use super::{Pairwise, steps};
-use super::{follow, until, wait_for};
+use super::{follow, steps, until, wait_for};
 use crate::datatype::Elements;
-use crate::engine::reduce::{ReduceArgs, Reduction, Scan};
-use crate::engine::{Completion, DeviceAddress, Engine, Kernel, SharedCompletion, StreamKind};
-use crate::node::{self, EarlierWork, SharedAddress, now};
+use crate::engine::reduce::{ReduceArgs, Scan};
+use crate::engine::{Completion, Kernel, SharedCompletion, StreamKind};
+use crate::node::{self, EarlierWork, now};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::{Group, Kind, Outcome};
 use crate::ompi::osc::Data;
-use crate::ordered::{self, OrderedStream};
+use crate::ompi::pieces::{TagUse, collective_tag};
+use crate::ordered::{self, Held, OrderedStream};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use bytemuck::Zeroable;
-use std::cell::Cell;
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-/// When this rank left its last direct collective, unless it has waited in MPI since.
-static AWAY_SINCE: AtomicU64 = AtomicU64::new(NOT_AWAY);
-const NOT_AWAY: u64 = u64::MAX;
-
-/// Belongs in MPI's progress loop.
-#[inline]
-pub fn note_presence() {
-    AWAY_SINCE.store(NOT_AWAY, Relaxed);
-}
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Whether a communicator's collectives go through a series. It is the same on all its ranks.
 pub fn serves(group: &Group) -> bool {
     !group.is_inter && !group.spans_nodes && !group.tolerates_faults && (2..=MOST_RANKS).contains(&group.size)
-}
-
-/// A buffer that kernels can use, and the bytes that it reaches over.
-fn locate(buffer: &Elements, reduction: Option<Reduction>) -> Option<(DeviceAddress, usize)> {
-    let bytes = match reduction {
-        Some(reduction) => reduction.element().span(buffer.count),
-        None => buffer.is_contiguous().then(|| buffer.bytes())?,
-    };
-    let at = DeviceAddress::locate(buffer.start())?.ok()?;
-    at.suits_kernels(bytes).then_some((at, bytes))
-}
-
-/// Whether a rank's two buffers suit a collective that only copies.
-fn can_copy(shape: &Shape) -> bool {
-    let Some((input, output)) = shape.input.zip(shape.output) else { return settings::DIRECT_COPIES.is_on() };
-    let fits = match shape.call.kind {
-        Kind::Allgather => input.bytes() == shape.bytes(),
-        _ => input.bytes() == output.bytes() && input.address != output.address,
-    };
-    fits && settings::DIRECT_COPIES.is_on()
-}
-
-/// A rank that has been away has probably run a kernel. The last to come is also the one that can start a non-blocking
-/// collective at once.
-fn returned_at() -> Option<u64> {
-    let since = Some(AWAY_SINCE.load(Relaxed)).filter(|since| *since != NOT_AWAY)?;
-    Some(now()).filter(|time| time.saturating_sub(since) > settings::ABSENCE_US.get())
-}
-
-/// This rank's side of a collective.
-struct Own {
-    engine: &'static Engine,
-    reduction: Option<Reduction>,
-    contribution: Contribution,
-    used_at: u64,
-}
-
-impl Own {
-    fn new(series: &Series, shape: &Shape, earlier: &OnceCell<EarlierWork>, is_ordered: bool) -> Option<Own> {
-        let reduction =
-            if shape.call.kind.reduces() { Some(shape.reduction()?) } else { can_copy(shape).then_some(None)? };
-        let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
-        let (input, output) = (find(&shape.input)?, find(&shape.output)?);
-        let engine = Some(input.or(output)?.0.engine).filter(|engine| engine.runtime.ipc().is_ok())?;
-        let (process, is_private) = (node::own()?, Cell::new(false));
-        let share = |buffer: Option<(DeviceAddress, usize)>| {
-            let Some((at, bytes)) = buffer else { return Some(SharedAddress::nowhere(process.key())) };
-            Some(node::share(&at))
-                .filter(|_| settings::IPC.is_on() && at.engine == engine)
-                .inspect(|shared| is_private.update(|it| it || !shared.can_be_mapped(bytes)))
-        };
-        let (input, output, returned_at) = (share(input)?, share(output)?, returned_at());
-        // The rank that will probably issue saves the look at its default stream, by launching behind that.
-        let is_likely_issuer = series.was_sole_issuer.load(Relaxed) && !(engine.takes_turns() && returned_at.is_some());
-        let can_launch_behind =
-            || EarlierWork::is_awaited() && engine.has_loaded(Kernel::Reduce) && !settings::COMPUTE_UNITS.is_on();
-        // Steps have a kernel of their own, and follow the default stream on the host.
-        let reduces_at_once = reduction.filter(|_| !is_ordered && !is_private.get());
-        let follows_later =
-            reduces_at_once.is_some() && earlier.get().is_none() && is_likely_issuer && can_launch_behind();
-        let earlier = (!follows_later).then(|| earlier.get_or_init(|| EarlierWork::on([engine])));
-        // Any rank may come to issue, and none should keep the others waiting while it loads the kernel.
-        let _ = reduces_at_once.and(earlier).and_then(EarlierWork::outcome).map(|_| engine.kernel(Kernel::Reduce));
-        // A copy would not gain from starting early, and a time-sliced GPU should be left to the rank that finishes last.
-        let after = earlier.and_then(EarlierWork::completion).filter(|_| reduction.is_some() && !engine.takes_turns());
-        let contribution = Contribution {
-            bytes: shape.bytes(),
-            gpu: engine.info.identity,
-            takes_turns: engine.takes_turns().into(),
-            is_by_alltoall: 0,
-            follows_later: follows_later.into(),
-            is_ordered: is_ordered.into(),
-            is_private: is_private.get().into(),
-            after: after.unwrap_or_else(Zeroable::zeroed),
-            input,
-            output,
-        };
-        Some(Own {
-            engine,
-            reduction,
-            contribution,
-            used_at: returned_at.unwrap_or_else(|| process.gpu_used_at.0.load(Relaxed)),
-        })
-    }
 }
 
 /// Whether the work succeeded. `None` counts as a failure.
@@ -129,17 +39,22 @@ fn ended(completion: Option<&Completion>) -> impl Future<Output = bool> {
 }
 
 /// Takes the series' next number when it is first polled. A rank that `is_for_stock` passes. The `earlier` work of a
-/// blocking call may be left for this to find.
+/// blocking call may be left for this to find. A call that does not reduce has `messages`.
 pub async fn run(
     series: &Series,
     shape: &Shape,
+    messages: Option<&Messages>,
     is_for_stock: bool,
     earlier: &OnceCell<EarlierWork>,
     stream: Option<&Arc<OrderedStream>>,
 ) -> Option<Outcome> {
     let _expected = stream.map(|_| ordered::expect());
     let number = series.take_number();
-    let mut own = if is_for_stock { None } else { Own::new(series, shape, earlier, stream.is_some()) };
+    let mut own = match messages {
+        _ if is_for_stock => None,
+        Some(messages) => Own::of_messages(series, messages, earlier, stream.is_some()),
+        None => Own::of_reduction(series, shape, earlier, stream.is_some()),
+    };
     if let Some((waiting, earlier)) = own.as_mut().zip(earlier.get())
         && waiting.contribution.after.get().is_none()
         && earlier.outcome() != Some(true)
@@ -150,17 +65,17 @@ pub async fn run(
     }
     until(|| series.is_turn_of(number)).await;
     let ranks = if own.is_some() { wait_for(|| series.ranks()).await } else { None };
-    let (Some(own), Some(ranks)) = (&own, ranks) else {
+    let (Some(own), Some(ranks)) = (own, ranks) else {
         series.pass(number);
         return None;
     };
     let control = wait_for(|| series.try_post(number, &own.contribution, own.used_at, ranks)).await;
-    let outcome = Collective { series, shape, own, control, ranks, number }.run(earlier, stream).await;
+    let outcome = Collective { series, shape, messages, own: &own, control, ranks, number }.run(earlier, stream).await;
     control.advance(number, if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
-    AWAY_SINCE.store(now(), Relaxed);
+    contribution::note_leaving();
+    series.kept.iter().zip(own.table).for_each(|(kept, table)| *kept.table.lock() = Some(table));
     if outcome.is_some() {
         stats::DIRECT_COLLECTIVES.add(1);
-        stats::IPC_BYTES.add(shape.input.iter().chain(&shape.output).map(Elements::bytes).sum());
     }
     outcome
 }
@@ -169,6 +84,7 @@ pub async fn run(
 struct Collective<'a> {
     series: &'a Series,
     shape: &'a Shape,
+    messages: Option<&'a Messages>,
     own: &'a Own,
     control: &'a Control,
     ranks: &'a [Control],
@@ -181,7 +97,8 @@ impl Collective<'_> {
     }
 
     fn earlier(&self) -> impl Iterator<Item = SharedCompletion> {
-        self.contributions().filter_map(|contribution| contribution.after.get())
+        let reductions = self.contributions().take(if self.messages.is_some() { 0 } else { MOST_RANKS });
+        reductions.filter_map(|contribution| contribution.after.get())
     }
 
     async fn run(&self, earlier: &OnceCell<EarlierWork>, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
@@ -191,7 +108,7 @@ impl Collective<'_> {
         let ((plan, needs_steps), rank, mut followed) = (self.plan()?, self.shape.group.rank, Ok(()));
         if needs_steps {
             let followed = follow(earlier.get_or_init(|| EarlierWork::on([self.own.engine]))).await;
-            return Some(self.run_without_mappings(stream).await?.and(followed));
+            return Some(self.run_without_issuers(&plan, stream).await?.and(followed));
         }
         let is_sole_issuer = plan.has_one_issuer() && plan.issues(rank);
         self.own.reduction.inspect(|_| self.series.was_sole_issuer.store(is_sole_issuer, Relaxed));
@@ -199,7 +116,8 @@ impl Collective<'_> {
             followed = follow(&EarlierWork::on([self.own.engine])).await;
             self.control.advance(self.number, Stage::Followed);
         }
-        let mut issue = plan.issues(rank).then(|| Issue::new(self.own.engine, self.shape, &plan, self.own.reduction));
+        let mut issue =
+            plan.issues(rank).then(|| Issue::new(self.own.engine, self.series.kept.as_ref().map(|kept| &kept.lists)));
         if let Some(issue) = &mut issue {
             self.control.slot(self.number).report.set(self.issue(&plan, issue).await);
             self.control.advance(self.number, Stage::Reported);
@@ -209,16 +127,39 @@ impl Collective<'_> {
         if self.earlier().any(|after| node::find(&after).is_some_and(|found| found.flags().has_failed())) {
             followed = Err(MPI_ERR_OTHER);
         }
-        Some(outcome?.and(followed).and_then(|()| self.move_block_to_front(&plan)))
+        let outcome = outcome?.and(followed).and_then(|()| self.move_block_to_front(&plan));
+        self.count_bytes();
+        Some(outcome)
+    }
+
+    fn count_bytes(&self) {
+        let messages = self.messages.iter().flat_map(|messages| messages.all()).map(|message| &message.data);
+        if settings::STATS.is_on() {
+            stats::IPC_BYTES
+                .add(self.shape.input.iter().chain(&self.shape.output).chain(messages).map(Elements::bytes).sum());
+        }
+    }
+
+    fn planner<'a>(&'a self, plan: &'a Plan) -> Planner<'a> {
+        Planner { engine: self.own.engine, shape: self.shape, plan, ranks: self.ranks, number: self.number }
     }
 
     /// For a collective that is ordered, or has a buffer that cannot be mapped.
-    async fn run_without_mappings(&self, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
+    async fn run_without_issuers(&self, plan: &Plan, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
         let Collective { shape, own, ranks, number, .. } = *self;
-        let Some(reduction) = own.reduction else {
-            // SAFETY: the call is valid, and blocks until this has ended.
-            return Some(unsafe { Pairwise::new(&shape.call, shape.group, number, None) }.run().await);
-        };
+        if let (Some(messages), None) = (self.messages, stream) {
+            // SAFETY: the promise to `Messages::new`.
+            let exchange = unsafe {
+                Exchange::new(
+                    shape.call.comm,
+                    collective_tag(TagUse::Direct, false, ranks[0].slot(number).serial.get()),
+                )
+            };
+            return Some(exchange.run(messages, None).await);
+        }
+        // Messages serve an ordered call better, unless its data should be relayed.
+        let is_mappable = self.contributions().all(|it| it.is_private == 0);
+        (own.reduction.is_some() || (plan.method == Method::Relayed && is_mappable)).then_some(())?;
         // Each step would cost a turn on the GPU, where a stage costs none. The CPU is far slower to reduce than to copy.
         let is_short = shape.bytes() < settings::SLICED_STAGE_BYTES.bytes() / 16;
         let shares_turns =
@@ -226,28 +167,46 @@ impl Collective<'_> {
         let own_stream = || (!(is_short && shares_turns)).then(|| OrderedStream::own(own.engine))?;
         let (is_ordered, stream) = (stream.is_some(), stream.cloned().or_else(own_stream));
         let stream = stream.as_deref().filter(|stream| stream.prepare() == Some(own.engine));
-        steps::run(shape, reduction, ranks, number, stream, is_ordered).await
+        let layouts = own.table.iter().flat_map(|table| &table.layouts).cloned().map(Held::Layout);
+        steps::run(&self.planner(plan), own.reduction, stream, is_ordered, layouts)
+            .await
+            .inspect(|_| self.count_bytes())
     }
 
     /// With whether some rank's buffers need steps instead.
     fn plan(&self) -> Option<(Plan, bool)> {
-        let (call, bytes, mut needs_steps) = (&self.shape.call, self.own.contribution.bytes, false);
-        let mut members = ArrayVec::<Member, MOST_RANKS>::new();
+        let (call, engine, mut needs_steps) = (&self.shape.call, self.own.engine, false);
+        let (mut members, mut longest) = (ArrayVec::<Member, MOST_RANKS>::new(), 0);
         for slot in self.ranks.iter().map(|rank| rank.slot(self.number)) {
             let theirs = slot.contribution.get();
+            // Ranks that disagree are left to the stock module's error.
+            let agrees =
+                theirs.bytes == self.own.contribution.bytes || !(call.kind.reduces() || call.kind == Kind::Bcast);
+            members.push((agrees && theirs.is_by_alltoall == 0).then(|| Member::new(&theirs, slot.used_at.get()))?);
             needs_steps |= theirs.is_ordered != 0 || theirs.is_private != 0;
-            members.push(
-                (theirs.bytes == bytes && theirs.is_by_alltoall == 0)
-                    .then(|| Member::new(&theirs, slot.used_at.get()))?,
-            );
+            longest = longest.max(theirs.bytes);
+            if theirs.gpu == engine.info.identity && members.len() != self.shape.group.rank + 1 {
+                engine.note_sharer();
+            }
         }
-        Some((Plan::new(call.kind, call.root as usize, bytes >= settings::REDUCE_SPLIT.bytes(), &members), needs_steps))
+        Some((
+            Plan::new(call.kind, call.root as usize, longest >= settings::REDUCE_SPLIT.bytes(), &members),
+            needs_steps,
+        ))
     }
 
     async fn issue(&self, plan: &Plan, issue: &mut Issue<'_>) -> Report {
-        let explain = |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.shape.bytes());
-        for (rank, (control, _)) in
-            self.ranks.iter().zip(self.contributions()).enumerate().filter(|(_, (_, it))| it.follows_later != 0)
+        let explain =
+            |error: &_| explain!("a collective of {} bytes is not direct: {error}", self.own.contribution.bytes);
+        // The ranks of a collective that only copies have followed their default streams already.
+        let reducers = if self.messages.is_some() { 0 } else { MOST_RANKS };
+        for (rank, (control, _)) in self
+            .ranks
+            .iter()
+            .zip(self.contributions())
+            .enumerate()
+            .take(reducers)
+            .filter(|(_, (_, it))| it.follows_later != 0)
         {
             match rank == self.shape.group.rank && plan.has_one_issuer() {
                 true => issue.follow_default_stream(),
@@ -259,29 +218,30 @@ impl Collective<'_> {
                 ended(node::watch(&after).as_ref()).await;
             }
         }
-        let is_whole = issue.prepare(self.contributions()).inspect_err(explain).is_ok()
-            && (!plan.must_start_together() || self.are_all_ready(plan).await)
-            && issue.start().inspect_err(explain).is_ok();
-        node::flush();
-        let mut report = Report { is_whole: is_whole.into(), ..Report::zeroed() };
-        if let Some((last, earlier)) = issue.completions().split_last() {
-            report.last = last.share();
-            for completion in earlier {
-                report.has_failed |= u32::from(!ended(Some(completion)).await);
+        let rounds = issue.prepare(&self.planner(plan), self.own.reduction).inspect_err(explain).ok();
+        let mut meetings = Meetings::new(self.ranks, plan.issuers(), self.shape.group.rank, self.number);
+        let mut report = Report { is_whole: rounds.is_some().into(), ..Report::zeroed() };
+        for round in 0..rounds.unwrap_or(1) {
+            if let Some(last) = issue.completions().last() {
+                report.has_failed |= u32::from(!ended(Some(last)).await);
+            }
+            let can_go_on = report.is_whole != 0 && report.has_failed == 0;
+            let may_start =
+                if plan.must_start_together() { meetings.meet(can_go_on).await.is_some() } else { can_go_on };
+            if !may_start {
+                report.is_whole = 0;
+                break;
+            }
+            report.is_whole = issue.start(plan, round).inspect_err(explain).is_ok().into();
+            node::flush();
+            if let Some((last, earlier)) = issue.completions().split_last() {
+                report.last = last.share();
+                for completion in earlier {
+                    report.has_failed |= u32::from(!ended(Some(completion)).await);
+                }
             }
         }
         report
-    }
-
-    async fn are_all_ready(&self, plan: &Plan) -> bool {
-        self.control.advance(self.number, Stage::Ready);
-        for issuer in plan.issuers().map(|rank| &self.ranks[rank]) {
-            until(|| issuer.has_reached(self.number, Stage::Ready)).await;
-            if issuer.has_reached(self.number, Stage::Reported) && issuer.slot(self.number).report.get().is_whole == 0 {
-                return false;
-            }
-        }
-        true
     }
 
     /// Waits until no GPU works on the collective any more.
@@ -327,7 +287,7 @@ impl Collective<'_> {
 /// MPI_Reduce_local, with both buffers on one GPU.
 pub async fn reduce_local(shape: &Shape) -> Option<Outcome> {
     let reduction = shape.reduction()?;
-    let ((input, _), (output, _)) = (locate(&shape.input?, Some(reduction))?, locate(&shape.output?, Some(reduction))?);
+    let ((input, _), (output, _)) = (locate(&shape.input?, reduction)?, locate(&shape.output?, reduction)?);
     (input.engine == output.engine && output.engine.kernel(Kernel::Reduce).is_ok()).then_some(())?;
     let args = ReduceArgs::new(reduction, Scan::None, shape.count, [input.address, output.address], [output.address]);
     // SAFETY: both buffers are on that GPU, and the call does not return before the kernel has ended.

@@ -5,11 +5,15 @@
 
 pub mod alltoall;
 mod blocks;
+pub mod contribution;
 pub mod direct;
 mod issue;
+mod meetings;
+pub mod messages;
 pub mod nodes;
-mod pairwise;
+pub mod pairwise;
 mod plan;
+mod planner;
 mod scratch;
 mod series;
 mod shape;
@@ -17,9 +21,10 @@ mod short_floats;
 pub mod slots;
 pub mod staged;
 mod steps;
+mod table;
+pub mod vote;
 
 pub use blocks::Blocks;
-pub use pairwise::Pairwise;
 pub use series::{Series, SharedControl};
 pub use shape::Shape;
 

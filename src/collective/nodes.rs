@@ -1,120 +1,119 @@
-//! The route across nodes. Each node reduces to its first rank, these leaders reduce among themselves, and each node
-//! hands the result out. Every step is a collective on a communicator of ferry's own, and takes its own best route.
+//! Collectives across nodes, in which data crosses the network once for each node. They are messages of the PML, so any mix of
+//! memory and any number of them at a time will do.
 
-use super::scratch::Scratch;
+mod reduce;
+
+use super::messages::{Messages, RECEIVED, SENT};
+use super::pairwise::Exchange;
 use super::shape::Shape;
 use crate::datatype::Elements;
-use crate::ompi::coll::{Call, Group, IN_PLACE, Kind, Outcome, OwnCounts};
-use crate::ompi::osc::{Comm, has_ended};
+use crate::ompi::coll::{Call, Group, Kind, Outcome};
 use crate::settings;
+use rustc_hash::FxHashMap;
 use std::ffi::c_int;
-use std::ops::Range;
 
-/// Whether a blocking reduction is worth the vote that this route needs. It is the same on all ranks.
+pub use reduce::reduce;
+
+/// Whether a call is worth the vote that this route needs. It is the same on all ranks.
+///
+/// # Safety
+/// The call is valid, on that group.
 #[inline]
-pub fn serves(shape: &Shape) -> bool {
-    let Group { spans_nodes, is_inter, tolerates_faults, .. } = shape.group;
-    spans_nodes
-        && shape.bytes() >= settings::REDUCE_BY_NODE.bytes()
-        && (matches!(shape.call.kind, Kind::Allreduce | Kind::Reduce) || shape.call.kind.scatters())
-        && !(is_inter || tolerates_faults)
-        && shape.reduction().is_some_and(|reduction| !reduction.element().is_short_float())
+pub unsafe fn serves(call: &Call, group: Group) -> bool {
+    /// The blocks of an allgather are shorter, but each goes to every rank.
+    const BLOCKS_PER_CALL: usize = 8;
+    let is_long = |bytes: usize| bytes > 0 && bytes >= settings::REDUCE_BY_NODE.bytes();
+    // SAFETY: the caller's promise.
+    let shape = || unsafe { Shape::new(call, group) };
+    let is_worth = || match call.kind {
+        // A node's result would round a short float twice.
+        Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter | Kind::ReduceScatterBlock => {
+            is_long(shape().bytes())
+                && shape().reduction().is_some_and(|reduction| !reduction.element().is_short_float())
+        }
+        // SAFETY: likewise.
+        kind => unsafe { call.shared_bytes(group) }
+            .is_some_and(|bytes| is_long(if kind == Kind::Bcast { bytes } else { bytes * BLOCKS_PER_CALL })),
+    };
+    group.spans_nodes && !group.is_inter && !group.tolerates_faults && is_worth()
 }
 
+/// The ranks of a communicator, by node.
 pub struct Nodes {
-    node: Comm,
-    /// `None` on a rank that does not lead.
-    leaders: Option<Comm>,
-    /// The ranks of this node, and each rank's leader, as ranks of the whole.
-    neighbours: Vec<c_int>,
-    leader_of: Vec<c_int>,
+    members: Vec<Vec<c_int>>,
+    /// For each rank, its node and its position there.
+    places: Vec<(usize, usize)>,
 }
 
 impl Nodes {
-    /// Collective. `None` if every rank has a node to itself.
-    pub fn find(whole: Comm) -> Outcome<Option<Nodes>> {
-        let node = whole.split_by_node()?;
-        let mut nodes = Nodes { node, leaders: None, neighbours: Vec::new(), leader_of: Vec::new() };
-        nodes.neighbours = node.gather_all(whole.rank())?;
-        nodes.leader_of = whole.gather_all(nodes.neighbours[0])?;
-        if nodes.leaders_before(whole.size()) == whole.size() {
-            return Ok(None);
+    /// From a name for each rank's node. A wrong one costs only time.
+    pub fn new(names: impl Iterator<Item = u64>) -> Nodes {
+        let (mut numbers, mut nodes) = (FxHashMap::default(), Nodes { members: Vec::new(), places: Vec::new() });
+        for (rank, name) in names.enumerate() {
+            let node = *numbers.entry(name).or_insert(nodes.members.len());
+            nodes.members.resize(numbers.len(), Vec::new());
+            nodes.places.push((node, nodes.members[node].len()));
+            nodes.members[node].push(rank as c_int);
         }
-        nodes.leaders = whole.subset(node.rank() == 0)?;
-        Ok(Some(nodes))
+        nodes
     }
 
-    fn leaders_before(&self, rank: usize) -> usize {
-        (0..rank).filter(|rank| self.leader_of[*rank] as usize == *rank).count()
+    /// The rank of a node that is in the same position there as this one is in its own.
+    fn counterpart(&self, rank: usize, node: usize) -> c_int {
+        self.members[node][self.places[rank].1 % self.members[node].len()]
     }
 
-    pub fn reduce(&self, shape: &Shape) -> Outcome {
-        let (input, call) = (shape.input.expect("within one group every rank has an input"), shape.call);
-        if let (Kind::Allreduce, Some(output)) = (call.kind, shape.output) {
-            self.reduce_to_leaders(&call, input, output.address)?;
-            // SAFETY: it is the caller's buffer.
-            return unsafe { Call { kind: Kind::Bcast, comm: self.node.handle(), root: 0, ..call }.run() };
+    /// The other ranks of its node.
+    fn neighbours(&self, rank: usize) -> impl Iterator<Item = c_int> {
+        self.members[self.places[rank].0].iter().copied().filter(move |other| *other as usize != rank)
+    }
+
+    pub async fn copy(&self, shape: &Shape, messages: &Messages, mut exchange: Exchange) -> Outcome {
+        let own = shape.group.rank;
+        let sent = messages.with_data(SENT).next().map_or(Elements::of_bytes(0, 0), |message| message.data);
+        if shape.call.kind == Kind::Bcast {
+            let data = messages.of(RECEIVED).first().map_or(sent, |message| message.data);
+            return self.broadcast(own, shape.call.root as usize, data, exchange).await;
         }
-        // A leader may have no output that is long enough, so the result passes through it in pieces.
-        let piece_count = (settings::REDUCE_PIECE.bytes() / input.extent()).clamp(1, shape.count);
-        let partial = self.leaders.map(|_| Scratch::beside(Elements { count: piece_count, ..input })).transpose()?;
-        let partial = partial.as_ref().map_or(0, |scratch| scratch.address);
-        (0..shape.count).step_by(piece_count).try_for_each(|start| {
-            let piece = start..shape.count.min(start + piece_count);
-            let input = Elements { address: input.address_of(start), count: piece.len(), ..input };
-            self.reduce_to_leaders(&call, input, partial)?;
-            self.hand_out(shape, &piece, partial)
-        })
-    }
-
-    fn reduce_to_leaders(&self, call: &Call, input: Elements, result: usize) -> Outcome {
-        let step = Call { kind: Kind::Reduce, count: input.count, receive: result, root: 0, ..*call };
-        let send = if self.leaders.is_some() && input.address == result { IN_PLACE } else { input.address };
-        // SAFETY: on a leader, `result` has room for the input's elements.
-        unsafe { Call { comm: self.node.handle(), send, ..step }.run() }?;
-        let Some(leaders) = self.leaders else { return Ok(()) };
-        let mut step = Call { kind: Kind::Allreduce, comm: leaders.handle(), send: IN_PLACE, ..step };
-        if call.kind == Kind::Reduce {
-            let root = self.leaders_before(self.leader_of[call.root as usize] as usize) as c_int;
-            let send = if root == leaders.rank() { IN_PLACE } else { result };
-            step = Call { kind: Kind::Reduce, root, send, ..step };
+        // Each block goes to its sender's counterparts, which pass it on.
+        let (node, blocks) = (self.places[own].0, messages.of(RECEIVED));
+        let relay_of = |sender: usize| (self.places[sender].0 != node).then(|| self.counterpart(sender, node));
+        for (sender, block) in
+            blocks.iter().enumerate().filter(|(it, _)| relay_of(*it).is_none_or(|relay| relay as usize == own))
+        {
+            exchange.receive(block.data, sender as c_int);
         }
-        // SAFETY: as above.
-        unsafe { step.run() }
-    }
-
-    /// In place this overwrites only elements that have been reduced.
-    fn hand_out(&self, shape: &Shape, piece: &Range<usize>, partial: usize) -> Outcome {
-        let share_of = |rank: usize| {
-            let is_idle = shape.call.kind == Kind::Reduce && rank != shape.call.root as usize;
-            let block = if is_idle { 0..0 } else { shape.block(rank) };
-            block.start.clamp(piece.start, piece.end)..block.end.clamp(piece.start, piece.end)
-        };
-        let shares = || self.neighbours.iter().map(|rank| share_of(*rank as usize));
-        let counts: OwnCounts = shares().map(|share| share.len()).collect();
-        let places: OwnCounts = shares().map(|share| share.start - piece.start).collect();
-        let (own, block) = (share_of(shape.group.rank), shape.block(shape.group.rank));
-        let call = Call {
-            send: partial,
-            send_counts: counts.lend(),
-            send_places: places.lend(),
-            send_type: shape.call.datatype,
-            receive: shape.output.map_or(0, |output| output.address_of(own.start.saturating_sub(block.start))),
-            count: own.len(),
-            datatype: shape.call.datatype,
-            ..Call::on_bytes(Kind::Scatterv, self.node.handle(), 0, 0, 0)
-        };
-        // SAFETY: each share lies within both the piece and its rank's block.
-        unsafe { call.run() }
-    }
-}
-
-impl Drop for Nodes {
-    fn drop(&mut self) {
-        // Open MPI frees what is left at its end by itself, in an order of its own.
-        for comm in self.leaders.into_iter().chain([self.node]).filter(|_| !has_ended()) {
-            // SAFETY: both are this value's own. Nothing is left to do about a failure.
-            let _ = unsafe { comm.free() };
+        let far = (0..self.members.len()).filter(|other| *other != node).map(|other| self.counterpart(own, other));
+        far.chain(self.members[node].iter().copied())
+            .for_each(|rank| exchange.send(messages.of(SENT)[rank as usize].data, rank));
+        let outcome = exchange.finish().await;
+        for (block, relay) in blocks.iter().enumerate().filter_map(|(sender, block)| Some((block, relay_of(sender)?))) {
+            match relay as usize == own {
+                true => self.neighbours(own).for_each(|rank| exchange.send(block.data, rank)),
+                false => exchange.receive(block.data, relay),
+            }
         }
+        exchange.finish().await.and(outcome)
+    }
+
+    /// Down a binomial tree of the root's counterparts, each of which serves its node.
+    async fn broadcast(&self, own: usize, root: usize, data: Elements, mut exchange: Exchange) -> Outcome {
+        let (count, first) = (self.members.len(), self.places[root].0);
+        let (index, relay_at) = ((self.places[own].0 + count - first) % count, |index: usize| {
+            self.counterpart(root, (first + index) % count)
+        });
+        let is_relay = relay_at(index) as usize == own;
+        if own != root {
+            exchange.receive(data, relay_at(if is_relay { index & (index - 1) } else { index }));
+        }
+        let outcome = exchange.finish().await;
+        if is_relay {
+            let children = (0..index.trailing_zeros().min(c_int::BITS))
+                .rev()
+                .map(|bit| index + (1 << bit))
+                .filter(|child| *child < count);
+            children.map(relay_at).chain(self.neighbours(own)).for_each(|rank| exchange.send(data, rank));
+        }
+        exchange.finish().await.and(outcome)
     }
 }

@@ -7,7 +7,7 @@ use crate::ompi::coll::{MPI_ERR_NO_MEM, Outcome};
 const ALIGNMENT: usize = size_of::<u128>();
 
 pub struct Scratch {
-    _block: Block,
+    block: Block,
     /// As MPI would be given it, which need not be where the data starts.
     pub address: usize,
 }
@@ -19,13 +19,22 @@ impl Scratch {
         let lowest = span.start - span.start % ALIGNMENT;
         let bytes = span.end.wrapping_sub(lowest);
         let block = take(bytes).map_or_else(|| Block::pageable(bytes), Ok).map_err(|_| MPI_ERR_NO_MEM)?;
-        Ok(Scratch { address: block.address().wrapping_sub(lowest), _block: block })
+        Ok(Scratch { address: block.address().wrapping_sub(lowest), block })
     }
 
     /// `engine` is one that will copy to and from it at once. Only where nothing can be pinned in place is that worth
     /// pinned memory, since copies with any other are several times slower there.
     pub fn on_host(like: Elements, engine: Option<&'static Engine>) -> Outcome<Scratch> {
         Scratch::new(like, |bytes| engine.filter(|engine| !engine.pins_in_place())?.pinned(bytes))
+    }
+
+    pub fn pinned(like: Elements, engine: Option<&'static Engine>) -> Outcome<Scratch> {
+        Scratch::new(like, |bytes| engine?.pinned(bytes))
+    }
+
+    /// Of pinned memory for a predefined type.
+    pub fn for_kernels(&self) -> Option<usize> {
+        self.block.memory.for_kernels
     }
 
     /// In the memory that the elements are in, if it has room.

@@ -1,13 +1,17 @@
 //! A series of collectives that its ranks start in the same order, and their control blocks in shared memory.
 
+use super::issue::Lists;
 use super::plan::Contribution;
 use super::slots::Slots;
+use super::table::Table;
+use crate::Lock;
 use crate::engine::SharedCompletion;
 use crate::node::SharedAddress;
 use crate::shm::{Attached, Line, Posted, SegmentKey, Shared};
 use crate::{explain, settings, warn};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
+use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -48,6 +52,8 @@ pub struct Slot {
     /// When the rank last used its GPU.
     pub used_at: Posted<u64>,
     pub report: Posted<Report>,
+    /// No other collective that the rank has posted lately has the same.
+    pub serial: Posted<u64>,
     _next_lines: [Line; 0],
     pub contribution: Posted<Contribution>,
     _steps_lines: [Line; 0],
@@ -56,7 +62,7 @@ pub struct Slot {
     pub slots: Posted<SharedSlots>,
 }
 
-const _: () = assert!(std::mem::offset_of!(Slot, report) + size_of::<Report>() <= 64);
+const _: () = assert!(std::mem::offset_of!(Slot, serial) < 64);
 
 #[repr(C)]
 struct ControlBlock {
@@ -151,6 +157,15 @@ impl Control {
     }
 }
 
+static SERIAL: AtomicU64 = AtomicU64::new(0);
+
+/// What a persistent collective keeps from one start to the next.
+#[derive(Default)]
+pub(super) struct Kept {
+    pub table: Lock<Option<Table>>,
+    pub lists: Lock<Lists>,
+}
+
 pub struct Series {
     own: Option<Control>,
     next: AtomicU64,
@@ -161,13 +176,22 @@ pub struct Series {
     ranks: OnceLock<Option<Vec<Control>>>,
     /// This rank issued all of the latest direct reduction.
     pub(super) was_sole_issuer: AtomicBool,
+    pub(super) kept: Option<Box<Kept>>,
 }
 
 impl Series {
     /// The ranks must then exchange what `share` gives, and `connect`.
-    pub fn open() -> Series {
+    pub fn open(is_persistent: bool) -> Series {
         let (next, cleared, shared, ranks, was_sole_issuer) = Default::default();
-        Series { own: Control::take(), next, cleared, shared, ranks, was_sole_issuer }
+        Series {
+            own: Control::take(),
+            next,
+            cleared,
+            shared,
+            ranks,
+            was_sole_issuer,
+            kept: is_persistent.then(Box::default),
+        }
     }
 
     pub fn share(&self) -> SharedControl {
@@ -200,6 +224,15 @@ impl Series {
             self.pass(self.take_number());
         }
         can_pass
+    }
+
+    /// Numbers the next collective now, and passes it in its turn.
+    pub fn pass_later(self: Arc<Self>) -> impl Future<Output = ()> {
+        let number = self.take_number();
+        async move {
+            super::until(|| self.is_turn_of(number)).await;
+            self.pass(number);
+        }
     }
 
     /// MPI lets only one thread at a time start a collective on a communicator.
@@ -251,6 +284,7 @@ impl Series {
             own.slot(number).contribution.set(*contribution);
         }
         own.slot(number).used_at.set(used_at);
+        own.slot(number).serial.set(SERIAL.fetch_add(1, Relaxed));
         own.slot(number).meetings.store(0, Relaxed);
         own.post(number);
         Some(own)
@@ -280,7 +314,7 @@ mod tests {
         fn a_rank_that_posts_sees_what_each_other_rank_did(
             steps in prop::collection::vec((0..RANKS, 0..4u8, 0..8usize), 0..600),
         ) {
-            let all = [(); RANKS].map(|()| Series::open());
+            let all = [(); RANKS].map(|()| Series::open(false));
             all.iter().for_each(|series| series.connect(all.iter().map(Series::share).collect()));
             let mut did_post = [(); RANKS].map(|()| Vec::new());
             let mut reading = [(); RANKS].map(|()| Vec::new());

@@ -12,20 +12,20 @@ use crate::node::EarlierWork;
 use crate::settings;
 use std::ops::Range;
 
-/// A buffer that is not significant on this rank is `None`.
+/// A buffer that is not significant on this rank is `None`, and so are both of a call that does not reduce.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub call: Call,
     pub group: Group,
     pub input: Option<Elements>,
     pub output: Option<Elements>,
-    /// The elements that each rank reduces, or that one rank sends to another.
+    /// The elements that each rank reduces.
     pub count: usize,
 }
 
 impl Shape {
     /// # Safety
-    /// The call is valid and of a kind that `has_direct_route`, and what it names outlives the shape.
+    /// The call is valid, and what it names outlives the shape.
     #[inline(always)]
     pub unsafe fn new(call: &Call, group: Group) -> Shape {
         let Call { kind, send, receive, count, datatype, root, .. } = *call;
@@ -47,17 +47,7 @@ impl Shape {
                 let own = shape.block(group.rank).len();
                 (Some(elements(source, shape.count)), (own > 0).then(|| elements(receive, own)))
             }
-            Kind::Bcast => (is_root.then(|| elements(receive, count)), (!is_root).then(|| elements(receive, count))),
-            _ => {
-                let (all, blocks) =
-                    (elements(receive, count * group.size), if kind == Kind::Alltoall { group.size } else { 1 });
-                let input = match (send, kind) {
-                    (IN_PLACE, Kind::Allgather) => elements(all.address_of(count * group.rank), count),
-                    (IN_PLACE, _) => all,
-                    _ => Elements { address: send, count: call.send_count * blocks, datatype: call.send_type },
-                };
-                (Some(input), Some(all))
-            }
+            _ => (None, None),
         };
         shape
     }
@@ -126,22 +116,12 @@ impl Shape {
             || (self.group.is_inter && self.call.kind == Kind::Reduce)
     }
 
-    /// Whether the stock function can be given this rank's buffers, and no direct route can use them. The stock
-    /// collectives that do not reduce take any memory, so one buffer on the host settles it for them. `known` must be
-    /// dropped within the call.
+    /// Whether a reduction's buffers are on the host. `known` must be dropped within the call.
     #[inline(always)]
     pub fn is_for_stock(&self, known: &mut KnownHost) -> bool {
         let mut is_host = |buffer: Elements| buffer.is_on_host(known);
         let Shape { input, output, .. } = *self;
         let output = output.filter(|output| input.is_none_or(|input| input.address != output.address));
-        if self.call.kind.reduces() {
-            return input.is_none_or(&mut is_host) && output.is_none_or(is_host);
-        }
-        let is_first_on_host = input.or(output).is_none_or(&mut is_host);
-        if let (true, Some(_), Some(output)) = (is_first_on_host, input, output) {
-            // Only for `known`: the stock collective would ask about it for each peer.
-            is_host(output);
-        }
-        is_first_on_host
+        input.is_none_or(&mut is_host) && output.is_none_or(is_host)
     }
 }

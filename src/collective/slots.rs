@@ -13,8 +13,7 @@ pub enum Stage {
     Posted,
     /// A rank that posted without a look at its default stream has waited for that.
     Followed,
-    /// An issuer has all that it needs to start.
-    Ready,
+
     /// An issuer has written its report.
     Reported,
     /// The rank reads no other rank's slot for this number any more.

@@ -6,42 +6,12 @@
 use super::scratch::Scratch;
 use super::shape::Shape;
 use super::short_floats;
-use super::wait_for;
+use super::vote::{StockCall, Vote};
 use crate::datatype::Elements;
 use crate::engine::reduce::Scan;
-use crate::ompi::coll::{Call, Form, IN_PLACE, Kind, Outcome, Stock, StockRequest, checked};
+use crate::ompi::coll::{Call, IN_PLACE, Kind, Outcome, Stock};
 use crate::{settings, stats};
-use std::cell::Cell;
 use std::ops::Range;
-
-/// A stock call that can be made any number of times.
-enum Step {
-    Blocking(Call),
-    /// It would be too late to start a non-blocking call when the step is reached: other collectives may have been
-    /// started meanwhile, on some ranks and not on others.
-    Prepared(StockRequest),
-}
-
-impl Step {
-    async fn run(&self, stock: &Stock) -> Outcome {
-        match self {
-            // SAFETY: its buffers are the caller's or those of the `Staged` that holds it.
-            Step::Blocking(call) => checked(unsafe { stock.call(call, Form::Blocking) }),
-            Step::Prepared(request) => {
-                request.start()?;
-                wait_for(|| request.outcome()).await
-            }
-        }
-    }
-}
-
-struct Vote {
-    step: Step,
-    /// The call as it came, on a rank with host buffers.
-    whole: Step,
-    /// Whether a rank has device buffers: as sent, and as received.
-    votes: Box<[Cell<u8>; 2]>,
-}
 
 pub struct Staged<'a> {
     stock: &'a Stock,
@@ -49,11 +19,11 @@ pub struct Staged<'a> {
     is_host: bool,
     vote: Option<Vote>,
     piece_count: usize,
-    piece: Step,
+    piece: StockCall,
     /// For a last piece that is shorter.
-    rest: Option<Step>,
+    rest: Option<StockCall>,
     /// For 16-bit floats `piece` brings each rank a share of every input. This hands the results round, and has its length.
-    way_back: Option<(Step, usize)>,
+    way_back: Option<(StockCall, usize)>,
     /// Where a step leaves its result.
     result: usize,
     /// For the input and the output.
@@ -63,11 +33,8 @@ pub struct Staged<'a> {
 impl<'a> Staged<'a> {
     /// Unless it is blocking, all ranks must call this at the same point in their order of collectives.
     pub fn new(stock: &'a Stock, shape: &Shape, is_host: bool, is_blocking: bool) -> Outcome<Self> {
-        let step = |call: Call| match is_blocking {
-            true => Ok(Step::Blocking(call)),
-            // SAFETY: the request is dropped before the scratch and the votes, and the shape's buffers outlive it.
-            false => unsafe { StockRequest::prepare(stock, &call) }.map(Step::Prepared),
-        };
+        // SAFETY: each call is on the scratch, which lives as long, or is the application's own.
+        let step = |call: Call| unsafe { StockCall::new(stock, call, is_blocking) };
         let (call, has_short_floats) = (shape.call, shape.short_floats().is_some());
         let is_one_piece = shape.is_one_piece() && !has_short_floats;
         let fitting = settings::REDUCE_PIECE.bytes() / (shape.bytes() / shape.count);
@@ -115,14 +82,9 @@ impl<'a> Staged<'a> {
         if may_differ || (is_one_piece && call.send == IN_PLACE && shape.input.is_some()) {
             copy = Call { send: IN_PLACE, receive: scratch[0].address, ..copy };
         }
-        let mut vote = None;
-        if !is_one_piece && call.kind != Kind::ReduceLocal {
-            let votes = Box::new([Cell::new(0), Cell::new(0)]);
-            let [sent, received] = votes.each_ref().map(|vote| vote.as_ptr() as usize);
-            let (poll, whole) =
-                (Call::on_bytes(Kind::Allreduce, call.comm, sent, received, 1), if is_host { call } else { copy });
-            vote = Some(Vote { step: step(poll)?, whole: step(whole)?, votes });
-        }
+        // SAFETY: as for the steps.
+        let vote = || unsafe { Vote::new(stock, if is_host { call } else { copy }, is_blocking) };
+        let vote = (!is_one_piece && call.kind != Kind::ReduceLocal).then(vote).transpose()?;
         let (piece, left_over) = (step(copy)?, shape.count % piece_count);
         let rest = (left_over > 0).then(|| step(Call { count: left_over, ..copy })).transpose()?;
         Ok(Staged {
@@ -141,9 +103,9 @@ impl<'a> Staged<'a> {
 
     pub async fn run(&self) -> Outcome {
         if let Some(vote) = &self.vote
-            && self.are_all_on_host(vote).await?
+            && vote.run(self.stock, self.is_host, self.shape.group.is_inter).await?
         {
-            return vote.whole.run(self.stock).await;
+            return Ok(());
         }
         stats::STAGED_REDUCTIONS.add(usize::from(!self.is_host));
         for start in (0..self.shape.count).step_by(self.piece_count) {
@@ -166,17 +128,6 @@ impl<'a> Staged<'a> {
             self.deliver(&piece)?;
         }
         Ok(())
-    }
-
-    async fn are_all_on_host(&self, vote: &Vote) -> Outcome<bool> {
-        let [sent, received] = &*vote.votes;
-        sent.set((!self.is_host).into());
-        // Between two groups a round tells each only of the other.
-        for _ in 0..if self.shape.group.is_inter { 2 } else { 1 } {
-            vote.step.run(self.stock).await?;
-            sent.set(sent.get() | received.get());
-        }
-        Ok(sent.get() == 0)
     }
 
     fn fetch(&self, piece: &Range<usize>) -> Outcome {

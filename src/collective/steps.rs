@@ -2,14 +2,17 @@
 //!
 //! | Buffers | Steps of a rank |
 //! |---|---|
-//! | Long, and all can be mapped | Signal; reduce a share of all inputs to all outputs; wait for the others |
+//! | Long, and all can be mapped | Signal; do the work that the planner lists; wait for the others |
 //! | Others, piece by piece | Copy the input to a slot; reduce all slots to the own output |
 //! | The same, if long and among more than two | Copy the input to a slot; reduce a share of all slots in place; copy out |
 //!
 //! Between two steps the hosts meet, so that each waits only for steps that have been added.
 
+use super::meetings::Meetings;
+use super::plan::Contribution;
 use super::plan::{MOST_RANKS, share_of};
-use super::series::{Control, SharedSlots};
+use super::planner::{Planner, WorkList};
+use super::series::SharedSlots;
 use super::{Shape, wait_for};
 use crate::device::Error;
 use crate::engine::layout::Side;
@@ -22,39 +25,15 @@ use crate::ordered::{self, Held, OrderedStream, Slot, data_of, flag_of};
 use crate::{settings, stats};
 use arrayvec::ArrayVec;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 const LEAST_PIECE_BYTES: usize = 64 << 10;
 /// One for each rank.
 type Addresses = ArrayVec<usize, MOST_RANKS>;
 
-struct Meetings<'a> {
-    ranks: &'a [Control],
-    own: usize,
-    number: u64,
-    count: u64,
-    answers: u64,
-}
-
-impl Meetings<'_> {
-    /// `None` on all ranks if any cannot go on. A rank is at most one meeting ahead, so it shows its last two answers.
-    async fn meet(&mut self, can_go_on: bool) -> Option<()> {
-        let own = &self.ranks[self.own].slot(self.number).meetings;
-        (self.count, self.answers) = (self.count + 1, (self.answers & 1) << 1 | u64::from(can_go_on));
-        own.store(self.count << 2 | self.answers, Release);
-        let mut can_all = true;
-        for rank in self.ranks {
-            let reached = || Some(rank.slot(self.number).meetings.load(Acquire)).filter(|word| word >> 2 >= self.count);
-            let word = wait_for(reached).await;
-            can_all &= word >> ((word >> 2) - self.count).min(1) & 1 == 1;
-        }
-        can_all.then_some(())
-    }
-}
-
 struct Reducer<'a> {
     shape: &'a Shape,
-    reduction: Reduction,
+    /// Without one it only takes the rounds of a list.
+    reduction: Option<Reduction>,
     stream: &'a OrderedStream,
     is_captured: bool,
     /// Otherwise the application reads the result as soon as the host has seen the end.
@@ -62,9 +41,8 @@ struct Reducer<'a> {
     own_slots: ArrayVec<Slot, 2>,
     /// The slots of all ranks, for even and for odd pieces.
     slots: [Addresses; 2],
-    /// The inputs and the outputs of all ranks, if they are mapped.
-    buffers: [Addresses; 2],
-    leases: ArrayVec<Lease, { 4 * MOST_RANKS }>,
+
+    leases: ArrayVec<Lease, { 2 * MOST_RANKS }>,
     signal: u64,
     piece_count: usize,
     /// The batch of the latest step.
@@ -74,15 +52,14 @@ struct Reducer<'a> {
 /// `None` on all ranks, with nothing written, if one has no stream or cannot map what it needs. Unless `is_ordered` it
 /// ends only when the steps have.
 pub async fn run(
-    shape: &Shape,
-    reduction: Reduction,
-    ranks: &[Control],
-    number: u64,
+    planner: &Planner<'_>,
+    reduction: Option<Reduction>,
     stream: Option<&OrderedStream>,
     is_ordered: bool,
+    held: impl Iterator<Item = Held>,
 ) -> Option<Outcome> {
-    let (mut meetings, _expected) =
-        (Meetings { ranks, own: shape.group.rank, number, count: 0, answers: 0 }, ordered::expect());
+    let Planner { shape, ranks, number, .. } = *planner;
+    let (mut meetings, _expected) = (Meetings::new(ranks, 0..ranks.len(), shape.group.rank, number), ordered::expect());
     let contributions = || ranks.iter().map(|rank| rank.slot(number).contribution.get());
     // With slots no rank waits for its readers, which on a time-sliced GPU would cost a further turn.
     let takes_turns = contributions().all(|it| it.takes_turns != 0)
@@ -90,9 +67,9 @@ pub async fn run(
     let least_mapped =
         settings::REDUCE_SPLIT.bytes().max(if takes_turns { settings::SLICED_STAGE_BYTES.bytes() } else { 0 });
     // A block in place would overwrite what another rank has yet to read.
-    let mut maps_buffers = shape.bytes() >= least_mapped
-        && contributions()
-            .all(|it| it.is_private == 0 && !(shape.call.kind.scatters() && it.input.address == it.output.address));
+    let can_map = |it: Contribution| it.is_private == 0 && !(shape.call.kind.scatters() && it.is_in_place != 0);
+    let mut maps_buffers = reduction.is_none() || (shape.bytes() >= least_mapped && contributions().all(can_map));
+    let mut list = WorkList::default();
     let mut reducer = loop {
         let reducer = stream.and_then(|stream| Reducer::new(shape, reduction, stream, is_ordered, maps_buffers));
         reducer.iter().for_each(|reducer| ranks[shape.group.rank].slot(number).slots.set(reducer.share()));
@@ -103,23 +80,20 @@ pub async fn run(
             return Some(Err(MPI_ERR_OTHER));
         }
         let is_mapped = all().try_for_each(|theirs| reducer.add_rank(&theirs)).is_some()
-            && (!maps_buffers
-                || contributions()
-                    .enumerate()
-                    .all(|(rank, it)| reducer.map_buffers(rank, [it.input, it.output]).is_some()));
+            && !(maps_buffers && planner.plan.issues(shape.group.rank) && planner.list(reduction, &mut list).is_err());
         if meetings.meet(is_mapped).await.is_some() {
             break reducer;
         }
         // A buffer may be refused for a while, where a slot is not.
-        std::mem::take(&mut maps_buffers).then_some(())?;
+        reduction.filter(|_| std::mem::take(&mut maps_buffers))?;
     };
     if maps_buffers {
-        reducer.reduce_mapped(&mut meetings).await
+        reducer.take_rounds(&list, &mut meetings).await
     } else {
         reducer.reduce_in_pieces(&mut meetings).await
     }?;
     let (stream, batch) = (reducer.stream, reducer.batch);
-    stream.hold(batch, reducer.is_captured, reducer.leases.drain(..).map(Held::Lease));
+    stream.hold(batch, reducer.is_captured, reducer.leases.drain(..).chain(list.leases).map(Held::Lease).chain(held));
     ordered::flush();
     if is_ordered {
         stats::ORDERED.add(1);
@@ -132,17 +106,17 @@ pub async fn run(
 impl<'a> Reducer<'a> {
     fn new(
         shape: &'a Shape,
-        reduction: Reduction,
+        reduction: Option<Reduction>,
         stream: &'a OrderedStream,
         is_ordered: bool,
         maps_buffers: bool,
     ) -> Option<Self> {
         let (is_captured, bytes) =
-            (stream.is_capturing().ok()?, if maps_buffers { 0 } else { shape.count * reduction.element().extent() });
+            (stream.is_capturing().ok()?, if maps_buffers { 0 } else { shape.count * reduction?.element().extent() });
         let take = |bytes, least_bytes| stream.take_slot(bytes, least_bytes, shape.group.size, is_captured);
         let first = take(bytes, bytes.min(LEAST_PIECE_BYTES))?;
         let second = (first.capacity() < bytes).then(|| take(first.capacity(), first.capacity())).flatten();
-        let (own_slots, (slots, buffers, leases, signal, batch)) =
+        let (own_slots, (slots, leases, signal, batch)) =
             ([first].into_iter().chain(second).collect(), Default::default());
         Some(Reducer {
             shape,
@@ -152,7 +126,6 @@ impl<'a> Reducer<'a> {
             is_ordered,
             own_slots,
             slots,
-            buffers,
             leases,
             signal,
             piece_count: shape.count,
@@ -163,7 +136,7 @@ impl<'a> Reducer<'a> {
     fn share(&self) -> SharedSlots {
         let (slots, capacity) =
             ([0, self.own_slots.len() - 1].map(|index| self.own_slots[index].shared), self.own_slots[0].capacity());
-        let signal = ordered::new_signals(2 * (1 + self.shape.bytes() / (LEAST_PIECE_BYTES / 2)));
+        let signal = ordered::new_signals(MOST_RANKS + 2 * self.shape.bytes() / (LEAST_PIECE_BYTES / 2));
         SharedSlots { signal, capacity, is_captured: self.is_captured.into(), slots }
     }
 
@@ -182,18 +155,15 @@ impl<'a> Reducer<'a> {
     /// The first rank's signals serve all.
     fn add_rank(&mut self, SharedSlots { signal, capacity, slots: [even, odd], .. }: &SharedSlots) -> Option<()> {
         self.signal = if self.slots[0].is_empty() { *signal } else { self.signal };
-        self.piece_count = self.piece_count.min(capacity / self.reduction.element().extent());
+        self.piece_count = self.piece_count.min(capacity / self.extent());
         let first = self.map(even, data_of(*capacity))?;
         let second = if odd == even { first } else { self.map(odd, data_of(*capacity))? };
         self.slots.iter_mut().zip([first, second]).for_each(|(all, slot)| all.push(slot));
         Some(())
     }
 
-    fn map_buffers(&mut self, rank: usize, buffers: [SharedAddress; 2]) -> Option<()> {
-        let counts = [self.shape.count, self.shape.block(rank).len()];
-        (0..2).try_for_each(|side| {
-            self.map(&buffers[side], self.reduction.element().span(counts[side])).map(|at| self.buffers[side].push(at))
-        })
+    fn extent(&self) -> usize {
+        self.reduction.map_or(1, |reduction| reduction.element().extent())
     }
 
     /// Adds a step that reduces `count` elements from the inputs to the outputs.
@@ -206,9 +176,11 @@ impl<'a> Reducer<'a> {
         operands: [Addresses; 2],
     ) {
         let [inputs, outputs] = operands;
-        let args =
-            (count > 0 && !inputs.is_empty()).then(|| ReduceArgs::new(self.reduction, scan, count, inputs, outputs));
-        let publishes = !self.is_ordered || signalled != 0 || !self.buffers[1].is_empty();
+        let args = self
+            .reduction
+            .filter(|_| count > 0 && !inputs.is_empty())
+            .map(|reduction| ReduceArgs::new(reduction, scan, count, inputs, outputs));
+        let publishes = !self.is_ordered || signalled != 0;
         let (mut batch, work) =
             (self.stream.batch(self.is_captured), args.as_ref().map_or(Work::Nothing, Work::Reduce));
         // SAFETY: the operands are buffers of the call, or slots, and their mappings are held.
@@ -217,10 +189,7 @@ impl<'a> Reducer<'a> {
     }
 
     fn skip(&self, addresses: impl IntoIterator<Item = usize>, elements: usize) -> Addresses {
-        addresses
-            .into_iter()
-            .map(|at| if at == 0 { 0 } else { at + elements * self.reduction.element().extent() })
-            .collect()
+        addresses.into_iter().map(|at| if at == 0 { 0 } else { at + elements * self.extent() }).collect()
     }
 
     /// This rank's flag in every rank's slot.
@@ -228,24 +197,44 @@ impl<'a> Reducer<'a> {
         self.slots[parity].iter().map(|slot| flag_of(*slot, self.shape.group.rank)).collect()
     }
 
-    async fn reduce_mapped(&mut self, meetings: &mut Meetings<'_>) -> Option<()> {
-        let (shape, rank) = (self.shape, self.shape.group.rank);
-        // SAFETY: it names only the slot.
-        unsafe { self.stream.batch(self.is_captured).fill(&mut self.own_slots[0], Work::Nothing, self.signal) };
-        meetings.meet(true).await?;
-        let [inputs, outputs] = self.buffers.clone();
-        let elements =
-            if shape.call.kind.scatters() { shape.block(rank) } else { share_of(rank, shape.group.size, shape.count) };
-        let outputs =
-            if shape.call.kind.scatters() { self.skip([outputs[rank]], 0) } else { self.skip(outputs, elements.start) };
-        self.reduce(
-            &self.flags(0),
-            [self.signal, 0],
-            shape.scan(),
-            elements.len(),
-            [self.skip(inputs, elements.start), outputs],
-        );
-        meetings.meet(true).await?;
+    /// In each round a rank says that it is ready, works once all are, and says that it has.
+    async fn take_rounds(&mut self, list: &WorkList, meetings: &mut Meetings<'_>) -> Option<()> {
+        let (own_flags, flags) = (self.own_slots[0].flags(), self.flags(0));
+        for (round, signal) in (0..list.rounds.max(1)).zip(self.signal..) {
+            let signal_only = |flags, awaited, value| Step {
+                flags,
+                awaited,
+                work: Work::Nothing,
+                publishes: false,
+                signalled: Some(value),
+            };
+            // SAFETY: the flags are in a slot.
+            unsafe {
+                self.stream.batch(self.is_captured).push(signal_only(&own_flags, (round > 0).then_some(0), signal))
+            };
+            meetings.meet(true).await?;
+            let (mut batch, count) = (self.stream.batch(self.is_captured), list.of_round(round).count());
+            // SAFETY: likewise, and the caller holds the list's mappings. The buffers are the application's.
+            unsafe {
+                for work in list.of_round(round) {
+                    batch.push(Step {
+                        flags: &flags,
+                        awaited: Some(signal),
+                        work,
+                        publishes: true,
+                        signalled: (count == 1).then_some(0),
+                    });
+                }
+                if count > 1 {
+                    batch.barrier();
+                }
+                if count != 1 {
+                    batch.push(signal_only(&flags, Some(signal), 0));
+                }
+            }
+            drop(batch);
+            meetings.meet(true).await?;
+        }
         let mut batch = self.stream.batch(self.is_captured);
         self.own_slots.drain(..).for_each(|slot| batch.await_readers(slot));
         self.batch = batch.number;
@@ -253,7 +242,7 @@ impl<'a> Reducer<'a> {
     }
 
     async fn reduce_in_pieces(&mut self, meetings: &mut Meetings<'_>) -> Option<()> {
-        let (shape, element) = (self.shape, self.reduction.element());
+        let (shape, element) = (self.shape, self.reduction?.element());
         let has_one_slot = self.slots[0].iter().zip(&self.slots[1]).any(|(even, odd)| even == odd);
         for (index, start) in (0..shape.count).step_by(self.piece_count.max(1)).enumerate() {
             let (piece, parity, signal) =

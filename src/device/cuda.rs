@@ -1,7 +1,9 @@
 //! What is particular to CUDA's driver API.
 
+use super::PciAddress;
 use super::driver::{NOT_MINE, Vendor};
 use super::kernels::Source;
+use super::links::{self, Link};
 use super::pages::cpu_has_page;
 use super::symbols::{Lookup, call, functions};
 use super::unanswered::require_host_memory;
@@ -161,6 +163,10 @@ impl Vendor for Cuda {
 
     fn describe(&self, _ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {
         info.time_sliced = attribute(DEVICE_MPS_ENABLED).is_none_or(|enabled| enabled == 0);
+    }
+
+    fn link(&self, _ordinal: i32, pci: PciAddress, _devices: i32) -> Link {
+        links::ask_nvml(pci).unwrap_or(Link::Unknown)
     }
 
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! HIP and CUDA's driver API as one `Runtime`: the calls that differ only in name, over a `Vendor` for the rest.
 
 use super::kernels::Source;
+use super::links::Link;
 use super::priority::{StreamChoice, StreamLimits};
 use super::symbols::{Entry, Lookup, call, functions};
 use super::{runtime::*, types::*};
@@ -98,6 +99,7 @@ pub trait Vendor: IdleProbes + Sized + Send {
     }
     /// Fills in what only this vendor reports.
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
+    fn link(&self, ordinal: i32, pci: PciAddress, devices: i32) -> Link;
     fn compile(&self, source: &Source) -> Result<Vec<u8>>;
     /// A stream that runs on the compute units in a mask.
     fn create_masked_stream(&self, _mask: &[u32]) -> Result<Stream> {
@@ -251,6 +253,11 @@ impl<V: Vendor> Devices for Driver<V> {
         };
         self.vendor.describe(ordinal, &mut info, &|attribute| self.attribute(attribute, ordinal).ok());
         Ok(info)
+    }
+
+    fn link(&self, ordinal: i32) -> Link {
+        self.describe(ordinal)
+            .map_or(Link::Unknown, |info| self.vendor.link(ordinal, info.pci, self.device_count().unwrap_or(0)))
     }
 
     fn memory_bandwidth(&self, ordinal: i32) -> Result<u64> {

@@ -1,7 +1,9 @@
 //! What is particular to HIP, from ROCm 5.7 to 7.
 
+use super::PciAddress;
 use super::driver::{NOT_MINE, NOT_READY, Vendor};
 use super::kernels::Source;
+use super::links::{self, Link};
 use super::symbols::{Entry, Lookup, call, functions};
 use super::unanswered::require_host_memory;
 use super::{runtime::*, types::*};
@@ -21,6 +23,7 @@ functions!(Api {
     copy_async: ["hipMemcpyAsync"](usize, usize, usize, c_int, Stream);
     copy_rows: ["hipMemcpy2DAsync"](usize, usize, usize, usize, usize, usize, c_int, Stream);
     mapped_access: ["hipMemGetAccess"](&mut u64, &[c_int; 2], usize);
+    link_type: ["hipExtGetLinkTypeAndHopCount"](c_int, c_int, &mut u32, &mut u32);
     allocate: ["hipMalloc"](&mut usize, usize);
     free: ["hipFree"](usize);
 });
@@ -52,6 +55,7 @@ pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
 pub const COPY_ANY_DIRECTION: c_int = 4;
 pub const LOCATION_IS_DEVICE: c_int = 1;
+pub const LINK_XGMI: u32 = 4;
 
 /// The call that fills `hipDeviceProp_t`, the size of that, and the offset of its `gcnArchName`.
 pub struct PropertiesLayout {
@@ -185,6 +189,21 @@ impl Vendor for Hip {
         info.large_bar = attribute(DEVICE_IS_LARGE_BAR).is_some_and(|is_large| is_large != 0);
         if info.large_bar {
             info.flush_register = attribute(DEVICE_HDP_FLUSH_REGISTER).filter(|register| *register != 0);
+        }
+    }
+
+    fn link(&self, ordinal: i32, pci: PciAddress, devices: i32) -> Link {
+        let ask = |peer| {
+            let (mut kind, mut hops) = (0, 0);
+            call!(self, self.api.link_type, ordinal, peer, &mut kind, &mut hops)
+                .ok()
+                .map(|()| (kind != LINK_XGMI, hops))
+        };
+        match (0..devices).filter(|peer| *peer != ordinal).filter_map(ask).min() {
+            Some((true, _)) => Link::Pcie,
+            Some((false, ..=1)) => Link::Mesh,
+            Some((false, _)) => Link::Switch,
+            None => links::ask_linux(pci),
         }
     }
 

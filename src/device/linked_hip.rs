@@ -28,7 +28,7 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipStreamQuery hipStreamSynchronize hipStreamWriteValue64
         hipFreeAsync hipIpcGetEventHandle hipIpcOpenEventHandle hipMallocAsync hipStreamWaitEvent
         hipGetDeviceProperties hipMemRangeGetAttribute hipMemGetAccess hipMemcpy2DAsync hipStreamIsCapturing hipStreamWaitValue64
-        hipThreadExchangeStreamCaptureMode
+        hipThreadExchangeStreamCaptureMode hipExtGetLinkTypeAndHopCount
     }
 }
 

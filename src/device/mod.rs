@@ -10,6 +10,7 @@ pub mod kernels;
 mod known_host;
 #[cfg(feature = "link-hip")]
 mod linked_hip;
+pub mod links;
 pub mod opencl;
 mod pages;
 mod priority;

@@ -4,6 +4,7 @@
 //! that may touch host memory are unsafe.
 
 use super::kernels::Source;
+use super::links::Link;
 use super::priority::StreamLimits;
 use super::types::*;
 use std::ffi::CStr;
@@ -42,6 +43,9 @@ pub trait Devices {
     /// The peak, in bytes a second.
     fn memory_bandwidth(&self, _ordinal: i32) -> Result<u64> {
         Err(Error::Unsupported("ask for the bandwidth of memory"))
+    }
+    fn link(&self, _ordinal: i32) -> Link {
+        Link::Unknown
     }
     fn can_access_peer(&self, ordinal: i32, peer: i32) -> Result<bool>;
     /// Lets copies go directly to and from another device's memory, and returns whether they can.

@@ -18,6 +18,7 @@ mod idle;
 mod kernels;
 pub mod layout;
 mod linger;
+mod peers;
 mod pipeline;
 mod pool;
 mod queue;
@@ -31,6 +32,7 @@ pub use completion::{Completion, SharedCompletion};
 pub use copy::{copy, pieces, relay};
 pub use idle::Urgency;
 pub use kernels::Kernel;
+pub use peers::{Verdict, note_ranks_on_node};
 pub use pipeline::{Callback, Chunk, DEPTH, End, Pipeline, Reader, Supply, Writer};
 pub use pool::{ARENA_BYTES, Block, Memory};
 pub use queue::{Reach, StreamKind, check_health, drain, flush, progress};
@@ -38,7 +40,7 @@ pub use release::{Release, release_on_idle_gpus};
 
 use crate::device::{self, Allocation, Device, DeviceInfo, Entered, Error, Result, Runtime, Stream};
 use crate::shm::MOST_ENGINES;
-use crate::{explain, settings, stats, warn};
+use crate::{explain, stats, warn};
 use parking_lot::Mutex;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release as Publish};
@@ -50,9 +52,8 @@ pub struct Engine {
     pub device: Device,
     pub info: DeviceInfo,
     /// Its place among the engines of the process, and so that of its flags.
-    index: usize,
-    /// Identities of the other visible devices whose memory this one can address.
-    reachable: Vec<u64>,
+    pub index: usize,
+    peers: peers::Peers,
     /// For blocking copies.
     stream: Stream,
     /// A small allocation that a device reset takes away with ferry's streams and modules.
@@ -144,8 +145,6 @@ impl Engine {
         }
         let (_entered, ordinal) = (runtime.enter(device)?, device.ordinal);
         let info = runtime.describe(ordinal)?;
-        let is_reachable = |peer: &i32| *peer != ordinal && runtime.can_access_peer(ordinal, *peer).unwrap_or(false);
-        let peers = (0..runtime.device_count().unwrap_or(0)).filter(is_reachable);
         let marker = runtime.allocate(MARKER_BYTES).ok().and_then(|address| runtime.locate(address));
         let reset_marker = marker.filter(|marker| marker.size > 0);
         stats::DEVICE_BYTES.add(MARKER_BYTES);
@@ -156,7 +155,7 @@ impl Engine {
             device,
             info,
             index,
-            reachable: peers.filter_map(|peer| Some(runtime.describe(peer).ok()?.identity)).collect(),
+            peers: peers::Peers::new(runtime, ordinal),
             // The null stream serves too, though it waits for the application's work.
             stream: reset_marker.and_then(|_| runtime.create_stream().ok()).unwrap_or_default(),
             reset_marker,
@@ -213,24 +212,5 @@ impl Engine {
     /// Otherwise the only fast host memory is the runtime's own, and kernels cannot address it.
     pub fn pins_in_place(&self) -> bool {
         self.runtime.pinning().is_ok()
-    }
-
-    /// Whether kernels here may use the memory of the GPU with this identity, if it is within reach.
-    pub fn runs_kernels_on(&self, identity: u64) -> bool {
-        identity == self.info.identity || !self.info.caches_peer_memory
-    }
-
-    pub fn reaches(&self, identity: u64) -> bool {
-        identity == self.info.identity || self.reachable.contains(&identity)
-    }
-
-    /// Whether the work of a rank on that GPU can run only while this process's does not.
-    pub fn alternates_with(&self, identity: u64) -> bool {
-        identity == self.info.identity && (self.info.time_sliced || self.takes_turns())
-    }
-
-    /// Whether ranks that share this GPU should leave their work to the one that used it last.
-    pub fn takes_turns(&self) -> bool {
-        settings::HAND_OVER.or_auto(self.info.time_sliced)
     }
 }

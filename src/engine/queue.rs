@@ -213,10 +213,28 @@ impl Engine {
     /// Both ends stay valid until the completion, and `reach` is true of them.
     #[inline]
     pub unsafe fn queue_copy(&'static self, to: usize, from: usize, bytes: usize, reach: Reach) -> Result<Completion> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue_shared_copy(to, from, bytes, reach, 1) }
+    }
+
+    /// The same, for one of so many copies that should run side by side, which the runtime's would not.
+    ///
+    /// # Safety
+    /// As for `queue_copy`.
+    #[inline]
+    pub unsafe fn queue_shared_copy(
+        &'static self,
+        to: usize,
+        from: usize,
+        bytes: usize,
+        reach: Reach,
+        sharers: usize,
+    ) -> Result<Completion> {
         let queue = self.queue();
         queue.require_health()?;
         let limit = if (to ^ from).is_multiple_of(4) { usize::MAX } else { MOST_MISALIGNED_BYTES };
-        let suits_kernel = reach != Reach::RuntimeOnly && bytes <= limit.min(settings::KERNEL_LIMIT.bytes());
+        let suits_kernel = reach != Reach::RuntimeOnly
+            && bytes <= limit.min(settings::KERNEL_LIMIT.bytes().saturating_mul(sharers * sharers)).min(1 << 30);
         if suits_kernel {
             self.prepare_copies();
         }
@@ -225,7 +243,7 @@ impl Engine {
             && ring.has_room()
         {
             // SAFETY: the caller's promise.
-            let job = unsafe { ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice) };
+            let job = unsafe { ring.push(to, from, bytes as u32, reach == Reach::OutOfDevice, sharers) };
             queue.hints.is_ring_full.store(!ring.has_room(), Relaxed);
             queue.hints.needs_flush.store(true, Relaxed);
             // An AMD GPU promises that ordinary memory is coherent only once the kernel has ended.

@@ -111,7 +111,9 @@ impl Ring {
             given_count: 0,
             given: [[0; 3]; _],
         };
-        let copying_blocks = engine.info.multiprocessors.clamp(1, MOST_COPYING_BLOCKS);
+        // The resident kernels of all ranks must fit on the GPU together, or one would wait for another to leave.
+        let sharers = if is_resident && !engine.info.time_sliced { engine.ranks_on_gpu() as u32 } else { 1 };
+        let copying_blocks = (engine.info.multiprocessors * 3 / sharers.max(3)).clamp(1, MOST_COPYING_BLOCKS);
         let (next, retired, served, launched_at) = (first, first, first, first);
         let (kernel, linger) = (Activity::Absent, Linger::default());
         Ok(Ring {
@@ -164,12 +166,13 @@ impl Ring {
         job
     }
 
-    /// Needs room, and a `serve` afterwards.
+    /// Needs room, and a `serve` afterwards. It takes its part of the blocks among so many `sharers`.
     ///
     /// # Safety
     /// The kernel can address both ends until the job is done.
-    pub unsafe fn push(&mut self, to: usize, from: usize, bytes: u32, leaves_device: bool) -> Sequence {
-        let parts = bytes.div_ceil(settings::BLOCK_BYTES.get() as u32).clamp(1, self.copying_blocks);
+    pub unsafe fn push(&mut self, to: usize, from: usize, bytes: u32, leaves_device: bool, sharers: usize) -> Sequence {
+        let parts =
+            bytes.div_ceil(settings::BLOCK_BYTES.get() as u32).clamp(1, (self.copying_blocks / sharers as u32).max(1));
         // Block 0 has a job first, so it copies a lone small one. In a stream it is busy enough with relaying.
         let mut first_block = 0;
         if parts > 1 || self.retired < self.next {
@@ -281,7 +284,7 @@ impl Ring {
     pub fn settle(&mut self) -> bool {
         let is_idle = self.unfinished() == 0;
         // On a time-sliced GPU the wait is for the other process, which a longer stay would only hold up.
-        if !is_idle && self.retired == self.launched_at && self.is_resident && !self.engine.info.time_sliced {
+        if !is_idle && self.retired == self.launched_at && self.is_resident && !self.engine.is_time_sliced() {
             self.delay.note_still_waiting();
         }
         if is_idle && self.kernel == Activity::Busy {

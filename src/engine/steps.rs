@@ -166,7 +166,7 @@ impl Launch<'_> {
         let parts = step.threads.div_ceil(THREADS).min(most_blocks);
         let first_block = if step.kind == Kind::Nothing { 0 } else { self.parts % most_blocks };
         // One for the device, or for the system if there are other GPUs.
-        let fence = if self.on.engine.reachable.is_empty() { 1 } else { 2 };
+        let fence = if self.on.engine.knows_other_gpus() { 2 } else { 1 };
         let sizes = [
             step.kind as usize,
             step.awaited.is_some().into(),

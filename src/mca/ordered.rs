@@ -13,7 +13,7 @@ use crate::ompi::datatype::Type;
 use crate::ompi::interposed::PERSISTENT_START;
 use crate::ompi::ob1::Request;
 use crate::ompi::pieces;
-use crate::ompi::pieces::{PAIRWISE_TAGS, SEND_BUFFERED, SEND_STANDARD};
+use crate::ompi::pieces::{SEND_BUFFERED, SEND_STANDARD};
 use crate::ompi::pml::ANY_TAG;
 use crate::ordered::{self, OrderedStream};
 use parking_lot::Mutex;
@@ -68,7 +68,7 @@ pub unsafe fn can_buffer(stream: &OrderedStream, elements: &Elements, comm: usiz
 impl Operation {
     /// The messages of stock collectives are not ordered: their calls have waited for the stream.
     pub fn stream(&self) -> Option<Arc<OrderedStream>> {
-        keys::of(self.comm)?.stream.filter(|_| self.tag >= ANY_TAG || PAIRWISE_TAGS.contains(&self.tag))
+        keys::of(self.comm)?.stream.filter(|_| self.tag >= ANY_TAG || pieces::is_ordered_tag(self.tag))
     }
 
     /// `stock` takes the buffer, the datatype and the mode.

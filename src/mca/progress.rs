@@ -2,7 +2,7 @@
 
 use super::coll::tasks;
 use super::{guard_or_abort, messages, network};
-use crate::collective::direct;
+use crate::collective::contribution;
 use crate::ordered;
 use crate::{engine, node, ompi, window};
 use std::ffi::c_int;
@@ -17,7 +17,7 @@ pub extern "C" fn progress() -> c_int {
     // A count lost between threads does no harm.
     let calls = CALLS.load(Relaxed).wrapping_add(1);
     CALLS.store(calls, Relaxed);
-    direct::note_presence();
+    contribution::note_presence();
     guard_or_abort(|| {
         let has_moved =
             messages::progress() | network::progress() | window::progress() | tasks::progress() | ordered::progress();

@@ -81,6 +81,7 @@ fn export(at: &DeviceAddress) -> Option<IpcHandle> {
     let ipc = at.engine.runtime.ipc().ok().filter(|_| settings::IPC.is_on() && size > 0)?;
     sweep(0, 0);
     note_shared(size);
+    super::trial::publish(at.engine, share);
     let handle = if is_managed {
         explain!("{size} bytes at {base:#x} cannot be mapped: managed memory has no IPC handle");
         None

@@ -29,14 +29,7 @@ pub fn map(engine: &'static Engine, shared: &SharedAddress, bytes: usize) -> Opt
         return Some(Lease { address: shared.address, suits_kernels, _mapping: None });
     }
     shared.can_be_mapped(bytes).then_some(())?;
-    if !engine.reaches(shared.gpu) {
-        static EXPLAINED: std::sync::Once = std::sync::Once::new();
-        let ordinal = engine.device.ordinal;
-        EXPLAINED.call_once(|| {
-            explain!("staging: a peer's GPU is hidden from this rank, or device {ordinal} has no peer access to it")
-        });
-        return None;
-    }
+    super::trial::passes(engine, shared).then_some(())?;
     let (address, mapping) = acquire(&MAPPINGS, engine, shared, settings::MAPPING_LIMIT.bytes())?;
     Some(Lease { address, suits_kernels: engine.runs_kernels_on(shared.gpu), _mapping: Some(mapping) })
 }

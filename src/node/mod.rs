@@ -6,6 +6,7 @@ mod exports;
 mod layouts;
 mod mappings;
 mod peers;
+mod trial;
 
 pub use default_stream::EarlierWork;
 pub use exports::{SharedAddress, has_shared_large, share};
@@ -50,6 +51,7 @@ pub fn own() -> Option<&'static Attached<Process>> {
     let own = Process::own().map_err(report_no_segment).ok()?;
     if !HAS_JOINED.load(Relaxed) {
         own.has_left.0.store(0, Release);
+        engine::note_ranks_on_node(ompi::ranks_on_node());
         SWEPT_AT.store(now(), Relaxed);
         HAS_JOINED.store(true, Relaxed);
         ompi::progress::start();
@@ -61,12 +63,6 @@ pub fn own() -> Option<&'static Attached<Process>> {
 #[inline]
 pub fn joined() -> Option<&'static Attached<Process>> {
     HAS_JOINED.load(Relaxed).then(|| Process::own().ok())?
-}
-
-/// If the ranks of the node are spread evenly over the GPUs that this one sees.
-pub fn ranks_per_gpu(engine: &Engine) -> usize {
-    static RANKS: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *RANKS.get_or_init(|| ompi::ranks_on_node().div_ceil(engine.runtime.device_count().unwrap_or(1).max(1) as usize))
 }
 
 /// Call after queueing work for this rank's own sake. On a time-sliced GPU the latest user can issue without a switch.

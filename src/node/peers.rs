@@ -7,8 +7,8 @@ use crate::{Lock, explain, warn};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::sync::{Arc, OnceLock};
 
-/// Further arenas of peers are read unpinned, which is slower.
-const MOST_PINNED_ARENAS: usize = 7;
+/// Further arenas of a peer are read unpinned, which is slower.
+const PINNED_ARENAS_PER_PEER: usize = 2;
 
 /// `None` remembers a failure.
 static PEERS: Lock<FxHashMap<SegmentKey, Option<Attached<Process>>>> = Lock::new(FxHashMap::with_hasher(FxBuildHasher));
@@ -52,12 +52,13 @@ pub fn watch(completion: &SharedCompletion) -> Option<Completion> {
     })
 }
 
-/// Returns the address for GPUs, unless `most` parts of this size are pinned already.
+/// Returns the address for GPUs, unless `most` parts of this size and owner are pinned already.
 fn pin(engine: &'static Engine, owner: &Attached<Process>, address: usize, bytes: usize, most: usize) -> Option<usize> {
     let mut all = PINNED.lock();
     all.retain(|part| !part.engine.was_reset());
     let part = all.iter().find(|part| part.address == address).cloned().or_else(|| {
-        (all.iter().filter(|part| part.bytes == bytes).count() < most).then_some(())?;
+        (all.iter().filter(|part| part.bytes == bytes && part.owner.key() == owner.key()).count() < most)
+            .then_some(())?;
         all.push(Arc::new(Pinned { owner: owner.clone(), address, bytes, engine, for_gpu: OnceLock::new() }));
         all.last().cloned()
     })?;
@@ -70,7 +71,8 @@ pub fn pin_staged(engine: &'static Engine, owner: &Attached<Process>, address: u
     let offset = (address - owner.tail().start) % ARENA_BYTES;
     // This process's own arenas are its engines' to pin.
     let is_peer = super::joined().is_none_or(|own| own.key() != owner.key());
-    let for_kernels = is_peer.then(|| pin(engine, owner, address - offset, ARENA_BYTES, MOST_PINNED_ARENAS)).flatten();
+    let for_kernels =
+        is_peer.then(|| pin(engine, owner, address - offset, ARENA_BYTES, PINNED_ARENAS_PER_PEER)).flatten();
     Memory { address: address - offset, for_kernels }.skip(offset)
 }
 

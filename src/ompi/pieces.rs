@@ -19,8 +19,28 @@ pub const FLAG_FOREIGN: u8 = 0x02;
 pub const TAG_NOTICE: u8 = 0xf1;
 /// Pieces have this MPI tag or one of the next 2^24. No wildcard matches them, and no collective counts down so far.
 pub const FIRST_PIECE_TAG: c_int = -c_int::MAX;
-/// Those of ferry's own collectives follow.
-pub const PAIRWISE_TAGS: std::ops::Range<c_int> = FIRST_PIECE_TAG + (1 << 24)..FIRST_PIECE_TAG + (2 << 24);
+/// Those of ferry's own collectives follow. UCX and libfabric keep only 24 or 22 bits, which must read as negative too.
+const FIRST_COLLECTIVE_TAG: c_int = c_int::MIN + 0x02a0_0000;
+const TAGS_PER_USE: c_int = 1 << 18;
+
+/// Each numbers its collectives by itself.
+#[derive(Clone, Copy)]
+pub enum TagUse {
+    Ordered,
+    Direct,
+    ByNode,
+}
+
+/// The first of two tags. A persistent collective keeps its own while the numbers of the others wrap around.
+pub fn collective_tag(tag_use: TagUse, is_persistent: bool, number: u64) -> c_int {
+    FIRST_COLLECTIVE_TAG
+        + tag_use as c_int * TAGS_PER_USE
+        + ((number << 2 | u64::from(is_persistent) << 1) % TAGS_PER_USE as u64) as c_int
+}
+
+pub fn is_ordered_tag(tag: c_int) -> bool {
+    (FIRST_COLLECTIVE_TAG..FIRST_COLLECTIVE_TAG + TAGS_PER_USE).contains(&tag)
+}
 
 pub const SEND_BUFFERED: c_int = 2;
 pub const SEND_STANDARD: c_int = 4;

@@ -273,7 +273,7 @@ impl OrderedStream {
         if self.must_yield.load(Relaxed) {
             return Waiting::Yielding;
         }
-        let ranks = node::ranks_per_gpu(engine);
+        let ranks = engine.ranks_on_gpu();
         let waiters = (ranks * STREAMS.read_recursive().iter().flatten().count()).saturating_sub(1).max(1);
         Waiting::Spinning((engine.info.multiprocessors as usize / 2 / waiters).max(1))
     }

@@ -118,7 +118,7 @@ pub mod hand_over {
         let is_another = ![0, sender.0].contains(&LAST_SENDER.swap(sender.0, Relaxed));
         let left = if is_another { CONTENDED_RECEIVES } else { CONTENDED_FOR.load(Relaxed) };
         CONTENDED_FOR.store((left - 1).max(0), Relaxed);
-        left > 0 && node::ranks_per_gpu(engine) > 2
+        left > 0 && engine.ranks_on_gpu() > 2
     }
 
     /// Whether leaving a copy to its sender saves a switch of the GPU.

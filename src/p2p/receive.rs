@@ -27,6 +27,7 @@ impl Sender {
     #[inline]
     fn access(&self, engine: Option<&Engine>, source: &SharedAddress) -> Access {
         let is_peer = || node::joined().is_none_or(|own| own.key() != self.process.key());
+        engine.filter(|engine| source.gpu == engine.info.identity && is_peer()).inspect(|engine| engine.note_sharer());
         match engine.filter(|engine| settings::IPC.is_on() && engine.reaches(source.gpu)) {
             Some(engine) if engine.alternates_with(source.gpu) && is_peer() => Access::InTurns,
             Some(_) => Access::Direct,
@@ -245,7 +246,7 @@ impl<Request> Receive<Request> {
     /// The copy engines, which stage plain bytes, need no turn on a time-sliced GPU.
     #[inline]
     fn is_faster_staged(&self) -> bool {
-        let Some(engine) = self.buffer.engine().filter(|engine| engine.takes_turns() && engine.info.time_sliced) else {
+        let Some(engine) = self.buffer.engine().filter(|engine| engine.takes_turns()) else {
             return false;
         };
         let is_plain = self.source.span_bytes == 0 && matches!(self.buffer.place(), Place::Device(_));

@@ -271,6 +271,7 @@ impl<Request: Copy> Unmatched<Request> {
             let receiver = self.receivers.entry(send.receiver).or_default();
             receiver.attached_tables |= table_bit(number);
             receiver.access = send.descriptor().0.access();
+            send.buffer.engine().filter(|_| receiver.access == Access::InTurns).inspect(|engine| engine.note_sharer());
             receiver.buffered = receiver.buffered.saturating_sub(send.is_buffered.into());
             Some(send)
         })

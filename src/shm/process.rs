@@ -24,6 +24,8 @@ pub struct Process {
     pub has_left: Line,
     pub flags: [Flags; MOST_ENGINES],
     pub frees: Frees,
+    /// For each engine, the `SharedAddress` of the memory with which peers try the way to its GPU.
+    pub patterns: [Posted<[u64; 15]>; MOST_ENGINES],
 }
 
 // SAFETY: it is made of atomic words.

@@ -171,6 +171,19 @@ fn every_collective_moves_device_data() {
 }
 
 #[test]
+fn every_collective_is_direct_and_counts_once() {
+    // Two sizes of ten collectives in three forms, nine of them in place too; five among neighbours, three times.
+    const DIRECT: u64 = 2 * 19 * 3 + 3 * 5 * 3 + 27;
+    for takes_turns in [0, 1] {
+        let job = movement(&["all_forms", "neighbours", "repeated_neighbours", "uneven"])
+            .ranks(4)
+            .param("hand_over", takes_turns);
+        expect_routes(job, DIRECT, 0);
+    }
+    expect_routes(movement(&["derived"]).ranks(3), 2 * 10 * 3 + 17 * 3, 0).each_has("staged_bytes", ..=0);
+}
+
+#[test]
 fn packed_data_may_be_on_the_device() {
     for ranks in [1, 2] {
         movement(&["packed"]).ranks(ranks).run().said_nothing();

@@ -18,6 +18,7 @@ mod datatypes;
 mod failures;
 mod ffi;
 mod hosts;
+mod links;
 mod load;
 mod one_sided;
 mod open_mpi_abi;

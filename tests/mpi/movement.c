@@ -78,8 +78,8 @@ static void check(const movement *m) {
     const size_t bytes = 2 * sizeof(int) * m->ints * (ranks + 1);
     void *in = filled(m->from, bytes, seed + rank), *out = filled(m->to, bytes, seed + MOST_RANKS + rank);
     void *host_in = download(in, bytes), *expected = download(out, bytes);
-    /* Where both neighbours are one rank, only the blocking stock form and ferry's own tell their blocks apart. */
-    perform(m, getenv("FERRY_TEST_ORDER") ? BLOCKING : m->form, m->comm, host_in, expected);
+    /* Where both neighbours in a grid are one rank, the other stock forms swap their blocks. */
+    perform(m, m->what >= NEIGHBOR_ALLGATHER ? BLOCKING : m->form, m->comm, host_in, expected);
     MPI_Comm comm = m->comm == WORLD ? chosen_world() : chosen_copy(m->comm);
     watch_order(m->from, in, bytes), watch_order(m->to, out, bytes);
     begin_order();
@@ -181,6 +181,46 @@ static void neighbours(void) {
     }
 }
 
+/* Blocks of any length, some empty and all out of order, and one rank with no data at all. 27 collectives. */
+static void uneven(void) {
+    for (int turn = 0; turn < 3 * 3 * FORMS; turn++) {
+        const form form = turn % FORMS;
+        int counts[2][MOST_RANKS], places[MOST_RANKS], root = turn / 9 % ranks;
+        MPI_Comm comm = WORLD;
+        MPI_Request pending, *request = &pending;
+        const size_t bytes = ranks * 5000 * sizeof(int);
+        void *in = filled(DEVICE, bytes, turn * ranks + rank), *out = filled(DEVICE, bytes, 0);
+        void *buffers[][2] = {{download(in, bytes), download(out, bytes)}, {in, out}};
+        for (int peer = 0; peer < ranks; peer++) {
+            for (int side = 0; side < 2; side++) {
+                const int sender = side ? peer : rank, receiver = turn / 3 % 3 ? 0 : side ? rank : peer;
+                const bool is_idle = sender == ranks - 1 || (turn / 3 % 3 == 0 && receiver == ranks - 1);
+                counts[side][peer] = is_idle ? 0 : (int)(scramble(turn * 1000 + sender * ranks + receiver) % 5) * 1111;
+            }
+            places[peer] = (ranks - 1 - peer) * 5000;
+        }
+        STEP("turn %d", turn);
+        for (int i = 0; i < 2; i++) {
+            void *from = buffers[i][0], *to = buffers[i][1];
+            if (turn / 3 % 3 == 0) IN_FORM(Alltoallv, alltoallv, from, counts[0], places, MPI_INT, to, counts[1], places, MPI_INT);
+            if (turn / 3 % 3 == 1) IN_FORM(Gatherv, gatherv, from, counts[0][0], MPI_INT, to, counts[1], places, MPI_INT, root);
+            if (turn / 3 % 3 == 2) IN_FORM(Scatterv, scatterv, from, counts[1], places, MPI_INT, to, counts[0][0], MPI_INT, root);
+            complete_form(form, request);
+        }
+        EXPECT_BYTES(out, buffers[0][1], bytes);
+        release(DEVICE, in), release(DEVICE, out), free(buffers[0][0]), free(buffers[0][1]);
+    }
+}
+
+/* Each rank sends twice to the next, once to itself, and nothing back. */
+static void repeated_neighbours(void) {
+    movement m = of_ints(300);
+    MPI_Dist_graph_create_adjacent(WORLD, 3, (int[]){previous, rank, previous}, (int[]){1, 1, 1}, 3, (int[]){next, next, rank},
+                                   (int[]){1, 1, 1}, MPI_INFO_NULL, 0, &m.comm);
+    check_range(m, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALLW, FORMS, false);
+    MPI_Comm_free(&m.comm);
+}
+
 /* A thousand collectives on the host, in a process that has a GPU runtime. */
 static void host_blocks(void) {
     release(DEVICE, allocate(DEVICE, 1));
@@ -194,4 +234,4 @@ static void host_blocks(void) {
 }
 
 CASES(CASE(direct_copies), CASE(all_forms), CASE(mixed_blocking), CASE(mixed_in_all_forms), CASE(packed), CASE(derived),
-      CASE(two_groups), CASE(neighbours), CASE(host_blocks))
+      CASE(two_groups), CASE(neighbours), CASE(host_blocks), CASE(uneven), CASE(repeated_neighbours))

@@ -55,6 +55,9 @@ fn copy_2d(
         Mode::Async(_) => to.region.is_none() || from.region.is_none(),
     };
     let regions = [to.region.clone(), from.region.clone()];
+    if let [Some(to), Some(from)] = regions.each_ref().map(|region| Some(region.as_ref()?.block.as_ref()?.physical)) {
+        crate::links::count(from, to, width * height);
+    }
     submit(&stream, blocks, move || {
         let (to, from) = (to.pointer(), from.pointer());
         for row in 0..height {

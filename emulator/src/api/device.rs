@@ -7,6 +7,7 @@ use crate::call::{LAST_ERROR, Out, api};
 use crate::device::Device;
 use crate::error::{Error, Result, require};
 use crate::event::EVENTS;
+use crate::links;
 use crate::memory;
 use crate::settings::SETTINGS;
 use crate::stream::{STREAMS, synchronize_device};
@@ -106,6 +107,14 @@ api! { Runtime:
 
     fn hipDeviceCanAccessPeer(out: Out<i32>, ordinal: i32, peer: i32) {
         out.set((Device::new(ordinal)?.reaches(Device::new(peer)?) && ordinal != peer).into())
+    }
+
+    fn hipExtGetLinkTypeAndHopCount(ordinal: i32, peer: i32, kind: Out<u32>, hops: Out<u32>) {
+        const PCIE: u32 = 2;
+        const XGMI: u32 = 4;
+        require(ordinal != peer, Error::INVALID_VALUE)?;
+        hops.set(links::path(Device::new(ordinal)?.physical(), Device::new(peer)?.physical()).len() as u32 - 1)?;
+        kind.set(if SETTINGS.links == links::Layout::Tree { PCIE } else { XGMI })
     }
 
     fn hipDeviceEnablePeerAccess(peer: i32, flags: u32) {

@@ -212,7 +212,7 @@ impl Report {
                 false => unreachable.push(peer.to_string()),
             }
         }
-        self.node.add(runtime.backend(), ordinal, &info, reached);
+        self.node.add(runtime.backend(), ordinal, &info, reached, runtime.link(ordinal));
         if runtime.backend() == Backend::OpenCl {
             // Its messages are staged whatever it reaches.
             return OpenCl::get()?.hardware(ordinal).map(|hardware| self.list_extensions(subject, hardware));

@@ -1,7 +1,8 @@
 //! The node as Linux describes it: NUMA nodes, and where PCI devices are among them.
 
+use ferry::device::links;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use ferry::device::PciAddress;
 use serde::Serialize;
@@ -68,8 +69,7 @@ impl Place {
     fn of(folder: &Path) -> Option<Place> {
         let (real, name) = (folder.canonicalize().ok()?, |path: &Path| Some(path.file_name()?.to_str()?.to_owned()));
         let device = real.ancestors().find(|path| name(path).is_some_and(|name| PciAddress::parse(&name).is_some()))?;
-        let mut chain: Vec<_> = device.ancestors().map_while(name).take_while(|name| name.contains(':')).collect();
-        chain.reverse();
+        let chain = links::pci_chain(device);
         Some(Place { numa_node: read(device.join("numa_node")).parse().ok(), chain })
     }
 
@@ -90,9 +90,8 @@ impl Place {
 }
 
 impl Topology {
-    /// `FERRY_SYSFS` names a copy of another machine's /sys.
     pub fn read() -> Topology {
-        let root = env::var_os("FERRY_SYSFS").map_or("/sys".into(), PathBuf::from);
+        let root = links::sysfs();
         let node = |(name, folder): (String, PathBuf)| {
             let distances = read(folder.join("distance")).split_whitespace().flat_map(str::parse).collect();
             Some(NumaNode {
@@ -107,7 +106,7 @@ impl Topology {
     }
 
     pub fn place(&self, pci: PciAddress) -> Place {
-        let folder = pci.is_known().then(|| self.root.join(format!("bus/pci/devices/{pci}")));
+        let folder = pci.is_known().then(|| links::folder_of(pci));
         self.completed(folder.and_then(|folder| Place::of(&folder)).unwrap_or_default())
     }
 

@@ -68,6 +68,7 @@ DEVICE_FN u64 address_of(const Side *side, u64 offset) {
 /* The share of the block that has `part`. */
 DEVICE_FN void pack_part(const PackArgs *args, u32 part, u32 parts) {
     const u64 word = args->word_bytes, step = (u64)parts * THREADS * word;
+    if (part == 0) READS(address_of(&args->from, 0), args->bytes), WRITES(address_of(&args->to, 0), args->bytes);
     for (u64 offset = ((u64)part * THREADS + THREAD) * word; offset < args->bytes; offset += step) {
         const u64 from = address_of(&args->from, offset), to = address_of(&args->to, offset);
         if (word == 16) *AT(u128, to) = *AT(u128, from);

@@ -29,3 +29,5 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define SHARED __local
 #define SPAN(address, bytes) ((GLOBAL u8 *)(address))
 #define AT(Type, address) ((GLOBAL Type *)SPAN(address, sizeof(Type)))
+#define READS(address, bytes) ((void)0)
+#define WRITES(address, bytes) ((void)0)

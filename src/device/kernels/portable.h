@@ -32,6 +32,9 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 /* Addresses travel as u64. These make a pointer to `bytes` bytes, or to one `Type`, at an address. */
 #define SPAN(address, bytes) ((u8 *)(address))
 #define AT(Type, address) ((Type *)SPAN(address, sizeof(Type)))
+/* All threads of one block say how much is read from, and written to, the memory at an address. The emulator counts it. */
+#define READS(address, bytes) ((void)0)
+#define WRITES(address, bytes) ((void)0)
 
 /* `from_half` and `to_half` are instructions. */
 #define HAS_HALF

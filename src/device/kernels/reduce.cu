@@ -13,6 +13,8 @@ KERNEL(reduce, ReduceArgs) {
     for (u32 k = THREAD; k < args.shape.input_count; k += THREADS) operands->inputs[k] = SPAN(args.inputs[k], args.shape.bytes);
     for (u32 k = THREAD; k < args.shape.output_count; k += THREADS)
         operands->outputs[k] = args.outputs[k] ? SPAN(args.outputs[k], args.shape.bytes) : 0;
+    for (u32 k = 0; BLOCK == 0 && k < args.shape.input_count; k++) READS(args.inputs[k], args.shape.bytes);
+    for (u32 k = 0; BLOCK == 0 && k < args.shape.output_count; k++) WRITES(args.outputs[k], args.shape.bytes);
     BARRIER();
     reduce_part(args.shape, operands, BLOCK, BLOCKS);
 }

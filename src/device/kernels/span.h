@@ -39,6 +39,7 @@ DEVICE_FN u32 copy_deep_rounds(u128 *to, const u128 *from, u32 bytes) {
 DEVICE_FN void copy_span(u64 to_address, u64 from_address, u32 bytes) {
     u8 *to = SPAN(to_address, bytes);
     const u8 *from = SPAN(from_address, bytes);
+    READS(from_address, bytes), WRITES(to_address, bytes);
     const u32 skew = (u32)(to_address ^ from_address);
     const u32 width = skew & 3 ? 1 : skew & 4 ? 4 : skew & 8 || bytes < 16 ? 8 : 16;
     const u32 to_boundary = (u32)-to_address & (width - 1);

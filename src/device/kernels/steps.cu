@@ -97,6 +97,8 @@ DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u3
     if (step->work != REDUCE) return;
     const ReduceShape *shape = (const ReduceShape *)work;
     const u64 *inputs = work + sizeof *shape / sizeof *work, *outputs = inputs + shape->input_count;
+    for (u32 k = 0; part == 0 && k < shape->input_count; k++) READS(inputs[k], shape->bytes);
+    for (u32 k = 0; part == 0 && k < shape->output_count; k++) WRITES(outputs[k], shape->bytes);
     const u32 is_sum = shape->operation == SUM && shape->scan == TOTAL && shape->alignment >= 16 && shape->bytes % 16 == 0;
     if (is_sum && shape->element == F32) {
         sum_part(F32, shape, inputs, part, parts);

@@ -1,16 +1,17 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
-use super::movement;
+use super::by_node::NodeMap;
 use super::ordered;
 use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
-use crate::collective::Pairwise;
 use crate::collective::alltoall::ByAlltoall;
-use crate::collective::nodes::{self, Nodes};
+use crate::collective::nodes;
+use crate::collective::pairwise::wait_for_stream;
 use crate::collective::staged::Staged;
 use crate::collective::{Series, Shape, SharedControl, direct, follow, wait_for};
 use crate::datatype::Elements;
 use crate::device::KnownHost;
 use crate::engine::reduce::{Element, Reduction};
+use crate::mca::component;
 use crate::mca::keys::{self, Keys};
 use crate::node::{self, EarlierWork, has_shared_large};
 use crate::ompi::abi::SUCCESS;
@@ -19,12 +20,14 @@ use crate::ompi::coll::{
     Call, Form, Group, Kind, Outcome, OwnCounts, PROC_NULL, Retained, Stock, StockRequest, checked,
 };
 use crate::ompi::datatype::Type;
-use crate::ompi::osc::Comm;
 use crate::ompi::osc::ERR_TYPE;
+use crate::ompi::pieces::{TagUse, collective_tag};
 use crate::ordered::OrderedStream;
 use crate::warn;
 use crate::{device, settings};
+use bytemuck::Pod;
 use bytemuck::Zeroable;
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -32,16 +35,16 @@ use std::sync::{Arc, OnceLock};
 
 pub struct Communicator {
     comm: usize,
-    stock: Stock,
-    /// How many collectives have been ordered as messages.
-    pairwise_count: AtomicU64,
+    pub(super) stock: Stock,
+    /// How many collectives have taken tags.
+    tagged: AtomicU64,
     /// MPI cannot be asked yet when a communicator is set up.
     group: OnceLock<Group>,
     /// Open MPI starts non-blocking collectives of its own at any time, as for MPI_Comm_idup, so the two forms are numbered
     /// apart. Persistent requests may be started in any order, so each has a series to itself.
     blocking_series: OnceLock<Arc<Series>>,
     nonblocking_series: OnceLock<Arc<Series>>,
-    nodes: OnceLock<Outcome<Option<Nodes>>>,
+    pub(super) node_map: OnceLock<Arc<NodeMap>>,
 }
 
 impl Drop for Communicator {
@@ -73,11 +76,12 @@ impl Operation for Deferred {
         let earlier =
             OnceCell::from(if self.stream.is_some() { EarlierWork::default() } else { self.shape.earlier_work() });
         if let Some(series) = &self.series
-            && let Some(outcome) = direct::run(series, &self.shape, self.is_host, &earlier, self.stream.as_ref()).await
+            && let Some(outcome) =
+                direct::run(series, &self.shape, None, self.is_host, &earlier, self.stream.as_ref()).await
         {
             return outcome;
         }
-        self.stream.as_deref().map_or(Ok(()), ordered::wait)?;
+        wait_for_stream(self.stream.as_deref())?;
         let followed = follow(earlier.get_or_init(EarlierWork::default)).await;
         wait_for(|| self.staged.get()).await.as_ref().map_err(|error| *error)?.run().await.and(followed)
     }
@@ -101,8 +105,8 @@ fn with_bytes_as_bfloat16(call: &Call) -> Outcome<Call> {
 
 impl Communicator {
     pub fn new(comm: usize, stock: Stock) -> Communicator {
-        let (pairwise_count, group, blocking_series, nonblocking_series, nodes) = Default::default();
-        Communicator { comm, stock, pairwise_count, group, blocking_series, nonblocking_series, nodes }
+        let (tagged, group, blocking_series, nonblocking_series, node_map) = Default::default();
+        Communicator { comm, stock, tagged, group, blocking_series, nonblocking_series, node_map }
     }
 
     /// # Safety
@@ -157,15 +161,17 @@ impl Communicator {
         form: Form,
         stream: Option<&Arc<OrderedStream>>,
     ) -> c_int {
-        let (mut outcome, mut known) = (None, KnownHost::default());
+        let mut known = KnownHost::default();
         // SAFETY: the caller's promise.
         unsafe {
-            if call.kind.reduces() || (call.kind.has_direct_route() && matches!(form, Form::Blocking)) {
-                outcome = self.serve(call, group, form, &mut known, stream);
-            }
-            if outcome.is_none() && !call.kind.reduces() {
-                outcome = movement::serve(&self.stock, call, group, form, &mut known);
-            }
+            // Only ob1 is sure to take device buffers.
+            let by_node =
+                (nodes::serves(call, group) && component::is_ob1()).then(|| self.run_by_node(call, group, form));
+            let outcome = match by_node.flatten() {
+                None if call.kind.reduces() => self.serve_reduction(call, group, form, &mut known, stream),
+                None => self.serve_copies(call, group, form, &mut known),
+                outcome => outcome,
+            };
             outcome.map_or_else(|| self.stock.call(call, form), |outcome| outcome.err().unwrap_or(SUCCESS))
         }
     }
@@ -188,8 +194,7 @@ impl Communicator {
             let Some(stream) = stream else { return route(form, None) };
             let is_on_node = direct::serves(&group) || (group.size == 1 && !group.is_inter);
             if is_on_node && !call.kind.reduces() {
-                let pairwise = Pairwise::new(call, group, self.pairwise_count.fetch_add(1, Relaxed), Some(stream));
-                return ordered::run(call.comm, form, pairwise);
+                return self.order_copies(call, group, form, stream);
             }
             let shape = is_on_node.then(|| Shape::new(call, group)).filter(|shape| shape.reduction().is_some());
             if shape.is_some_and(|shape| shape.bytes() == 0 || !shape.is_for_stock(&mut KnownHost::default())) {
@@ -200,10 +205,10 @@ impl Communicator {
                     route(Form::Persistent { info, request }, None)
                 });
             }
-            let waited = ordered::wait(&stream);
+            let waited = wait_for_stream(Some(&stream));
             // Ranks with device buffers wait to hear that this one has none.
-            if let Some(shape) = shape.filter(|_| waited.is_err() && matches!(form, Form::Blocking)) {
-                self.series(&self.blocking_series, &shape, true).try_pass();
+            if shape.is_some() && waited.is_err() && matches!(form, Form::Blocking) {
+                self.series(&self.blocking_series, group, true).try_pass();
             }
             waited.and_then(|()| route(form, None))
         }
@@ -223,21 +228,18 @@ impl Communicator {
     #[inline(always)]
     fn pass_without_runtime(&self, call: &Call, form: Form) -> bool {
         let kind = call.kind;
-        if !kind.has_direct_route() {
-            return true;
-        }
         let series = match form {
+            _ if kind == Kind::Barrier => return true,
             _ if kind.scatters() || kind == Kind::ReduceLocal => None,
             Form::Blocking => self.blocking_series.get(),
-            _ if !kind.reduces() => return true,
             Form::Nonblocking { .. } if self.stock.mixes_forms(kind) => self.nonblocking_series.get(),
             _ => None,
         };
         series.is_some_and(|series| {
-            let bytes = Elements { address: 0, count: call.count, datatype: call.datatype }.bytes();
+            let bytes = || Elements { address: 0, count: call.count, datatype: call.datatype }.bytes();
             // A type of two bytes may be a float.
-            let suits_stock = || bytes <= settings::REDUCE_PIECE.bytes() && call.datatype.size() != 2;
-            bytes > 0 && (!kind.reduces() || suits_stock()) && series.try_pass()
+            let suits_stock = || (1..=settings::REDUCE_PIECE.bytes()).contains(&bytes()) && call.datatype.size() != 2;
+            (!kind.reduces() || suits_stock()) && series.try_pass()
         })
     }
 
@@ -246,7 +248,7 @@ impl Communicator {
     /// # Safety
     /// As for `handle`.
     #[inline(always)]
-    unsafe fn serve(
+    unsafe fn serve_reduction(
         &'static self,
         call: &Call,
         group: Group,
@@ -256,8 +258,7 @@ impl Communicator {
     ) -> Option<Outcome> {
         let (kind, is_local) = (call.kind, call.kind == Kind::ReduceLocal);
         let has_series = direct::serves(&group) || stream.is_some();
-        let only_copies = !kind.reduces();
-        if (only_copies && !has_series) || (kind == Kind::Reduce && call.root == PROC_NULL) {
+        if kind == Kind::Reduce && call.root == PROC_NULL {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -267,21 +268,17 @@ impl Communicator {
         }
         let is_host = shape.is_for_stock(known);
         let is_blocking = matches!(form, Form::Blocking);
-        if is_blocking && nodes::serves(&shape) && !matches!(self.nodes.get(), Some(Ok(None))) {
-            return self.run_by_node(&shape, is_host);
-        }
         let is_alone = group.size == 1 && !group.is_inter && !is_local && stream.is_none();
         if is_alone && (is_host || self.can_copy_alone(&shape, form)) {
             return None;
         }
-        let needs_no_vote =
-            is_host && (only_copies || is_local || (shape.is_one_piece() && shape.short_floats().is_none()));
+        let needs_no_vote = is_host && (is_local || (shape.is_one_piece() && shape.short_floats().is_none()));
         let series = match form {
             _ if !has_series => None,
-            Form::Blocking => Some(self.series(&self.blocking_series, &shape, true)),
-            Form::Nonblocking { .. } => Some(self.series(&self.nonblocking_series, &shape, false)),
+            Form::Blocking => Some(self.series(&self.blocking_series, group, true)),
+            Form::Nonblocking { .. } => Some(self.series(&self.nonblocking_series, group, false)),
             Form::Persistent { .. } => {
-                let series = shape.reduction().and_then(|_| self.persistent_series(&shape, is_host));
+                let series = shape.reduction().and_then(|_| self.persistent_series(group, is_host));
                 return (!needs_no_vote).then(|| self.defer(&shape, form, is_host, series, stream));
             }
         };
@@ -308,25 +305,6 @@ impl Communicator {
             && block_on(follow(&shape.earlier_work())).is_ok()
     }
 
-    /// The communicators of the nodes are made only once some rank has device buffers.
-    #[inline(never)]
-    fn run_by_node(&self, shape: &Shape, is_host: bool) -> Option<Outcome> {
-        let (sent, mut is_any_on_device) = (u8::from(!is_host), 0_u8);
-        let (from, to) = (&raw const sent as usize, &raw mut is_any_on_device as usize);
-        let vote = Call::on_bytes(Kind::Allreduce, shape.call.comm, from, to, 1);
-        // SAFETY: both bytes outlive the call.
-        if let Err(error) = checked(unsafe { self.stock.call(&vote, Form::Blocking) }) {
-            return Some(Err(error));
-        }
-        // SAFETY: the communicator is live.
-        let find = || Nodes::find(unsafe { Comm::new(shape.call.comm) });
-        match (is_any_on_device != 0).then(|| self.nodes.get_or_init(find))? {
-            Ok(Some(nodes)) => Some(nodes.reduce(shape)),
-            Ok(None) => self.run_blocking(shape, is_host, None, None),
-            Err(error) => Some(Err(*error)),
-        }
-    }
-
     #[inline(never)]
     fn run_blocking(
         &self,
@@ -341,17 +319,17 @@ impl Communicator {
         let direct = match series {
             Some(series) => match ByAlltoall::new(shape, is_host) {
                 Some(by_alltoall) => block_on(by_alltoall.run(series, &self.stock)),
-                None => block_on(direct::run(series, shape, is_host, &earlier, stream)),
+                None => block_on(direct::run(series, shape, None, is_host, &earlier, stream)),
             },
             None if shape.call.kind == Kind::ReduceLocal && follow().is_ok() => block_on(direct::reduce_local(shape)),
             None => None,
         };
         let stage = || {
-            stream.map_or(Ok(()), |stream| ordered::wait(stream))?;
+            wait_for_stream(stream.map(Arc::as_ref))?;
             let followed = follow();
             block_on(Staged::new(&self.stock, shape, is_host, true)?.run()).and(followed)
         };
-        direct.or_else(|| shape.call.kind.reduces().then(stage))
+        direct.or_else(|| Some(stage()))
     }
 
     #[inline(never)]
@@ -393,53 +371,72 @@ impl Communicator {
         Ok(())
     }
 
+    /// The first of the two tags of a collective that is made of messages.
+    pub(super) fn next_tag(&self, tag_use: TagUse, form: Form) -> c_int {
+        collective_tag(tag_use, matches!(form, Form::Persistent { .. }), self.tagged.fetch_add(1, Relaxed))
+    }
+
+    /// `None` for a persistent call in which the rank takes no part.
     #[inline(always)]
-    fn series<'a>(&self, place: &'a OnceLock<Arc<Series>>, shape: &Shape, may_block: bool) -> &'a Arc<Series> {
+    pub(super) fn series_for(&self, group: Group, form: Form, takes_part: bool) -> Option<Cow<'_, Arc<Series>>> {
+        match form {
+            Form::Blocking => Some(Cow::Borrowed(self.series(&self.blocking_series, group, true))),
+            Form::Nonblocking { .. } => Some(Cow::Borrowed(self.series(&self.nonblocking_series, group, false))),
+            Form::Persistent { .. } => self.persistent_series(group, !takes_part).map(Cow::Owned),
+        }
+    }
+
+    #[inline(always)]
+    fn series<'a>(&self, place: &'a OnceLock<Arc<Series>>, group: Group, may_block: bool) -> &'a Arc<Series> {
         place.get().unwrap_or_else(|| {
             // In place first, as a stock allgather may be made of collectives that come back here.
-            let series = place.get_or_init(|| Arc::new(Series::open()));
-            self.connect(Some(series), shape, may_block);
+            let series = place.get_or_init(|| Arc::new(Series::open(false)));
+            self.connect(Some(series.clone()), group.size, may_block);
             series
         })
     }
 
     /// A rank with host buffers shares no control block, which tells the others for good.
     #[inline(never)]
-    fn persistent_series(&self, shape: &Shape, is_host: bool) -> Option<Arc<Series>> {
-        let series = (!is_host).then(|| Arc::new(Series::open()));
-        self.connect(series.as_ref(), shape, false);
+    fn persistent_series(&self, group: Group, is_host: bool) -> Option<Arc<Series>> {
+        let series = (!is_host).then(|| Arc::new(Series::open(true)));
+        self.connect(series.clone(), group.size, false);
         series
     }
 
     /// The one allgather that a series costs. If it fails, no rank has a control block.
     #[cold]
-    fn connect(&self, series: Option<&Arc<Series>>, shape: &Shape, may_block: bool) {
-        let (series, size) = (series.cloned(), shape.group.size);
-        let own = Box::new(series.as_ref().map_or_else(SharedControl::zeroed, |series| series.share()));
-        let mut all = vec![SharedControl::zeroed(); size];
+    fn connect(&self, series: Option<Arc<Series>>, size: usize, may_block: bool) {
+        let own = series.as_ref().map_or_else(SharedControl::zeroed, |series| series.share());
+        self.gather(own, size, may_block, move |all| {
+            series.inspect(|series| series.connect(all.unwrap_or_else(|_| vec![SharedControl::zeroed(); size])));
+        });
+    }
+
+    /// Gives a value from each rank to `then`: now, or else from the progress loop.
+    pub(super) fn gather<Value: Pod>(
+        &self,
+        own: Value,
+        size: usize,
+        may_block: bool,
+        then: impl FnOnce(Outcome<Vec<Value>>) + 'static,
+    ) {
+        let (own, mut all) = (Box::new(own), vec![Value::zeroed(); size]);
         let (from, to) = (&raw const *own as usize, all.as_mut_ptr() as usize);
-        let call = Call::on_bytes(Kind::Allgather, shape.call.comm, from, to, size_of::<SharedControl>());
-        let connect = move |outcome: Outcome| {
-            drop(own);
-            series.inspect(|series| {
-                series.connect(if outcome.is_ok() { all } else { vec![SharedControl::zeroed(); size] })
-            });
-        };
+        let call = Call::on_bytes(Kind::Allgather, self.comm, from, to, size_of::<Value>());
         if may_block {
-            // SAFETY: `connect` holds both buffers.
-            return connect(checked(unsafe { self.stock.call(&call, Form::Blocking) }));
+            // SAFETY: both buffers outlive the call.
+            return then(checked(unsafe { self.stock.call(&call, Form::Blocking) }).map(|()| all));
         }
-        // SAFETY: as above, and the communicator is live.
+        // SAFETY: the task keeps both buffers, and the communicator.
         let (request, comm) = unsafe { (StockRequest::begin(&self.stock, &call), Retained::new(call.comm)) };
         spawn_unrequested(async move {
-            connect(
-                async {
-                    let request = request?;
-                    wait_for(|| request.outcome()).await
-                }
-                .await,
-            );
-            drop(comm);
+            let outcome = match request {
+                Ok(request) => wait_for(|| request.outcome()).await,
+                Err(error) => Err(error),
+            };
+            then(outcome.map(|()| all));
+            drop((own, comm));
         });
     }
 }

@@ -1,6 +1,8 @@
 //! The coll component. Its module sits above the stock ones on every communicator.
 
+mod by_node;
 mod communicator;
+mod copies;
 mod movement;
 mod ordered;
 pub mod tasks;

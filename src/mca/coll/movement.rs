@@ -5,8 +5,6 @@ use super::tasks::{Operation, block_on, give_request};
 use super::typed::Rewritten;
 use crate::collective::{Blocks, follow, report_failure, wait_for};
 use crate::datatype::{Elements, HostCopy};
-use crate::device::KnownHost;
-use crate::engine::Engine;
 use crate::explain;
 use crate::node::EarlierWork;
 use crate::ompi::coll::{
@@ -30,6 +28,35 @@ enum Adapter {
 }
 
 impl Adapter {
+    /// # Safety
+    /// As for `serve`.
+    unsafe fn new(
+        stock: &Stock,
+        call: &Call,
+        group: Group,
+        form: Form,
+        buffers: &[Option<Blocks>; 2],
+        may_rewrite: bool,
+    ) -> Outcome<Adapter> {
+        // Open MPI packs these block by block, and takes them for host memory if the address is MPI_BOTTOM.
+        let is_packed_by_stock = (call.kind == Kind::Alltoallw && call.send == IN_PLACE
+            || group.is_inter && matches!(form, Form::Blocking))
+            && !buffers.iter().flatten().flat_map(Blocks::samples).all(|block| block.is_contiguous());
+        Ok(if is_packed_by_stock || !stock.takes_device_memory(call.kind, form) {
+            static EXPLAINED: std::sync::Once = std::sync::Once::new();
+            EXPLAINED.call_once(|| {
+                explain!("{:?} is staged, since its stock module may touch these buffers with the CPU", call.kind)
+            });
+            Adapter::staged(call, buffers)?
+        } else {
+            // SAFETY: the caller's promise.
+            may_rewrite
+                .then(|| unsafe { Rewritten::new(call, group) })
+                .flatten()
+                .map_or(Adapter::Unchanged, Adapter::Typed)
+        })
+    }
+
     /// Counts and datatypes stay as they are, since a module may choose its algorithm by them.
     fn staged(call: &Call, buffers: &[Option<Blocks>; 2]) -> Outcome<Adapter> {
         let (mut new, mut staged) = (*call, Vec::new());
@@ -69,8 +96,8 @@ impl Adapter {
     }
 
     /// The stock collective runs even after a failure, since the other ranks wait for it.
-    async fn before(&self, engines: impl Iterator<Item = &'static Engine>) -> Outcome {
-        follow(&EarlierWork::on(engines)).await?;
+    async fn before(&self, earlier: &EarlierWork) -> Outcome {
+        follow(earlier).await?;
         match self {
             Adapter::Typed(rewritten) => rewritten.copy_own_block(),
             // SAFETY: an adapter lives no longer than its collective.
@@ -84,7 +111,7 @@ impl Adapter {
     }
 }
 
-struct Deferred {
+pub struct Deferred {
     request: StockRequest,
     /// The outcome of `Adapter::before`, for a request that is under way already.
     begun: Option<Outcome>,
@@ -100,10 +127,46 @@ unsafe impl Sync for Deferred {}
 
 impl Operation for Deferred {
     async fn run(&self) -> Outcome {
+        let engines = self.samples.iter().filter(|_| self.begun.is_none()).filter_map(Elements::engine);
+        self.run_after(&EarlierWork::on(engines)).await
+    }
+}
+
+impl Deferred {
+    /// # Safety
+    /// As for `serve`, of a call that can start late.
+    pub unsafe fn prepare(stock: &Stock, call: &Call, group: Group, form: Form) -> Outcome<Deferred> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let buffers = call.buffers(group);
+            Deferred::new(stock, call, &buffers, Adapter::new(stock, call, group, form, &buffers, true)?, None)
+        }
+    }
+
+    /// # Safety
+    /// As for `serve`.
+    unsafe fn new(
+        stock: &Stock,
+        call: &Call,
+        buffers: &[Option<Blocks>; 2],
+        adapter: Adapter,
+        begun: Option<Outcome>,
+    ) -> Outcome<Deferred> {
+        let samples: Vec<_> = buffers.iter().flatten().flat_map(Blocks::samples).collect();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let request =
+                if begun.is_none() { StockRequest::prepare } else { StockRequest::begin }(stock, adapter.call(call))?;
+            let _datatypes = samples.iter().map(|block| Retained::new(block.datatype.address())).collect();
+            Ok(Deferred { request, begun, adapter, samples, _datatypes })
+        }
+    }
+
+    pub async fn run_after(&self, earlier: &EarlierWork) -> Outcome {
         let before = match self.begun {
             Some(outcome) => outcome,
             None => {
-                let outcome = self.adapter.before(self.samples.iter().filter_map(Elements::engine)).await;
+                let outcome = self.adapter.before(earlier).await;
                 self.request.start().map(|()| outcome)?
             }
         };
@@ -111,26 +174,12 @@ impl Operation for Deferred {
     }
 }
 
-/// `None` leaves the call as it is. `known` must be dropped within the call.
+/// `None` leaves the call as it is.
 ///
 /// # Safety
-/// The call is valid, on the communicator of `stock` and `group`.
-#[inline(always)]
-pub unsafe fn serve(stock: &Stock, call: &Call, group: Group, form: Form, known: &mut KnownHost) -> Option<Outcome> {
-    // SAFETY: the caller's promise.
-    let buffers = unsafe { call.buffers(group) };
-    let is_host = buffers.iter().flatten().all(|blocks| blocks.is_on_host(known));
-    if is_host {
-        return None;
-    }
-    // SAFETY: the caller's promise.
-    unsafe { serve_device(stock, call, group, form, &buffers) }.transpose()
-}
-
-/// # Safety
-/// As for `serve`, with the call's buffers.
+/// The call is valid, on the communicator of `stock` and `group`, and has these buffers.
 #[inline(never)]
-unsafe fn serve_device(
+pub unsafe fn serve(
     stock: &Stock,
     call: &Call,
     group: Group,
@@ -143,41 +192,23 @@ unsafe fn serve_device(
     let has_request =
         OwnRequest::suits(call.kind, buffers.iter().flatten().map(|blocks| blocks.count).max().unwrap_or(0));
     let can_defer = has_request && (is_persistent || (!is_blocking && stock.can_start_late(call.kind, form)));
-    // Open MPI packs these block by block, and takes them for host memory if the address is MPI_BOTTOM.
-    let is_packed_by_stock = (call.kind == Kind::Alltoallw && call.send == IN_PLACE || group.is_inter && is_blocking)
-        && !samples().all(|block| block.is_contiguous());
-    let adapter = if (is_blocking || has_request) && (is_packed_by_stock || !stock.takes_device_memory(call.kind, form))
-    {
-        static EXPLAINED: std::sync::Once = std::sync::Once::new();
-        EXPLAINED.call_once(|| {
-            explain!("{:?} is staged, since its stock module may touch these buffers with the CPU", call.kind)
-        });
-        Adapter::staged(call, buffers)?
-    } else {
+    let adapter = if is_blocking || has_request {
         // SAFETY: the caller's promise.
-        (is_blocking || can_defer)
-            .then(|| unsafe { Rewritten::new(call, group) })
-            .flatten()
-            .map_or(Adapter::Unchanged, Adapter::Typed)
+        unsafe { Adapter::new(stock, call, group, form, buffers, is_blocking || can_defer) }?
+    } else {
+        Adapter::Unchanged
     };
     let is_unchanged = matches!(adapter, Adapter::Unchanged);
     let may_wait = || is_persistent || engines().any(|engine| engine.is_default_stream_busy() != Some(false));
     if is_unchanged && !(EarlierWork::is_awaited() && may_wait()) {
         return Ok(None);
     }
-    let begun = (!can_defer).then(|| block_on(adapter.before(engines())));
+    let begun = (!can_defer).then(|| block_on(adapter.before(&EarlierWork::on(engines()))));
     // SAFETY: the caller's promise. The new call names only the caller's buffers and what the adapter holds.
     unsafe {
         if let Some(before) = begun.filter(|_| is_blocking || is_unchanged) {
             return checked(stock.call(adapter.call(call), form)).and(before).and_then(|()| adapter.after()).map(Some);
         }
-        let request = if can_defer { StockRequest::prepare } else { StockRequest::begin }(stock, adapter.call(call))?;
-        let _datatypes = samples().map(|block| Retained::new(block.datatype.address())).collect();
-        give_request(
-            call.comm,
-            form,
-            Arc::new(Deferred { request, begun, adapter, samples: samples().collect(), _datatypes }),
-        )
-        .map(Some)
+        give_request(call.comm, form, Arc::new(Deferred::new(stock, call, buffers, adapter, begun)?)).map(Some)
     }
 }

@@ -42,11 +42,6 @@ impl Kind {
     }
 
     #[inline]
-    pub fn has_direct_route(self) -> bool {
-        self <= Kind::Alltoall
-    }
-
-    #[inline]
     pub fn is_among_neighbors(self) -> bool {
         self >= Kind::NeighborAllgather
     }

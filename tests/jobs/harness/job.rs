@@ -22,6 +22,7 @@ pub struct Job {
     ranks: Vec<Vec<String>>,
     /// The words that come before `ferry run`, and before each rank's program.
     wrappers: [Vec<String>; 2],
+    options: Vec<String>,
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     emulate: bool,
@@ -35,6 +36,7 @@ impl Job {
             cases: cases.to_vec(),
             ranks: vec![Vec::new(); 2],
             wrappers: Default::default(),
+            options: Vec::new(),
             arguments: Vec::new(),
             environment: Vec::new(),
             emulate: real_runtime().is_none(),
@@ -60,6 +62,12 @@ impl Job {
         self.has_two_hosts = true;
         self.env("OMPI_MCA_btl_tcp_if_include", "192.0.2.0/24")
             .env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*")
+    }
+
+    /// An option of `ferry run`.
+    pub fn option(mut self, option: &str) -> Self {
+        self.options.push(option.into());
+        self
     }
 
     pub fn mca(mut self, name: &str, value: impl Display) -> Self {
@@ -123,7 +131,7 @@ impl Job {
         command.args(["--kill-after=5", TIME_LIMIT]).args(&self.wrappers[0]);
         command.args(self.has_two_hosts.then(|| build::repository().join("tests/two-hosts")));
         command.arg(build::ferry()).arg("run");
-        command.args(self.emulate.then_some("--emulate"));
+        command.args(self.emulate.then_some("--emulate")).args(&self.options);
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         let count = self.ranks.len();
         if self.has_two_hosts {

@@ -51,6 +51,17 @@ impl Outcome {
         self
     }
 
+    /// The most bytes that any of the emulator's links has carried one way, under `TRACE=counts`.
+    pub fn busiest_link(&self) -> u64 {
+        let mut links = std::collections::BTreeMap::<_, u64>::new();
+        for (link, bytes) in
+            self.stderr.split_whitespace().filter_map(|word| word.strip_prefix("link_")?.split_once('='))
+        {
+            *links.entry(link).or_default() += bytes.parse::<u64>().unwrap();
+        }
+        links.into_values().max().unwrap_or(0)
+    }
+
     /// Asserts the range of a value on one rank.
     #[track_caller]
     pub fn rank_has(&self, rank: usize, key: &str, range: impl RangeBounds<u64> + Debug) -> &Self {

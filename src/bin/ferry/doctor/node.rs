@@ -8,6 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::topology::{Card, Place, Topology};
+use ferry::device::links::Link;
 
 #[derive(Serialize)]
 struct Gpu {
@@ -22,6 +23,8 @@ struct Gpu {
     card_relation: Option<&'static str>,
     /// The ordinals of the devices that it copies to directly.
     reaches: Vec<i32>,
+    /// To the other GPUs.
+    links: Option<&'static str>,
 }
 
 pub struct Node {
@@ -38,7 +41,7 @@ impl Default for Node {
 }
 
 impl Node {
-    pub fn add(&mut self, backend: Backend, ordinal: i32, info: &DeviceInfo, reaches: Vec<i32>) {
+    pub fn add(&mut self, backend: Backend, ordinal: i32, info: &DeviceInfo, reaches: Vec<i32>, link: Link) {
         let place = self.topology.place(info.pci);
         let nearest = if info.pci.is_known() { self.topology.nearest(&self.cards, &place) } else { Vec::new() };
         self.gpus.push(Gpu {
@@ -50,6 +53,13 @@ impl Node {
             card_relation: nearest.first().map(|card| card.place.relation(&place)),
             place,
             reaches,
+            links: match (link, backend) {
+                (Link::Unknown, _) => None,
+                (Link::Pcie, _) => Some("PCIe"),
+                (Link::Mesh, Backend::Cuda) => Some("NVLink"),
+                (Link::Mesh, _) => Some("an xGMI mesh"),
+                (Link::Switch, _) => Some("a switch"),
+            },
         });
     }
 }
@@ -66,6 +76,7 @@ impl fmt::Display for Gpu {
         let peers: Vec<_> = self.reaches.iter().map(i32::to_string).collect();
         let peers = if peers.is_empty() { "no other".into() } else { peers.join(", ") };
         write!(out, "{pci:<12}  {label:<9} {}; reaches {peers}", self.name)?;
+        self.links.map_or(Ok(()), |links| write!(out, " over {links}"))?;
         let cards = self.nearest_cards.join(", ");
         self.card_relation.map_or(Ok(()), |relation| write!(out, "; nearest card {cards} ({relation})"))
     }

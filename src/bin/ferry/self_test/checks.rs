@@ -113,6 +113,7 @@ checks! {
     "reduction-and-gather": collectives::reduction_and_gather, TWO, "", &[], "by whichever route the settings give";
     "one-sided": windows::accesses, TWO, "", BY_WINDOW, "Put, Get and Accumulate";
     "peer-messages": messages::all_sizes, Ranks::OnEveryDevice, "", BY_KERNEL, "a ring of all devices";
+    "peer-bandwidth": super::pairs::measure, Ranks::OnEveryDevice, "", &[IPC, LITTLE_STAGED], "of each pair, in messages of 16 MiB";
     "peer-long-messages": messages::long, APART, "", BY_RUNTIME, "between two devices";
     "peer-resident": messages::stream, APART, "resident=1 linger_us=2000", BY_RESIDENT, "between two devices";
     "peer-datatypes": messages::of_datatypes, APART, "", BY_LAYOUT, "between two devices";

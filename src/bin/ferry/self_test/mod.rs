@@ -7,6 +7,7 @@ mod collectives;
 mod machine;
 mod memory;
 mod messages;
+mod pairs;
 pub mod rank;
 mod report;
 mod windows;

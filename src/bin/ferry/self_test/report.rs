@@ -46,7 +46,7 @@ pub struct Finding {
     seconds: f64,
     /// Summed over the ranks.
     counters: BTreeMap<String, u64>,
-    /// What the job printed, unless all was well.
+    /// What the job printed. If all was well, only its figures.
     output: Vec<String>,
 }
 
@@ -92,7 +92,8 @@ impl Finding {
         } else {
             (Status::Detour, format!("right data by another path: {}", objections.join(", ")))
         };
-        let output = if status == Status::Ok { Vec::new() } else { outcome.said };
+        let mut output = outcome.said;
+        output.retain(|line| status != Status::Ok || line.starts_with(super::pairs::PREFIX));
         let seconds = (time.as_secs_f64() * 10.0).round() / 10.0;
         Finding { name: check.name, settings: check.settings, status, detail, seconds, counters, output }
     }
@@ -105,7 +106,10 @@ impl Finding {
             Status::Failed => "FAILED",
         };
         println!("{status:<8} {:<23} {:>4.1} s  {}", self.name, self.seconds, self.detail);
-        self.output.iter().take(MOST_LINES).for_each(|line| println!("{:9}| {line}", ""));
+        self.output
+            .iter()
+            .take(if self.status == Status::Ok { usize::MAX } else { MOST_LINES })
+            .for_each(|line| println!("{:9}| {line}", ""));
     }
 }
 
