@@ -21,5 +21,7 @@ typedef struct __attribute__((aligned(16))) { u64 low, high; } u128;
 #define GLOBAL
 #define SHARED
 #define SPAN(address, bytes) ((u8 *)(address))
+#define READS(address, bytes) ((void)0)
+#define WRITES(address, bytes) ((void)0)
 
 #include "reduce.cu"
