@@ -247,12 +247,17 @@ impl Collective<'_> {
     /// Waits until no GPU works on the collective any more.
     async fn read_reports(&self, plan: &Plan) -> Option<Outcome> {
         let (mut is_whole, mut has_begun, mut has_failed) = (true, false, false);
-        for issuer in plan.issuers().map(|rank| &self.ranks[rank]) {
+        // A rank that only takes part at one end need not wait for the copies of others.
+        let own = self.shape.group.rank;
+        let is_apart = self.messages.is_some()
+            && plan.method == Method::Whole
+            && self.own.contribution.has_data[usize::from(plan.pushes)] == 0;
+        for (rank, issuer) in plan.issuers().map(|rank| (rank, &self.ranks[rank])) {
             until(|| issuer.has_reached(self.number, Stage::Reported)).await;
             let report = issuer.slot(self.number).report.get();
             is_whole &= report.is_whole != 0;
             has_failed |= report.has_failed != 0;
-            if let Some(last) = report.last.get() {
+            if let Some(last) = report.last.get().filter(|_| !is_apart || plan.serves(rank, own)) {
                 has_begun = true;
                 has_failed |= match node::find(&last) {
                     // The issuer has seen the end, and its flags may have gone with its process.

@@ -90,6 +90,16 @@ fn reductions_are_ordered_in_every_form() {
 }
 
 #[test]
+fn every_operator_and_type_is_reduced_in_steps() {
+    let job = Job::new("reductions", &["operators_and_types", "sums_of_reals"]).mca("op", "^avx").ranks(3);
+    job.env("FERRY_TEST_MEMORY", "pool")
+        .run()
+        .each_has("staged_reductions", ..=0)
+        .each_has("bounced_bytes", MIB..)
+        .said_nothing();
+}
+
+#[test]
 fn every_other_collective_is_ordered() {
     for (order, ranks, memory) in [("held", 3, "device"), ("captured", 2, "pool")] {
         let job = framed(order, "movement", &["all_forms", "neighbours", "derived"]).ranks(ranks);

@@ -74,6 +74,15 @@ static void all_forms(void) {
     check_all_forms(sum_of(0, 0, 2500));
 }
 
+/* The step kernel has paths of its own for a few numbers, and for whole words. */
+static void sums_of_reals(void) {
+    for (int i = 0; i < 8; i++) {
+        reduction r = sum_of(ALLREDUCE, BLOCKING, (int[]){1, 300, 516, 100000}[i / 2]);
+        r.type = i % 2 ? DOUBLES : NUMBER(MPI_FLOAT, 'f', 4);
+        check(r);
+    }
+}
+
 static void long_vectors(void) {
     for (collective what = 0; what < COLLECTIVES; what++) {
         reduction r = sum_of(what, what % FORMS, (5 * MIB / 4 + 3) / (what >= SCATTER ? ranks : 1));
@@ -380,7 +389,7 @@ static void requests_leave_nothing_behind(void) {
     release(DEVICE, in), release(DEVICE, out);
 }
 
-CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(all_forms), CASE(long_vectors),
+CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(all_forms), CASE(long_vectors), CASE(sums_of_reals),
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
       CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),

@@ -90,6 +90,20 @@ DEVICE_FN void sum_part(u32 element, const ReduceShape *shape, const u64 *inputs
     }
 }
 
+/* A sum of so few numbers, such as a norm, that each thread takes one. */
+#define SUM_SCALARS(Type, shape, inputs)                                                                       \
+    do {                                                                                                       \
+        const u64 at = THREAD * sizeof(Type), *outputs = inputs + shape->input_count;                          \
+        if (at >= shape->bytes) break;                                                                         \
+        Type total = 0, next[8];                                                                               \
+        for (u32 k = 0; k < shape->input_count; k += 8) {                                                      \
+            EACH(i, 8) next[i] = k + i < shape->input_count ? *AT(Type, inputs[k + i] + at) : 0;               \
+            EACH(i, 8) if (k + i < shape->input_count) total = k + i == 0 ? next[i] : total + next[i];         \
+        }                                                                                                      \
+        for (u32 k = 0; k < shape->output_count; k++)                                                          \
+            if (outputs[k]) *AT(Type, outputs[k] + at) = total;                                                \
+    } while (0)
+
 DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u32 part) {
     const u32 parts = (u32)step->parts;
     if (step->work == COPY) copy_part(work[0], work[1], work[2], (u32)work[3], part);
@@ -99,13 +113,16 @@ DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u3
     const u64 *inputs = work + sizeof *shape / sizeof *work, *outputs = inputs + shape->input_count;
     for (u32 k = 0; part == 0 && k < shape->input_count; k++) READS(inputs[k], shape->bytes);
     for (u32 k = 0; part == 0 && k < shape->output_count; k++) WRITES(outputs[k], shape->bytes);
-    const u32 is_sum = shape->operation == SUM && shape->scan == TOTAL && shape->alignment >= 16 && shape->bytes % 16 == 0;
-    if (is_sum && shape->element == F32) {
-        sum_part(F32, shape, inputs, part, parts);
-    } else if (is_sum && shape->element == F64) {
-        sum_part(F64, shape, inputs, part, parts);
-    } else if (is_sum && (shape->element == I32 || shape->element == U32)) {
-        sum_part(U32, shape, inputs, part, parts);
+    const u32 element = shape->element == I32 ? U32 : shape->element, size = element == F64 ? 8 : 4;
+    const u32 is_sum = shape->operation == SUM && shape->scan == TOTAL && (element == F32 || element == F64 || element == U32);
+    if (is_sum && parts == 1 && shape->bytes <= THREADS * size && shape->alignment >= size) {
+        if (element == F32) SUM_SCALARS(float, shape, inputs);
+        else if (element == F64) SUM_SCALARS(double, shape, inputs);
+        else SUM_SCALARS(u32, shape, inputs);
+    } else if (is_sum && shape->alignment >= 16 && shape->bytes % 16 == 0) {
+        if (element == F32) sum_part(F32, shape, inputs, part, parts);
+        else if (element == F64) sum_part(F64, shape, inputs, part, parts);
+        else sum_part(U32, shape, inputs, part, parts);
     } else {
         for (u32 k = THREAD; k < shape->input_count; k += THREADS) operands->inputs[k] = SPAN(inputs[k], shape->bytes);
         for (u32 k = THREAD; k < shape->output_count; k += THREADS)
