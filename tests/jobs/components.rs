@@ -27,12 +27,12 @@ fn collectives_are_right_whatever_else_is_selected() {
         job.ranks(3).run().each_has("direct_collectives", 5..).said_nothing();
     }
     // Its long reductions crash with any buffers where there is no xpmem.
-    components(&["sum_and_gather"]).mca("coll_xhc_priority", 100).ranks(3).run().each_has("direct_collectives", 1..=1);
+    components(&["sum_and_gather"]).mca("coll_xhc_priority", 100).ranks(3).run().each_has("direct_collectives", 2..=2);
 }
 
 #[test]
 fn a_communicators_preference_keeps_ferry_on_top() {
-    components(&["preferred_components"]).ranks(3).run().each_has("direct_collectives", 4..=4).said_nothing();
+    components(&["preferred_components"]).ranks(3).run().each_has("direct_collectives", 8..=8).said_nothing();
 }
 
 #[test]

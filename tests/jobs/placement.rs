@@ -67,14 +67,14 @@ fn doctor_draws_the_node_and_reports_each_devices_limits() {
     let drawing = &lines[lines.iter().position(|line| line.is_empty()).unwrap() + 1..];
     let expected = [
         ("NUMA node 0, cores 0-3,8", ""),
-        ("├── 0000:10:00.0  hip 0", "reaches 1; nearest card mlx5_0 (same PCIe switch)"),
+        ("├── 0000:10:00.0  hip 0", "reaches 1 over an xGMI mesh; nearest card mlx5_0 (same PCIe switch)"),
         ("├── 0000:11:00.0  network", "mlx5_0, ib0"),
-        ("├── 0000:18:00.0  hip 1", "reaches 0; nearest card mlx5_1 (same PCIe switch)"),
+        ("├── 0000:18:00.0  hip 1", "reaches 0 over an xGMI mesh; nearest card mlx5_1 (same PCIe switch)"),
         ("├── 0000:19:00.0  network", "mlx5_1"),
         ("└── 0000:41:03.1  opencl 1", "reaches 0; nearest card mlx5_0, mlx5_1 (same NUMA node)"),
         ("NUMA node 1, cores 4-7", ""),
-        ("├── 0000:20:00.0  hip 2", "reaches 3; nearest card eth0 (same NUMA node)"),
-        ("├── 0000:28:00.0  hip 3", "reaches 2; nearest card eth0 (same host bridge)"),
+        ("├── 0000:20:00.0  hip 2", "reaches 3 over an xGMI mesh; nearest card eth0 (same NUMA node)"),
+        ("├── 0000:28:00.0  hip 3", "reaches 2 over an xGMI mesh; nearest card eth0 (same host bridge)"),
         ("├── 0000:29:00.0  network", "eth0"),
         ("└── 0000:40:03.1  opencl 0", "reaches 1; nearest card eth0 (same NUMA node)"),
     ];

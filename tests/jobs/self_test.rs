@@ -41,7 +41,7 @@ fn assert_all(verdicts: &[String], count: usize, status: &str, words: &str) {
 #[test]
 fn every_check_passes_on_three_sound_devices() {
     emulator_only!();
-    assert_all(&verdicts(None, &[("DEVICES", "3"), ("LARGE_BAR", "1")], true), 29, "ok", "");
+    assert_all(&verdicts(None, &[("DEVICES", "3"), ("LARGE_BAR", "1")], true), 30, "ok", "");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crate::collective::plan::{SHARE_GRAIN, overlap, share_of};
 use crate::collective::scratch::Scratch;
 use crate::collective::{Shape, report_failure, wait_for};
 use crate::datatype::Elements;
+use crate::engine::Engine;
 use crate::engine::reduce::{MOST_OPERANDS, ReduceArgs, Scan};
 use crate::engine::{Completion, DeviceAddress, Kernel, StreamKind};
 use crate::ompi::abi::MPI_ERR_OTHER;
@@ -15,6 +16,9 @@ use crate::{node, settings};
 use futures_lite::future::zip;
 use std::ffi::c_int;
 use std::ops::Range;
+
+/// Longer shares leave the network idle while the first is copied.
+const MOST_SHARE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 struct Reduction<'a> {
@@ -41,9 +45,10 @@ struct Room {
 pub async unsafe fn reduce(nodes: &Nodes, shape: &Shape, stock: &Stock, tag: c_int) -> Outcome {
     let (input, sizes) =
         (shape.input.expect("within one group every rank has an input"), || nodes.members.iter().map(Vec::len));
-    let share_count = (settings::REDUCE_PIECE.bytes() / input.extent() / sizes().max().unwrap_or(1))
-        .next_multiple_of(SHARE_GRAIN)
-        .max(SHARE_GRAIN);
+    let share_count = (MOST_SHARE_BYTES.min(settings::REDUCE_PIECE.bytes() / sizes().max().unwrap_or(1))
+        / input.extent())
+    .next_multiple_of(SHARE_GRAIN)
+    .max(SHARE_GRAIN);
     let reduction = Reduction { nodes, shape, stock, input, carriers: sizes().min().unwrap_or(1), share_count };
     // Two pieces are under way, so that one is copied while the other crosses. But a block in place would overwrite an input
     // that the other has yet to read.
@@ -57,6 +62,24 @@ pub async unsafe fn reduce(nodes: &Nodes, shape: &Shape, stock: &Stock, tag: c_i
 async fn ended(completion: Completion) -> Outcome {
     node::flush();
     wait_for(|| completion.outcome()).await.then_some(()).ok_or(MPI_ERR_OTHER)
+}
+
+/// A copy to or from the host. With pinned memory other pieces go on meanwhile.
+async fn copy(to: Elements, from: Elements, stream: StreamKind, on_host: &Scratch) -> Outcome {
+    let engine = if stream == StreamKind::Upload { to.engine() } else { from.engine() };
+    let queue = |engine: &'static Engine| {
+        // SAFETY: the promise to `reduce`, and this waits for the end.
+        engine
+            .submit(stream, |stream| unsafe {
+                engine.runtime.copy_async(to.address, from.address, from.bytes(), stream)
+            })
+            .ok()
+    };
+    match engine.filter(|_| from.is_contiguous() && on_host.for_kernels().is_some()).and_then(queue) {
+        Some(completion) => ended(completion).await,
+        // SAFETY: likewise.
+        None => unsafe { to.copy_from(&from) }.map_err(report_failure),
+    }
 }
 
 impl Reduction<'_> {
@@ -150,13 +173,16 @@ impl Reduction<'_> {
             return ended(completion).await;
         }
         let [total, operand] = [&room.total, &room.operand].map(|it| self.at(it.address, 0..count));
-        // SAFETY: the promise to `reduce`, and the room holds a share.
-        let copy = |to: Elements, from| unsafe { to.copy_from(&from) }.map_err(report_failure);
-        copy(total, own)?;
-        others().try_for_each(|other| copy(operand, other).and_then(|()| self.combine(operand, total)))
+        copy(total, own, StreamKind::Download, &room.total).await?;
+        for other in others() {
+            copy(operand, other, StreamKind::Download, &room.operand)
+                .await
+                .and_then(|()| self.combine(operand, total))?;
+        }
+        Ok(())
     }
 
-    /// `None` unless a kernel can reach all inputs and the total.
+    /// `None` unless there are several inputs, and a kernel can reach them and the total.
     fn launch<Inputs: Iterator<Item = Elements>>(
         &self,
         inputs: impl Fn() -> Inputs,
@@ -168,8 +194,10 @@ impl Reduction<'_> {
                 .and_then(Result::ok)
                 .is_some_and(|at| at.engine == engine && at.suits_kernels(reduction.element().span(count)))
         };
-        (inputs().count() <= MOST_OPERANDS && inputs().all(is_reachable) && engine.kernel(Kernel::Reduce).is_ok())
-            .then_some(())?;
+        ((2..=MOST_OPERANDS).contains(&inputs().count())
+            && inputs().all(is_reachable)
+            && engine.kernel(Kernel::Reduce).is_ok())
+        .then_some(())?;
         let args =
             ReduceArgs::new(reduction, Scan::None, count, inputs().map(|input| input.address), [total.for_kernels()?]);
         // SAFETY: all have been checked, and the caller waits for the end.
@@ -225,20 +253,7 @@ impl Reduction<'_> {
                 .map_or(0..0, |it| it.start - share.start..it.end - share.start)
         };
         let (output, own) = (self.output_of(share), self.at(room.total.address, total_for(self.shape.group.rank)));
-        let upload = |at: DeviceAddress| {
-            // SAFETY: the promise to `reduce`, and this waits for the end.
-            at.engine
-                .submit(StreamKind::Upload, |stream| unsafe {
-                    at.engine.runtime.copy_async(output.address, own.address, own.bytes(), stream)
-                })
-                .ok()
-        };
-        let is_plain = own.count > 0 && own.is_contiguous() && room.total.for_kernels().is_some();
-        let outcome = match is_plain.then(|| DeviceAddress::locate(output.address)?.ok().and_then(upload)).flatten() {
-            Some(completion) => ended(completion).await,
-            // SAFETY: likewise.
-            None => unsafe { output.copy_from(&own) }.map_err(report_failure),
-        };
+        let outcome = copy(output, own, StreamKind::Upload, &room.total).await;
         for rank in self.neighbours() {
             // From the own output it goes from device to device.
             let is_for_all = self.shape.call.kind == Kind::Allreduce;
