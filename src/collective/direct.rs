@@ -28,6 +28,8 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+const MOMENT_US: u64 = 4;
+
 /// Whether a communicator's collectives go through a series. It is the same on all its ranks.
 pub fn serves(group: &Group) -> bool {
     !group.is_inter && !group.spans_nodes && !group.tolerates_faults && (2..=MOST_RANKS).contains(&group.size)
@@ -102,6 +104,9 @@ impl Collective<'_> {
     }
 
     async fn run(&self, earlier: &OnceCell<EarlierWork>, stream: Option<&Arc<OrderedStream>>) -> Option<Outcome> {
+        // Ranks that call together are moments apart. A non-blocking call would otherwise return, and start the GPU later.
+        let patience = now() + MOMENT_US;
+        while self.ranks.iter().any(|rank| rank.has_posted(self.number).is_none()) && now() < patience {}
         for rank in self.ranks {
             wait_for(|| rank.has_posted(self.number)).await.then_some(())?;
         }
@@ -161,10 +166,11 @@ impl Collective<'_> {
         let is_mappable = self.contributions().all(|it| it.is_private == 0);
         (own.reduction.is_some() || (plan.method == Method::Relayed && is_mappable)).then_some(())?;
         // Each step would cost a turn on the GPU, where a stage costs none. The CPU is far slower to reduce than to copy.
-        let is_short = shape.bytes() < settings::SLICED_STAGE_BYTES.bytes() / 16;
+        let is_managed = || shape.input.and_then(|input| input.allocation()).is_some_and(|it| it.is_managed);
+        let is_short = || shape.bytes() < settings::SLICED_STAGE_BYTES.bytes() / 16 && !is_managed();
         let shares_turns =
             self.contributions().filter(|it| it.takes_turns != 0 && it.gpu == own.contribution.gpu).count() > 1;
-        let own_stream = || (!(is_short && shares_turns)).then(|| OrderedStream::own(own.engine))?;
+        let own_stream = || (!(shares_turns && is_short())).then(|| OrderedStream::own(own.engine))?;
         let (is_ordered, stream) = (stream.is_some(), stream.cloned().or_else(own_stream));
         let stream = stream.as_deref().filter(|stream| stream.prepare() == Some(own.engine));
         let layouts = own.table.iter().flat_map(|table| &table.layouts).cloned().map(Held::Layout);

@@ -5,7 +5,7 @@ use super::planner::{Planner, WorkList};
 use crate::Lock;
 use crate::device::{Error, Result};
 use crate::engine::reduce::Reduction;
-use crate::engine::steps::Work;
+use crate::engine::steps::{Steps, Work};
 use crate::engine::{Completion, Engine, Kernel, Reach, SharedCompletion, StreamKind};
 use crate::node;
 use bytemuck::Zeroable;
@@ -15,6 +15,7 @@ use bytemuck::Zeroable;
 pub struct Lists {
     work: WorkList,
     completions: Vec<Completion>,
+    steps: Steps,
     /// What a persistent collective's work was listed for.
     plan: Option<Plan>,
     contributions: Vec<Contribution>,
@@ -74,12 +75,21 @@ impl<'a> Issue<'a> {
 
     /// After `prepare`, and the end of the round before. Work may have been queued even if this fails.
     pub fn start(&mut self, plan: &Plan, round: usize) -> Result<()> {
-        let (engine, Lists { work, completions, .. }) = (self.engine, &mut self.lists);
+        let (engine, Lists { work, completions, steps, .. }) = (self.engine, &mut self.lists);
         // Copies over different links run side by side.
         let (reach, sharers) =
             (Reach::of(true, plan.pushes), if plan.spans_gpus { work.of_round(round).count() } else { 1 });
         node::note_gpu_use(engine);
         completions.clear();
+        // A launch costs more than a short block. Blocks in place must run in their order.
+        let is_launch =
+            |work: &Work| !matches!(work, Work::Copy { to, from, .. } if to.start().and(from.start()).is_some());
+        let are_launches = work.of_round(round).nth(1).is_some() && work.of_round(round).all(|work| is_launch(&work));
+        if are_launches && !plan.is_destructive() && engine.kernel(Kernel::Steps).is_ok() {
+            // SAFETY: the list holds the mappings, and the ranks keep their buffers until the completion.
+            return unsafe { engine.queue_together(self.stream, steps, work.of_round(round)) }
+                .map(|completion| completions.push(completion));
+        }
         for work in work.of_round(round) {
             // SAFETY: the list holds the mappings, and the ranks keep their buffers until the completions.
             let completion = unsafe {

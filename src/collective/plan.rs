@@ -129,7 +129,7 @@ fn branches_of(members: &[Member]) -> Option<ArrayVec<u8, MOST_RANKS>> {
 
 impl Plan {
     /// One rank issues for all that share a GPU: the last to have used it, which is then the last again. Where processes run
-    /// side by side, each is faster to make an output that is its alone. A short reduction in place is not worth the
+    /// side by side, each is faster to make its own copies. A short reduction in place is not worth the
     /// meeting that several issuers need, and goes to the root's GPU.
     pub fn new(kind: Kind, root: usize, is_long: bool, members: &[Member]) -> Plan {
         let (ranks, spans_gpus) = (0..members.len(), members.iter().any(|member| member.gpu != members[0].gpu));
@@ -140,10 +140,10 @@ impl Plan {
         let lead_of =
             |rank: usize| neighbours(rank).max_by_key(|it| (members[*it].used_at, Reverse(*it))).unwrap_or(rank);
         let in_place: u64 = set_of(&|rank| members[rank].is_in_place);
-        let has_own_output = !kind.reduces() || (kind.scatters() && in_place == 0);
+
         let server_of = |rank: usize| match members[rank] {
             Member { is_ordered: true, .. } => rank,
-            Member { takes_turns: false, .. } if has_own_output => rank,
+            Member { takes_turns: false, .. } if !kind.reduces() => rank,
             _ if kind.reduces() && !is_long && in_place != 0 => lead_of(root),
             _ => lead_of(rank),
         };

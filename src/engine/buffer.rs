@@ -156,6 +156,10 @@ impl<'a> Buffer<'a> {
         if let Place::MappedArray(engine, _) = self.place { Some(engine) } else { self.device().map(|at| at.engine) }
     }
 
+    pub fn is_managed(&self) -> bool {
+        self.device().is_some_and(|at| at.allocation.is_managed)
+    }
+
     /// The buffer for the datatype kernel of its engine, if that can address it.
     pub fn side(&self) -> Option<Side> {
         match self.place {

@@ -2,6 +2,7 @@
 //!
 //! The steps of one launch run side by side, except that those without work run in their order.
 
+use super::StreamKind;
 use super::layout::{PackArgs, Side};
 use super::reduce::ReduceArgs;
 use super::{Block, Completion, Engine, Kernel};
@@ -149,15 +150,16 @@ pub struct StepStream {
 }
 
 /// A launch that is being filled.
-struct Launch<'a> {
-    on: &'a StepStream,
+struct Launch {
+    engine: &'static Engine,
+    stream: Stream,
     args: StepsArgs,
     /// The sum of the steps' parts, and the most blocks that it may have.
     parts: usize,
     most_blocks: usize,
 }
 
-impl Launch<'_> {
+impl Launch {
     fn add(&mut self, step: &Encoded, words: &[u64], most_blocks: usize) -> Result<()> {
         let length = HEADER_WORDS + step.flags.len() + step.arguments.len();
         if self.args.word_count + length > STEP_WORDS || most_blocks != self.most_blocks {
@@ -166,7 +168,7 @@ impl Launch<'_> {
         let parts = step.threads.div_ceil(THREADS).min(most_blocks);
         let first_block = if step.kind == Kind::Nothing { 0 } else { self.parts % most_blocks };
         // One for the device, or for the system if there are other GPUs.
-        let fence = if self.on.engine.knows_other_gpus() { 2 } else { 1 };
+        let fence = if self.engine.knows_other_gpus() { 2 } else { 1 };
         let sizes = [
             step.kind as usize,
             step.awaited.is_some().into(),
@@ -194,7 +196,7 @@ impl Launch<'_> {
             let kernel = if self.args.word_count <= FEW_WORDS { Kernel::FewSteps } else { Kernel::Steps };
             let grid = Grid { blocks: self.parts.clamp(1, self.most_blocks) as u32, threads: THREADS as u32 };
             // SAFETY: promised to `Steps::push`.
-            unsafe { self.on.engine.launch(kernel, grid, &self.args, self.on.stream) }?;
+            unsafe { self.engine.launch(kernel, grid, &self.args, self.stream) }?;
         }
         (self.args.word_count, self.parts) = (0, 0);
         Ok(())
@@ -233,8 +235,10 @@ impl StepStream {
     fn launch_all(&self, Steps { list, words, .. }: &Steps, waiting: Waiting, number: Option<u64>) -> Result<()> {
         let (state, owner) = (self.state.address(), self.flags_for_gpu + offset_of!(Flags, owner));
         let args = StepsArgs { state, owner, done: 0, number: 0, word_count: 0, words: [0; _] };
-        let (mut launch, pinning) =
-            (Launch { on: self, args, parts: 0, most_blocks: 1 }, self.engine.runtime.pinning()?);
+        let (mut launch, pinning) = (
+            Launch { engine: self.engine, stream: self.stream, args, parts: 0, most_blocks: 1 },
+            self.engine.runtime.pinning()?,
+        );
         let all_blocks = self.engine.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR;
         for step in list {
             if step.starts_launch {
@@ -274,6 +278,38 @@ impl StepStream {
 }
 
 impl Engine {
+    /// Adds work that runs side by side, in few launches. `steps` is only room.
+    ///
+    /// # Safety
+    /// The kernel can address all that the work names, until the completion.
+    pub unsafe fn queue_together<'a>(
+        &'static self,
+        kind: StreamKind,
+        steps: &mut Steps,
+        all: impl Iterator<Item = Work<'a>>,
+    ) -> Result<Completion> {
+        let args = StepsArgs { state: 0, owner: 0, done: 0, number: 0, word_count: 0, words: [0; _] };
+        steps.list.clear();
+        steps.words.clear();
+        // SAFETY: the caller's promise.
+        all.for_each(|work| unsafe {
+            steps.push(Step { flags: &[], awaited: None, work, publishes: false, signalled: None })
+        });
+        self.submit(kind, |stream| {
+            let (mut launch, blocks) = (
+                Launch { engine: self, stream, args, parts: 0, most_blocks: 1 },
+                self.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR,
+            );
+            let launched = steps
+                .list
+                .iter()
+                .try_for_each(|step| launch.add(step, &steps.words, blocks))
+                .and_then(|()| launch.start());
+            // Nothing may be under way after a failure.
+            launched.inspect_err(|_| _ = self.runtime.synchronize(stream))
+        })
+    }
+
     /// Scratch whose first `zeroed` bytes, at most 512, are zero.
     pub fn zeroed_scratch(&'static self, bytes: usize, zeroed: usize) -> Option<Block> {
         let (block, zeros) = (self.scratch(bytes)?, &[0; 512][..zeroed]);

@@ -147,7 +147,8 @@ impl<Request> Receive<Request> {
             .sender
             .access(self.buffer.engine().filter(|engine| engine.runtime.ipc().is_ok()), &self.source)
         {
-            Access::InTurns => self.bytes >= settings::SLICED_STAGE_BYTES.bytes(),
+            // Staging managed memory takes turns too.
+            Access::InTurns => self.bytes >= settings::SLICED_STAGE_BYTES.bytes() || self.buffer.is_managed(),
             access => access == Access::Direct,
         };
         pays && self.source.address != 0 && !self.source.can_be_mapped(self.bytes)

@@ -115,8 +115,8 @@ impl<Request: Copy> Sends<Request> {
     #[inline(never)]
     fn start_bounced(&self, request: Request, buffer: &Buffer<'static>, receiver: usize) -> Option<RequestToSend> {
         let (access, bytes) = (self.unmatched.lock().access_of(receiver), buffer.bytes());
-        let pays =
-            access == Access::Direct || (access == Access::InTurns && bytes >= settings::SLICED_STAGE_BYTES.bytes());
+        let pays = access == Access::Direct
+            || (access == Access::InTurns && (bytes >= settings::SLICED_STAGE_BYTES.bytes() || buffer.is_managed()));
         let block = buffer
             .engine()
             .filter(|engine| pays && engine.runtime.ipc().is_ok() && buffer.side().is_some())?

@@ -184,8 +184,8 @@ static void peer_dies(void) {
     take_step(comm);
     MPI_Barrier(WORLD);
     if (rank == 1) raise(SIGKILL);
-    GPU(StreamSynchronize, stream);
-    FAIL("the step has ended without its peer");
+    /* Under MPS the death of one process fails the others' work. */
+    if (GPU_STATUS(StreamSynchronize, stream) == 0) FAIL("the step has ended without its peer");
 }
 
 CASES(CASE(hosts_run_far_ahead), CASE(thousands_of_replays), CASE(communicators_come_and_go), CASE(keys), CASE(bad_keys),

@@ -28,7 +28,7 @@ typedef struct {
 } StepsState;
 
 typedef struct {
-    u64 state;
+    u64 state; /* zero if no step waits or signals */
     u64 owner; /* a pinned robust mutex, which the process holds */
     u64 done;  /* a pinned u64 that gets `number` at the end; zero: none */
     u64 number, word_count;
@@ -133,8 +133,8 @@ DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u3
 }
 
 DEVICE_FN void take_steps(const Launch args, Workspace *shared) {
-    StepsState *state = AT(StepsState, args.state);
-    if (THREAD == THREADS - 1) shared->is_orphaned = *(const volatile u32 *)&state->is_orphaned;
+    StepsState *state = args.state ? AT(StepsState, args.state) : 0;
+    if (THREAD == THREADS - 1) shared->is_orphaned = state ? *(const volatile u32 *)&state->is_orphaned : 0;
     BARRIER();
 
     for (u32 at = 0, index = 0; at < args.word_count; index++) {
