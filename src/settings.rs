@@ -199,6 +199,12 @@ settings! {
         "A staged message is cut into pieces of at least this many bytes (on OpenCL, four times as many), whose copies overlap";
     STAGING_PULL "staging_pull": Kind::Switch, 1,
         "On OpenCL, a receiver reads its sender's pinned memory by cross-memory attach where it may. 0 copies through shared memory";
+    BESIDE_PML "beside_pml": Kind::Switch, 1,
+        "1: where Open MPI would choose pml/ucx or pml/cm, that serves only other nodes; 0: it carries every message. The same on all ranks";
+    START_SITE_PML "start_site_pml": Kind::Switch, 0,
+        "1 starts that PML in a job on one node too, for processes on other nodes that it spawns or connects to";
+    SITE_PML_DEVICE "site_pml_device": Kind::AutoSwitch, AUTO,
+        "1 gives that PML device buffers as they are, and 0 stages them through the host. auto: as the PML says";
     NETWORK_FRAGMENTS "network_fragments": ANY, 4,
         "A device message between nodes is pipelined if it is longer than this many of the network's fragments";
     NETWORK_PIECE_BYTES "network_piece_bytes": Kind::Number(4096, 1 << 28), 1 << 20,

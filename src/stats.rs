@@ -55,6 +55,7 @@ counters! {
     STREAM_WAITS "stream_waits",
     PLANS "plans",
     BY_NODE_COLLECTIVES "by_node_collectives",
+    SITE_PML_MESSAGES "site_pml_messages",
 }
 
 pub fn line(rank: u32) -> String {

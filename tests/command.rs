@@ -127,13 +127,14 @@ fn ferry_joins_the_stock_components_quietly() {
 fn the_users_settings_win() {
     let user = User::new();
     user.write("tuning", "--mca pml tuned\n");
-    assert_eq!(user.parameter("$FERRY run", "pml"), "ob1");
+    assert_eq!(user.parameter("$FERRY run", "pml"), "");
     assert_eq!(user.parameter("$FERRY run --mca pml typed", "pml"), "typed");
     assert_eq!(user.parameter("OMPI_MCA_pml=exported $FERRY run", "pml"), "exported");
     assert_eq!(user.parameter("$FERRY run --tune tuning", "pml"), "tuned");
     user.write(".openmpi/mca-params.conf", "# pml = comment\n  btl = self,tcp\n");
     assert_eq!(user.parameter("$FERRY run", "btl"), "self,tcp");
-    assert!(user.gets("$FERRY env").contains("export OMPI_MCA_pml=ob1\n"));
+    assert!(!user.gets("$FERRY env").contains("OMPI_MCA_pml="));
+    assert_eq!(user.parameter("OMPI_MCA_pml=ucx $FERRY run", "btl"), "tcp,self,sm");
 }
 
 #[test]
@@ -209,6 +210,21 @@ fn doctor_tries_the_peer_to_peer_path() {
     assert_eq!(examine(emulated), (true, "ok".into()));
     assert_eq!(examine(&format!("{emulated} OMPI_MCA_accelerator_ferry_ipc=0")), (true, "warning".into()));
     assert_eq!(examine(&format!("{emulated} OMPI_MCA_pml=absent")), (false, "error".into()));
+}
+
+#[test]
+fn doctor_names_what_carries_messages_between_nodes() {
+    let user = User::new();
+    let carrier = |settings: &str| {
+        let report = json(&user.types(&format!("{HIDE_GPUS} {settings} $FERRY doctor --json")).1);
+        let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["subject"] == "between nodes");
+        found.unwrap()["detail"].as_str().unwrap().to_owned()
+    };
+    assert!(carrier("OMPI_MCA_pml=ob1").starts_with("pml/ob1 with btl/"));
+    if user.gets("ompi_info --parsable").contains("mca:pml:ucx:") {
+        let ucx = "OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any UCX_TLS=self,sm";
+        assert_eq!(carrier(ucx), "pml/ucx; hip buffers are staged through the host");
+    }
 }
 
 #[test]

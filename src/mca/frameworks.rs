@@ -1,7 +1,7 @@
 //! Gets ferry's coll and osc components selected wherever its accelerator is loaded. Without them a device buffer would
 //! crash a reduction or a window, and sites' lists of components were written before they had ferry.
 
-use super::{coll, guard, osc};
+use super::{coll, guard, osc, site};
 use crate::ompi::abi::{Component, SUCCESS};
 use crate::ompi::{self, Ompi};
 use crate::ompi::{framework::Register, interposed::FRAMEWORK_REGISTER};
@@ -24,6 +24,7 @@ pub fn join(ompi: &Ompi) {
     JOINED.call_once(|| {
         join(0, (&raw const coll::COMPONENT).cast(), register::<0>);
         join(1, (&raw const osc::COMPONENT).cast(), register::<1>);
+        site::join(ompi);
     });
 }
 

@@ -16,6 +16,7 @@ mod pml;
 mod preload;
 mod profiling;
 mod progress;
+mod site;
 mod stand_in;
 mod support;
 

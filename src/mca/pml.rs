@@ -3,7 +3,7 @@
 use super::keys;
 use super::ordered::{Form::*, Operation};
 use super::stand_in::StandIn;
-use super::{component, guard, partitions};
+use super::{component, guard, partitions, site};
 use crate::datatype::Elements;
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::btl::Module;
@@ -30,6 +30,10 @@ macro_rules! wrappers {
                         $(let $mode = _mode;)?
                         interposed::$saved.stock()(buffer, count, datatype, $($argument),*)
                     };
+                    let target = operation.send.map(|(target, _)| target);
+                    if matches!(operation.form, Persistent(_)) && site::restarts_through_top(operation.comm, target) {
+                        return stock(buffer, datatype, operation.send.map_or(0, |(_, mode)| mode));
+                    }
                     if let Some(stream) = operation.stream().filter(|_| datatype.size() > 0) {
                         return guard(MPI_ERR_OTHER, || operation.pass(&stream, Elements { address: buffer, count, datatype }, stock));
                     }
@@ -60,8 +64,8 @@ wrappers! {
     isend ISEND(target: c_int, tag: c_int, mode: c_int, comm: usize, request: *mut usize)
         comm, tag, Nonblocking(request), target, mode;
     send SEND(target: c_int, tag: c_int, mode: c_int, comm: usize) comm, tag, Blocking, target, mode;
-    imrecv IMRECV(message: usize, request: *mut usize) pml::communicator_of(message), 0, Nonblocking(request);
-    mrecv MRECV(message: usize, status: *mut usize) pml::communicator_of(message), 0, Blocking;
+    imrecv IMRECV(message: usize, request: *mut usize) pml::message_at(message).communicator, 0, Nonblocking(request);
+    mrecv MRECV(message: usize, status: *mut usize) pml::message_at(message).communicator, 0, Blocking;
 }
 
 pub fn forget_ob1() {

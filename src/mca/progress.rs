@@ -1,7 +1,7 @@
 //! All that ferry does in MPI's progress loop, and at its end.
 
 use super::coll::tasks;
-use super::{guard_or_abort, messages, network};
+use super::{guard_or_abort, messages, network, site};
 use crate::collective::contribution;
 use crate::ordered;
 use crate::{engine, node, ompi, window};
@@ -19,8 +19,12 @@ pub extern "C" fn progress() -> c_int {
     CALLS.store(calls, Relaxed);
     contribution::note_presence();
     guard_or_abort(|| {
-        let has_moved =
-            messages::progress() | network::progress() | window::progress() | tasks::progress() | ordered::progress();
+        let has_moved = messages::progress()
+            | network::progress()
+            | site::progress()
+            | window::progress()
+            | tasks::progress()
+            | ordered::progress();
         engine::progress();
         if calls.is_multiple_of(CALLS_PER_LOOK_AT_CLOCK) {
             keep_house_if_due();

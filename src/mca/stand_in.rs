@@ -133,13 +133,19 @@ pub unsafe fn resolve<'a>(address: usize) -> Option<(&'a Array, usize)> {
     Some((unsafe { &*array }, address % (1 << OFFSET_BITS)))
 }
 
+/// Returns when the stream that an address names, if any, has done all that it was given.
+#[inline]
+pub fn await_stream(address: usize) -> device::Result<()> {
+    ordering_at(address).map_or(Ok(()), |ordering| ordering.stream.wait().inspect_err(ordered::report))
+}
+
 /// The bytes at an address, which may be a stand-in's, for a use that is not ordered on their stream.
 ///
 /// # Safety
 /// It is valid for `bytes` while the buffer is used.
 #[inline]
 pub unsafe fn buffer_at<'a>(address: usize, bytes: usize) -> device::Result<Buffer<'a>> {
-    ordering_at(address).map_or(Ok(()), |ordering| ordering.stream.wait().inspect_err(ordered::report))?;
+    await_stream(address)?;
     // SAFETY: the caller's promise.
     unsafe { buffer_without_wait(address, bytes) }
 }

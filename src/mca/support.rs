@@ -1,10 +1,10 @@
 //! How an application learns that MPI takes its device buffers: MPIX_Query_*_support, and MPI 4.1's memory kinds.
 
-use super::{component, guard};
+use super::{component, guard, site};
 use crate::device::{self, Backend};
 use crate::ompi::abi::MemoryKind;
 use crate::ompi::{self, Ompi};
-use crate::warn;
+use crate::{explain, warn};
 use std::mem::MaybeUninit;
 
 /// Called once the BTLs are chosen, since smcuda outbids sm under an accelerator named cuda.
@@ -38,17 +38,23 @@ pub extern "C" fn get_memkind(kind: Option<&mut MaybeUninit<MemoryKind>>) {
     }
 }
 
-/// Tells the user if messages are not ferry's to move.
+/// Tells the user if messages are not ferry's to move, and under `verbose` what carries them between nodes.
 pub fn note_pml() {
     let Some((ompi, name)) = ompi::get().and_then(|ompi| Some((ompi, ompi.selected_pml()?))) else { return };
-    if component::is_ob1() || name == c"ob1" {
-        return;
+    let is_ob1 = component::is_ob1() || name == c"ob1";
+    if !is_ob1 {
+        declare_as_stock_would(ompi);
     }
-    declare_as_stock_would(ompi);
-    if ompi::launch_rank() == 0 {
-        let name = name.to_string_lossy();
-        warn!(
-            "point-to-point messages are left to pml/{name}, which must handle device buffers itself. ferry moves them under --mca pml ob1."
-        );
+    // mtl/ofi registers device memory by that name.
+    device::expected_backend()
+        .filter(|backend| site::mtl_takes(*backend))
+        .inspect(|backend| ompi.take_stock_name(*backend));
+    match name.to_string_lossy() {
+        _ if ompi::launch_rank() != 0 => {}
+        _ if is_ob1 => explain!("between nodes: {}", site::describe(ompi)),
+        name => warn!(
+            "point-to-point messages are left to pml/{name}, which must handle device buffers itself. ferry moves those \
+             within a node if accelerator_ferry_beside_pml is 1, and the list of BTLs has self and sm."
+        ),
     }
 }

@@ -10,6 +10,7 @@ pub const ERR_RESOURCE_BUSY: c_int = -4;
 pub const ERR_BAD_PARAM: c_int = -5;
 pub const ERR_WOULD_BLOCK: c_int = -10;
 pub const ERR_NOT_AVAILABLE: c_int = -16;
+pub const MPI_ERR_BUFFER: c_int = 1;
 pub const MPI_ERR_COUNT: c_int = 2;
 pub const MPI_ERR_OTHER: c_int = 16;
 pub const MPI_ERR_INFO_VALUE: c_int = 33;
@@ -100,6 +101,10 @@ const fn number(text: &str) -> c_int {
 }
 
 impl Component {
+    pub fn name(&self) -> &std::ffi::CStr {
+        std::ffi::CStr::from_bytes_until_nul(&self.name).unwrap_or_default()
+    }
+
     /// The component named `ferry` of a framework. Open MPI drops it if `register` fails.
     pub const fn new(
         project: &str,

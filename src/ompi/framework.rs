@@ -11,7 +11,9 @@ pub struct Framework {
     names: [usize; 3],
     /// Runs when the user's list of components has been read, and before any is loaded.
     pub register: Option<Register>,
-    functions_and_counts: [usize; 3],
+    /// Filters the components by that list again, and opens them.
+    pub open: Option<Register>,
+    close_and_counts: [usize; 2],
     /// Ends in null. In 5.0 an entry points to a component, and in 6.0 to a pointer to one.
     pub built_in: *const *const c_void,
     /// That list. It is null or comes from malloc.
@@ -30,7 +32,7 @@ pub struct Listed {
 pub type Register = unsafe extern "C" fn(c_int) -> c_int;
 
 /// Names of components with commas between. From one that starts with `^` on, they are excluded.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ComponentList<'a> {
     pub included: Vec<&'a str>,
     pub excluded: Vec<&'a str>,
@@ -61,18 +63,66 @@ impl Framework {
     /// # Safety
     /// Called from the framework's `register`.
     pub unsafe fn select_ferry(&mut self, may_exclude: bool) {
-        if self.selection.is_null() {
-            return;
-        }
-        // SAFETY: the caller's promise means that the list has been set.
-        let text = unsafe { CStr::from_ptr(self.selection) }.to_string_lossy().into_owned();
+        // SAFETY: the caller's promise.
+        let text = unsafe { self.list() };
         let mut list = ComponentList::without_ferry(&text);
-        if may_exclude && text.contains('^') {
+        if text.is_empty() || (may_exclude && text.contains('^')) {
             return;
         }
         list.included.extend((!text.trim().is_empty() && !text.contains('^')).then_some("ferry"));
+        // SAFETY: the caller's promise.
+        unsafe { self.set_list(&list) };
+    }
+
+    /// # Safety
+    /// The framework is registered, or this is its `register`.
+    pub unsafe fn list(&self) -> String {
+        // SAFETY: the caller's promise means that the list has been set.
+        let text = (!self.selection.is_null()).then(|| unsafe { CStr::from_ptr(self.selection) });
+        text.unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// # Safety
+    /// As for `list`.
+    pub unsafe fn set_list(&mut self, list: &ComponentList) {
         // SAFETY: Open MPI frees the string when it closes the framework.
         unsafe { libc::free(std::mem::replace(&mut self.selection, libc::strdup(list.text().as_ptr())).cast()) };
+    }
+
+    /// # Safety
+    /// The framework is registered.
+    pub unsafe fn find(&self, name: &str) -> Option<*mut Listed> {
+        // SAFETY: the caller's promise.
+        let has_name = |listed: &&Listed| unsafe { (*listed.component).name().to_bytes() == name.as_bytes() };
+        // SAFETY: as above.
+        unsafe { self.components.items() }.find(has_name).map(|listed| std::ptr::from_ref(listed).cast_mut())
+    }
+
+    /// Hides a component from Open MPI, which then neither starts nor closes it.
+    ///
+    /// # Safety
+    /// It is on this framework's list, which nothing is walking.
+    pub unsafe fn take_out(&mut self, listed: *mut Listed) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let ListItem { next, previous, .. } = (*listed).item;
+            ((*previous.cast_mut()).next, (*next.cast_mut()).previous) = (next, previous);
+        }
+        self.components.length -= 1;
+    }
+
+    /// At the front, so that a walk that is under way does not come to it.
+    ///
+    /// # Safety
+    /// It was taken out of this framework.
+    pub unsafe fn put_back(&mut self, listed: *mut Listed) {
+        let (sentinel, own) = (&raw mut self.components.sentinel, listed.cast::<ListItem>());
+        // SAFETY: the caller's promise.
+        unsafe {
+            ((*own).previous, (*own).next) = (sentinel, (*sentinel).next);
+            ((*(*own).next.cast_mut()).previous, (*sentinel).next) = (own, own);
+        }
+        self.components.length += 1;
     }
 }
 

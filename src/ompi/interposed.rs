@@ -35,6 +35,16 @@ table! {
     "Device buffers need both components, whatever the list says" in "mca/frameworks.rs"
     saves { FRAMEWORK_REGISTER[2]: Option<framework::Register> };
 
+    "`framework_register`, `framework_open`, the user's list and the list of components of pml; ob1's `pmlm_init` and `pmlm_finalize`"
+    "The accelerator registers; pml opens" "ob1 is selected, with a table that gives peers on other nodes to the site's PML"
+    in "mca/site/select.rs"
+    saves { PML_REGISTER: Option<framework::Register>, PML_OPEN: Option<framework::Register>,
+            OB1_INIT: pml::Init, OB1_FINALIZE: pml::Finalize };
+
+    "A subclass of the request" "Beside a site's PML"
+    "A receive from any source belongs to neither PML, and a staged one ends after the PML's" in "mca/site/proxy.rs"
+    names { PROXY_CLASS: c"ferry_proxy_request_t" };
+
     "The accelerator's table; subclasses of its stream, event and IPC handles" "Selection; each object's creation"
     "Open MPI's way to device memory. The first stream holds the hooks on the BTLs"
     in "mca/accelerator/mod.rs", "mca/accelerator/streams.rs", "mca/accelerator/events.rs", "mca/accelerator/ipc.rs"

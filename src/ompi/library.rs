@@ -4,6 +4,7 @@ use super::abi::{AcceleratorModule, AcceleratorModule6, Class, List, ListItem, O
 use super::btl::{self, Bml, Descriptor, Trigger};
 use super::framework::{self, Framework};
 use super::ob1::{Convertor, RdmaFragment, Request};
+use super::process;
 use super::{Release, coll, datatype, part, pieces, pml};
 use crate::{loaded, report};
 use libloading::os::unix::Library;
@@ -13,6 +14,7 @@ use std::sync::OnceLock;
 pub type ProgressFn = extern "C" fn() -> c_int;
 type Text = *const c_char;
 type Convert = unsafe extern "C" fn(*mut Convertor, &mut libc::iovec, &mut u32, &mut usize) -> i32;
+type Prepare = unsafe extern "C" fn(*mut Convertor, *const c_void, usize, usize) -> i32;
 type Count = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
 type OnHandle = unsafe extern "C" fn(&mut usize) -> c_int;
 type FromFortran = extern "C" fn(c_int) -> usize;
@@ -138,6 +140,18 @@ symbols! {
     win_allocate "PMPI_Win_allocate": unsafe extern "C" fn(usize, c_int, usize, usize, &mut usize, &mut usize) -> c_int,
     finalized "PMPI_Finalized": extern "C" fn(&mut c_int) -> c_int,
     win_free "PMPI_Win_free": OnHandle,
+    await_request "ompi_request_default_wait": unsafe extern "C" fn(&mut *mut coll::request::Request, *mut usize) -> c_int,
+    world_size "ompi_proc_world_size": extern "C" fn() -> c_int,
+    own_info "opal_process_info": *const process::OwnInfo,
+    namespace_of "opal_pmix_convert_jobid": unsafe extern "C" fn(*mut c_char, u32) -> c_int,
+    pmix_put "PMIx_Put": unsafe extern "C" fn(u8, Text, &process::PmixValue) -> c_int,
+    pmix_get "PMIx_Get": unsafe extern "C" fn(&process::PmixName, Text, usize, usize, &mut *mut process::PmixValue) -> c_int,
+    local_convertor "ompi_mpi_local_convertor": *const *const Convertor,
+    clone_convertor "opal_convertor_clone": unsafe extern "C" fn(*const Convertor, *mut Convertor, i32) -> c_int,
+    prepare_for_send "opal_convertor_prepare_for_send": Prepare,
+    prepare_for_receive "opal_convertor_prepare_for_recv": Prepare,
+    take_bsend_room "mca_pml_base_bsend_request_alloc_buf": unsafe extern "C" fn(usize, usize) -> *mut c_void,
+    return_bsend_room "mca_pml_base_bsend_request_free": unsafe extern "C" fn(usize, usize) -> c_int,
 }
 
 // SAFETY: the pointers are to Open MPI's globals, which any thread may use.
@@ -182,6 +196,8 @@ impl Ompi {
         let fronts = [
             variable("mca_pml", size_of::<pml::Table>()),
             variable("mca_bml", size_of::<Bml>()),
+            variable("opal_process_info", size_of::<process::OwnInfo>()),
+            class("opal_proc_t_class", size_of::<process::Process>()),
             variable("mca_part", size_of::<part::Table>()),
             variable("mca_btl_base_active_message_trigger", size_of::<[Trigger; pieces::TAG_NOTICE as usize + 1]>()),
             variable("ompi_osc_base_framework", size_of::<Framework>()),

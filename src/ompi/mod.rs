@@ -8,6 +8,7 @@ pub mod file;
 pub mod framework;
 pub mod interposed;
 mod library;
+pub mod mtl;
 pub mod ob1;
 pub mod object;
 mod op;
@@ -16,8 +17,10 @@ pub mod parameters;
 pub mod part;
 pub mod pieces;
 pub mod pml;
+pub mod process;
 pub mod progress;
 mod release;
+pub mod ucx;
 
 pub use library::{Ompi, get, is_loaded};
 pub use release::Release;

@@ -13,7 +13,7 @@ pub const TAG_ACK: u8 = 68;
 pub const TAG_FRAGMENT: u8 = 70;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
-/// From the end of a communicator's mutex to its hints, in 6.0.
+/// From the end of a communicator's mutex to its hints.
 pub const ASSERTIONS_AFTER_MUTEX: usize = 68;
 /// 5.0 accepts this hint but never acts on it.
 pub const ALLOWS_OVERTAKING: u32 = 8;

@@ -1,22 +1,10 @@
 //! Jobs on two hosts, which tests/two-hosts makes out of namespaces, and jobs under other networks and PMLs.
 
-use std::process::Command;
-
-use crate::harness::build::run_tool;
 use crate::harness::{Job, MIB, announce_skip};
 
 const LONG_MESSAGES: [&str; 5] = ["every_size_and_kind", "may_be_overtaken", "many_at_once", "strided", "too_long"];
 /// ob1 sends the first 256 bytes of a pipelined message itself.
 const FAR: u64 = 2 * (8 * MIB - 256);
-
-macro_rules! needs_component {
-    ($component:literal) => {
-        emulator_only!();
-        if !run_tool(Command::new("ompi_info").arg("--parsable")).contains(concat!("mca:", $component, ":")) {
-            return announce_skip(concat!("this Open MPI has no ", $component));
-        }
-    };
-}
 
 fn two_by_two(program: &'static str, cases: &[&'static str]) -> Job {
     Job::new(program, cases).ranks(4).on_two_hosts()
@@ -107,10 +95,15 @@ fn collectives_span_the_hosts() {
 }
 
 #[test]
-fn another_pml_keeps_its_messages_and_reductions_stay_right() {
+fn another_pml_may_keep_its_messages_and_reductions_stay_right() {
+    emulator_only!();
     needs_component!("pml:ucx");
     let ucx = |job: Job| {
-        job.mca("pml", "ucx").mca("pml_ucx_tls", "any").mca("pml_ucx_devices", "any").env("UCX_TLS", "self,sm")
+        job.param("beside_pml", 0)
+            .mca("pml", "ucx")
+            .mca("pml_ucx_tls", "any")
+            .mca("pml_ucx_devices", "any")
+            .env("UCX_TLS", "self,sm")
     };
     let cases = ["all_forms", "long_doubles", "user_operator", "mixed_memory"];
     let outcome = ucx(Job::new("reductions", &cases)).ranks(3).run();
@@ -128,6 +121,7 @@ fn with_osc_ucx(cases: &[&'static str]) -> Job {
 
 #[test]
 fn a_target_that_waits_serves_orders_beside_osc_ucx() {
+    emulator_only!();
     needs_component!("osc:ucx");
     let outcome = with_osc_ucx(&["target_waits_for_the_epoch", "target_waits_for_the_lock"]).run();
     outcome.rank_has(0, "window_orders", 3..=3).said_nothing();
@@ -135,6 +129,7 @@ fn a_target_that_waits_serves_orders_beside_osc_ucx() {
 
 #[test]
 fn an_access_without_data_succeeds_beside_osc_ucx() {
+    emulator_only!();
     needs_component!("osc:ucx");
     with_osc_ucx(&["nothing_to_move"]).run().each_has("window_orders", ..=0).said_nothing();
 }
@@ -153,6 +148,7 @@ fn ofi_never_meets_a_device_address() {
 
 #[test]
 fn uct_never_meets_a_device_address() {
+    emulator_only!();
     needs_component!("btl:uct");
     // It cannot use TCP, so shared memory stands in for a network. That has no registration, so all its sends must be short.
     let job = Job::new("network", &LONG_MESSAGES).mca("btl", "self,uct").mca("btl_uct_memory_domains", "posix");

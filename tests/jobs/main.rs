@@ -33,6 +33,7 @@ mod routes;
 mod self_test;
 mod semantics;
 mod short_floats;
+mod site_pml;
 mod streams;
 mod structure;
 mod valgrind;

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::path::Path;
 
-use ferry::ompi::{Release, abi, btl, coll, datatype, file, framework, ob1, osc, part, pieces, pml};
+use ferry::ompi::{Release, abi, btl, coll, datatype, file, framework, mtl, ob1, osc, part, pieces, pml, process};
 
 use crate::harness::build::{assert_in_c, compile_and_run};
 
@@ -67,13 +67,14 @@ macro_rules! values {
 }
 
 /// Headers that both series install.
-const INSTALLED: [&str; 14] = [
+const INSTALLED: [&str; 15] = [
     "opal/mca/accelerator/accelerator.h",
     "opal/mca/btl/base/base.h",
     "opal/datatype/opal_datatype_internal.h",
     "ompi/datatype/ompi_datatype.h",
     "ompi/mca/bml/bml.h",
     "ompi/mca/coll/base/coll_base_util.h",
+    "ompi/mca/mtl/mtl.h",
     "ompi/mca/osc/osc.h",
     "ompi/mca/part/part.h",
     "ompi/mca/pml/base/pml_base_recvreq.h",
@@ -115,6 +116,7 @@ in_both_series! {
     accelerator;
     datatypes;
     transports;
+    two_pmls;
     collectives;
     windows;
     components with COMPONENTS;
@@ -263,6 +265,48 @@ fn datatypes(release: Release) -> Vec<String> {
     facts
 }
 
+fn two_pmls(_: Release) -> Vec<String> {
+    let mut facts = layouts! {
+        (pml::Table, "mca_pml_base_module_t") {
+            add_procs: "pml_add_procs", del_procs: "pml_del_procs", enable: "pml_enable", del_comm: "pml_del_comm",
+            iprobe: "pml_iprobe", probe: "pml_probe", start: "pml_start", improbe: "pml_improbe", mprobe: "pml_mprobe",
+            max_context_id: "pml_max_contextid", max_tag: "pml_max_tag", flags: "pml_flags"
+        }
+        whole (pml::PmlComponent, "mca_pml_base_component_t") { init: "pmlm_init", finalize: "pmlm_finalize" }
+        (pml::Message, "ompi_message_t") { source: "peer" }
+        (framework::Framework, "mca_base_framework_t") { open: "framework_open" }
+        whole (coll::Status, "ompi_status_public_t") { source: "MPI_SOURCE", tag: "MPI_TAG", is_cancelled: "_cancelled" }
+        whole (mtl::MtlRequest, "mca_mtl_request_t") { request: "ompi_req", on_completion: "completion_callback" }
+        (mtl::Module, "mca_mtl_base_module_t") {
+            request_bytes: "mtl_request_size", add_procs: "mtl_add_procs", isend: "mtl_isend", irecv: "mtl_irecv",
+            imrecv: "mtl_imrecv", cancel: "mtl_cancel"
+        }
+        (mtl::MtlComponent, "mca_mtl_base_component_t") { takes_device_memory: "accelerator_support" }
+        (process::Process, "opal_proc_t") { job: "proc_name.jobid", rank: "proc_name.vpid", locality: "proc_flags" }
+        (process::Group, "ompi_group_t") { size: "grp_proc_count", members: "grp_proc_pointers" }
+        (process::OwnInfo, "opal_process_info_t") { local_peers: "num_local_peers" }
+        whole (process::PmixName, "pmix_proc_t") { namespace: "nspace", rank: "rank" }
+        whole (process::PmixValue, "pmix_value_t") { kind: "type", data: "data" }
+    };
+    let before_hints =
+        |field| format!("offsetof(ompi_communicator_t, c_assertions) - offsetof(ompi_communicator_t, {field})");
+    facts.extend(values! {
+        "offsetof(ompi_communicator_t, c_assertions) - sizeof(opal_infosubscriber_t) - sizeof(opal_mutex_t)"
+            => ob1::ASSERTIONS_AFTER_MUTEX,
+        before_hints("c_index") => process::INDEX_BEFORE_ASSERTIONS,
+        before_hints("c_flags") => process::FLAGS_BEFORE_ASSERTIONS,
+        "OMPI_COMM_GLOBAL_INDEX" => process::HAS_GLOBAL_INDEX,
+        "OPAL_PROC_ON_NODE" => process::ON_NODE,
+        "PMIX_BOOL" => process::PMIX_BOOL,
+        "PMIX_GLOBAL" => process::PMIX_GLOBAL,
+        "MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID" => pml::FLAG_EXTENDED_IDS,
+        "OMPI_REQUEST_PML" => coll::request::TYPE_MESSAGE,
+        "MPI_ANY_SOURCE" => pml::ANY_SOURCE,
+        "MPI_ERR_BUFFER" => abi::MPI_ERR_BUFFER,
+    });
+    facts
+}
+
 fn transports(release: Release) -> Vec<String> {
     let mut facts = layouts! {
         whole (btl::Segment, "mca_btl_base_segment_t") { address: "seg_addr", length: "seg_len" }
@@ -315,9 +359,7 @@ fn transports(release: Release) -> Vec<String> {
     });
     if release == Release::V6 {
         facts.extend(values! {
-            "offsetof(ompi_communicator_t, c_assertions) - sizeof(opal_infosubscriber_t) - sizeof(opal_mutex_t)"
-                => ob1::ASSERTIONS_AFTER_MUTEX,
-            "OMPI_COMM_ASSERT_ALLOW_OVERTAKE" => ob1::ALLOWS_OVERTAKING,
+        "OMPI_COMM_ASSERT_ALLOW_OVERTAKE" => ob1::ALLOWS_OVERTAKING,
         });
     }
     facts

@@ -2,7 +2,7 @@
 
 use crate::harness::{Job, KIB, MIB, Outcome};
 
-const MESSAGES: [&str; 8] = [
+pub const MESSAGES: [&str; 8] = [
     "ring",
     "send_modes",
     "matched_probes",

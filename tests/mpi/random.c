@@ -41,6 +41,7 @@ typedef struct {
     uint8_t *out[KINDS], *in[KINDS];
 } player;
 
+static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 static size_t below(player *p, size_t limit) { return scramble(++p->state) % limit; }
 static size_t size_of(region r) { return r.blocks * r.block; }
 static size_t place_of(region r, size_t byte) { return r.offset + byte / r.block * (r.block + r.gap) + byte % r.block; }
@@ -99,6 +100,8 @@ static void draw_script(player *p, script *s) {
         m->target.kind = draw_kind(p);
         /* Stock Open MPI overruns a short receive between host buffers, and frees a persistent request that fails. */
         bool may_truncate = (on_device(m->source) || on_device(m->target)) && m->receive != RECV_INIT;
+        /* UCX and libfabric deliver no part of such a message. */
+        may_truncate &= !setting("FERRY_TEST_SITE_PML", 0) || (m->from < ranks / 2) == (m->to < ranks / 2);
         if (may_truncate && bytes && below(p, 8) == 0) room = below(p, bytes);
         m->target = draw_region(p, m->target.kind, room, s->received[m->to]);
     }
@@ -246,8 +249,6 @@ static void play_round(player *p, const script *s) {
     /* Only this tells the sender of a freed request that its buffer is its own again. */
     MPI_Barrier(p->comm);
 }
-
-static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 static void *play(void *argument) {
     player *p = argument;

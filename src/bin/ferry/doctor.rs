@@ -55,6 +55,9 @@ pub fn run(as_json: bool) -> Result<()> {
         if let Err(error) = report.try_collectives(&mpi, &inventory) {
             report.add("collectives", Status::Error, format!("{error:#}"), None);
         }
+        if let Err(error) = report.examine_network(&mpi, &inventory) {
+            report.add("between nodes", Status::Error, format!("{error:#}"), None);
+        }
         if let Err(error) = report.try_an_opencl_job(&mpi, &inventory) {
             let status =
                 if job::has_gpu(Backend::OpenCl) && !has_gpu_with_ipc() { Status::Error } else { Status::Warning };
@@ -127,7 +130,7 @@ impl Report {
 
     fn examine_settings(&mut self, inventory: &Inventory) {
         const CURE: &str = "Remove the setting from your environment or ~/.openmpi/mca-params.conf.";
-        for (framework, needed) in [("accelerator", "ferry"), ("pml", "ob1"), ("btl", "sm"), ("btl", "self")] {
+        for (framework, needed) in [("accelerator", "ferry"), ("btl", "sm"), ("btl", "self")] {
             let list = inventory.parameter(framework).unwrap_or_default();
             let is_named = list.trim_start_matches('^').split(',').any(|name| name == needed);
             if !list.is_empty() && is_named == list.starts_with('^') {
@@ -249,6 +252,27 @@ impl Report {
                 bail!("a job of two ranks failed: {failure}");
             }
             self.ok("opencl job", "two ranks moved 1 MiB of SVM through the host, data checked".into());
+        }
+        Ok(())
+    }
+
+    /// Only a job shows which PML Open MPI chooses here.
+    fn examine_network(&mut self, mpi: &OpenMpi, inventory: &Inventory) -> Result<()> {
+        const SUBJECT: &str = "between nodes";
+        const CURE: &str =
+            "If the network has GPUDirect RDMA, use an Open MPI whose UCX or libfabric was built for this GPU.";
+        let emulate = !has_gpu_with_ipc();
+        let setup = Setup::on(None, mpi, inventory, emulate, 1, 60)?;
+        let ferry = Contender::ferry(emulate, "start_site_pml=1 verbose=1", inventory)?;
+        let outcome = setup.run(&ferry, &LATENCY, PLAIN, 2, &[8], || ())?;
+        let said = |start| outcome.said.iter().find_map(|line| line.strip_prefix("ferry: ")?.strip_prefix(start));
+        let carrier = said("between nodes: ").or_else(|| said("point-to-point messages are left to "));
+        match (carrier, &outcome.failure) {
+            (_, Some(failure)) => bail!("a job that starts the site's PML failed: {failure}"),
+            (Some(carrier), _) if !emulate && carrier.contains("staged") && !carrier.starts_with("pml/ob1") => {
+                self.warn(SUBJECT, carrier.into(), CURE)
+            }
+            (carrier, _) => self.ok(SUBJECT, carrier.unwrap_or("a PML that ferry does not know").into()),
         }
         Ok(())
     }

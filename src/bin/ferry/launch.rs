@@ -48,13 +48,17 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
     let user = Settings::of_user(arguments);
     let site = mpi.site_file().map(|file| Settings::of_file(&file)).unwrap_or_default();
 
-    let mut defaults =
-        vec![("accelerator", "ferry".into()), ("pml", "ob1".into()), ("btl", without_smcuda(site.get("btl")))];
+    let mut defaults = vec![("accelerator", "ferry".into()), ("btl", without_smcuda(site.get("btl")))];
     if emulate {
         defaults.push(("accelerator_ferry_backend", "hip".into()));
     }
     // mpirun itself lets its arguments override the environment.
     defaults.retain(|(name, default)| user.get(name).is_none_or(|chosen| chosen == default));
+    // A module file that chooses another PML often turns off the BTLs, since that PML needs none.
+    let pml = [&given, &user, &site].into_iter().find_map(|settings| settings.get("pml"));
+    if let Some(btls) = user.get("btl").filter(|_| pml.is_some_and(|pml| matches!(pml.trim(), "ucx" | "cm"))) {
+        defaults.push(("btl", without_smcuda(Some(btls))));
+    }
 
     let chosen_path = [&given, &user, &site]
         .into_iter()
@@ -120,9 +124,9 @@ fn prepend(folder: &Path, path: &str) -> Result<String> {
 /// The site's choice of BTLs, changed so that `sm`, which ferry builds on, serves the node.
 fn without_smcuda(site: Option<&str>) -> String {
     let site = site.filter(|list| !list.is_empty()).unwrap_or("^");
-    let (sign, added) = if site.starts_with('^') { ("^", "smcuda") } else { ("", "sm") };
+    let (sign, added) = if site.starts_with('^') { ("^", "smcuda") } else { ("", "self,sm") };
     let names = site.trim_start_matches('^').split(',').map(str::trim);
-    let kept = names.filter(|name| !matches!(*name, "" | "sm" | "vader" | "smcuda"));
+    let kept = names.filter(|name| !matches!(*name, "" | "self" | "sm" | "vader" | "smcuda"));
     format!("{sign}{}", kept.chain([added]).collect::<Vec<_>>().join(","))
 }
 
@@ -134,6 +138,6 @@ mod tests {
     fn the_sites_other_btl_choices_are_kept() {
         assert_eq!(without_smcuda(None), "^smcuda");
         assert_eq!(without_smcuda(Some("^uct, ofi,vader")), "^uct,ofi,smcuda");
-        assert_eq!(without_smcuda(Some("self,smcuda,tcp")), "self,tcp,sm");
+        assert_eq!(without_smcuda(Some("self,smcuda,tcp")), "tcp,self,sm");
     }
 }

@@ -10,12 +10,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{self, Acquire};
 
+pub const TYPE_MESSAGE: c_int = 0;
 pub const TYPE_FILE: c_int = 1;
 pub const TYPE_COLLECTIVE: c_int = 4;
 pub const STATE_INVALID: c_int = 0;
 pub const STATE_INACTIVE: c_int = 1;
 pub const STATE_ACTIVE: c_int = 2;
-const PENDING: usize = 0;
+pub const PENDING: usize = 0;
 pub const COMPLETED: usize = 1;
 pub const MPI_UNDEFINED: c_int = -32766;
 pub const MPI_ERR_REQUEST: c_int = 7;
@@ -41,9 +42,10 @@ pub struct Request {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Status {
-    source_and_tag: [c_int; 2],
+    pub source: c_int,
+    pub tag: c_int,
     pub error: c_int,
-    is_cancelled: c_int,
+    pub is_cancelled: c_int,
     pub bytes: usize,
 }
 
@@ -236,22 +238,33 @@ unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
 }
 
 unsafe extern "C" fn free(handle: &mut *mut Request) -> c_int {
-    static NULL: OnceLock<usize> = OnceLock::new();
     let request = *handle;
-    // SAFETY: the handle holds a reference to one of ferry's requests.
+    // SAFETY: only ferry's requests have this function, and the handle holds a reference.
     unsafe {
         if (*request).kind == TYPE_COLLECTIVE && (*request).complete.load(Acquire) != COMPLETED {
             return MPI_ERR_REQUEST;
         }
-        (*request).state = STATE_INVALID;
-        let index = std::mem::replace(&mut (*request).fortran_index, MPI_UNDEFINED);
+        clear_handle(handle);
+        object::release(request.cast());
+    }
+    SUCCESS
+}
+
+/// Makes a request's handles in C and Fortran null.
+///
+/// # Safety
+/// The request is live.
+pub unsafe fn clear_handle(handle: &mut *mut Request) {
+    static NULL: OnceLock<usize> = OnceLock::new();
+    // SAFETY: the caller's promise.
+    unsafe {
+        (**handle).state = STATE_INVALID;
+        let index = std::mem::replace(&mut (**handle).fortran_index, MPI_UNDEFINED);
         if index != MPI_UNDEFINED {
             (mpi().set_table_item)(mpi().fortran_requests, index, 0);
         }
-        object::release(request.cast());
     }
     *handle = *NULL.get_or_init(|| mpi().handle("ompi_request_null").unwrap_or(0)) as *mut Request;
-    SUCCESS
 }
 
 /// A collective must not be cancelled. For a file's request the attempt is allowed, and has no effect.

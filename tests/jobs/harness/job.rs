@@ -8,7 +8,7 @@ use super::outcome::Outcome;
 use super::{announce_skip, build, real_runtime};
 
 /// Only there to end a hang: a job takes a few seconds.
-const TIME_LIMIT: &str = "120s";
+const TIME_LIMIT: &str = "40s";
 /// Debian 13's mpirun crashes when it is given a command for each rank, and that of 5.0.0 drops a final quote.
 const WITH_OWN_SETTINGS: &str = r#"exec env $(printenv FERRY_TEST_RANK_$PMIX_RANK) "$@";"#;
 
@@ -57,10 +57,10 @@ impl Job {
         self
     }
 
-    /// The second half of the ranks runs on another host.
+    /// The second half of the ranks runs on another host. A real GPU's is the same one, under another name.
     pub fn on_two_hosts(mut self) -> Self {
         self.has_two_hosts = true;
-        self.env("OMPI_MCA_btl_tcp_if_include", "192.0.2.0/24")
+        self.env("OMPI_MCA_btl_tcp_if_include", if real_runtime().is_some() { "lo" } else { "192.0.2.0/24" })
             .env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*")
     }
 
@@ -130,12 +130,14 @@ impl Job {
         let mut command = Command::new("timeout");
         command.args(["--kill-after=5", TIME_LIMIT]).args(&self.wrappers[0]);
         command.args(self.has_two_hosts.then(|| build::repository().join("tests/two-hosts")));
+        command.args((self.has_two_hosts && real_runtime().is_some()).then_some("--pretend"));
         command.arg(build::ferry()).arg("run");
         command.args(self.emulate.then_some("--emulate")).args(&self.options);
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         let count = self.ranks.len();
         if self.has_two_hosts {
-            command.arg("--host").arg(format!("first:{},second:{}", count / 2, count - count / 2));
+            let first = (count / 2).max(1);
+            command.arg("--host").arg(format!("first:{first},second:{}", (count - first).max(1)));
         }
         for (rank, settings) in self.ranks.iter().enumerate().filter(|(_, settings)| !settings.is_empty()) {
             command.env(format!("FERRY_TEST_RANK_{rank}"), settings.join(" "));

@@ -44,6 +44,16 @@ macro_rules! needs_two_hosts {
     };
 }
 
+macro_rules! needs_component {
+    ($component:literal) => {
+        if !$crate::harness::build::run_tool(std::process::Command::new("ompi_info").arg("--parsable"))
+            .contains(concat!("mca:", $component, ":"))
+        {
+            return $crate::harness::announce_skip(concat!("this Open MPI has no ", $component));
+        }
+    };
+}
+
 /// Starts a test that holds on the emulator and on CUDA.
 macro_rules! not_on_amd {
     ($reason:literal) => {
