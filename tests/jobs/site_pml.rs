@@ -102,7 +102,7 @@ beside_each! {
     }
 
     fn spawned_jobs_share_the_site_s_pml() {
-        job("two_pmls", &["spawned"]).env("FERRY_TEST_CHILDREN", "first,second").run().said_nothing();
+        job("two_pmls", &["spawned"]).param("start_site_pml", 1).run().said_nothing();
     }
 }
 
@@ -163,15 +163,10 @@ fn a_job_on_one_node_does_not_start_ucx() {
 }
 
 #[test]
-fn a_job_on_one_node_that_spawns_is_told_of_the_slow_network() {
+fn jobs_that_cannot_share_the_site_s_pml_say_so() {
     needs_ucx!();
-    let job = with_ucx(four_ranks("two_pmls", &["spawned"]))
-        .ranks(1)
-        .mca("pml", "ucx")
-        .env("FERRY_TEST_CHILDREN", "first,second");
-    let outcome = job.clone().run();
+    let outcome = with_ucx(four_ranks("two_pmls", &["spawned"])).run();
     assert!(outcome.messages().iter().any(|said| said.contains("start_site_pml")), "{outcome}");
-    job.param("start_site_pml", 1).mca("btl", "self,sm").run().said_nothing();
 }
 
 #[test]

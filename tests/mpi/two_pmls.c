@@ -155,7 +155,7 @@ static void intercommunicators(void) {
     }
 }
 
-/* FERRY_TEST_CHILDREN names the hosts of two children. */
+/* The children are all on one host. With some on each, mpirun often crashes, without ferry too. */
 static void spawned(void) {
     MPI_Comm inter, merged;
     MPI_Comm_get_parent(&inter);
@@ -165,7 +165,7 @@ static void spawned(void) {
         MPI_Info info;
         EXPECT(readlink("/proc/self/exe", path, sizeof path - 1) > 0);
         MPI_Info_create(&info);
-        MPI_Info_set(info, "host", getenv("FERRY_TEST_CHILDREN"));
+        MPI_Info_set(info, "host", "second");
         MPI_Info_set(info, "map_by", "node:oversubscribe");
         MPI_Comm_spawn(path, (char *[]){"spawned", NULL}, 2, info, 0, WORLD, &inter, MPI_ERRCODES_IGNORE);
         MPI_Info_free(&info);

@@ -1,6 +1,6 @@
 //! The route across nodes: the vote that comes before it, and what the ranks once learn of each other.
 
-use super::communicator::Communicator;
+use super::communicator::{Communicator, NodeMap};
 use super::tasks::{Operation, block_on, give_request};
 use crate::collective::messages::Messages;
 use crate::collective::nodes::{self, Nodes};
@@ -14,16 +14,8 @@ use crate::stats;
 use std::ffi::c_int;
 use std::hash::BuildHasher;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-
-#[derive(Default)]
-pub struct NodeMap {
-    /// With whether any rank may have a GPU.
-    found: OnceLock<Outcome<(Nodes, bool)>>,
-    /// Set only in a blocking call, so that all ranks stop voting at the same one.
-    has_no_gpu: AtomicBool,
-}
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 struct ByNode {
     shape: Shape,

@@ -1,6 +1,5 @@
 //! The collectives of one communicator: the choice of route, in each of the three forms.
 
-use super::by_node::NodeMap;
 use super::ordered;
 use super::tasks::{Operation, block_on, give_request, spawn_unrequested};
 use crate::collective::alltoall::ByAlltoall;
@@ -32,6 +31,14 @@ use std::cell::OnceCell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+
+#[derive(Default)]
+pub(super) struct NodeMap {
+    /// With whether any rank may have a GPU.
+    pub found: OnceLock<Outcome<(nodes::Nodes, bool)>>,
+    /// Set only in a blocking call, so that all ranks stop voting at the same one.
+    pub has_no_gpu: std::sync::atomic::AtomicBool,
+}
 
 pub struct Communicator {
     comm: usize,

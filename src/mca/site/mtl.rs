@@ -40,11 +40,12 @@ pub unsafe fn start(mtl: &Module, call: &Call) -> Outcome<*mut Request> {
 /// As for `start`, and the status is null or can be written.
 #[inline]
 pub unsafe fn run(mtl: &Module, call: &Call, status: *mut usize) -> c_int {
-    // SAFETY: the caller's promise. cm's blocking send and receive keep their state on the stack.
+    // SAFETY: the caller's promise. cm's blocking receive keeps its state on the stack.
     unsafe {
         match call.action {
-            Action::Send(SEND_BUFFERED) | Action::ReceiveProbed(_) => call::wait(start(mtl, call), status),
-            _ => call.run(&pmls::get().site, status),
+            Action::Receive => call.run(&pmls::get().site, status),
+            // mtl/ofi's blocking send makes only its own progress, so a receive from any source would never be posted.
+            _ => call::wait(start(mtl, call), status),
         }
     }
 }

@@ -31,6 +31,10 @@ static POLLED: Worklist<(Arc<Peers>, usize)> = Worklist::new();
 /// The call is valid on the communicator of these peers.
 #[inline(always)]
 pub unsafe fn start_at_once(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
+    // An MTL that is out of room waits for the peer, and makes no other progress. So both must keep posting their receives.
+    if !peers.queue.is_empty() && call.is_send() && pmls::get().mtl.is_some() {
+        progress();
+    }
     // SAFETY: the caller's promise.
     unsafe { if peers.is_remote(call.peer) { remote::start(call) } else { call.start(&pmls::get().ob1) } }
 }

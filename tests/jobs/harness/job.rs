@@ -136,8 +136,7 @@ impl Job {
         command.args(["--oversubscribe", "--bind-to", "none"]).args(&self.arguments);
         let count = self.ranks.len();
         if self.has_two_hosts {
-            let first = (count / 2).max(1);
-            command.arg("--host").arg(format!("first:{first},second:{}", (count - first).max(1)));
+            command.arg("--host").arg(format!("first:{},second:{}", count / 2, count - count / 2));
         }
         for (rank, settings) in self.ranks.iter().enumerate().filter(|(_, settings)| !settings.is_empty()) {
             command.env(format!("FERRY_TEST_RANK_{rank}"), settings.join(" "));
