@@ -26,6 +26,7 @@ pub unsafe fn watch(ompi: &Ompi) {
 }
 
 unsafe extern "C" fn subscribe(tag: u8, mut callback: Option<ReceiveCallback>, callback_data: usize) -> c_int {
+    callback.iter_mut().for_each(|entry| super::site::watch(tag, entry));
     if let Some(entry) = callback.as_mut().filter(|_| tag == TAG_ACK) {
         ON_ACK.replace(entry, on_ack);
     }

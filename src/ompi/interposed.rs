@@ -41,8 +41,12 @@ table! {
     saves { PML_REGISTER: Option<framework::Register>, PML_OPEN: Option<framework::Register>,
             OB1_INIT: pml::Init, OB1_FINALIZE: pml::Finalize };
 
+    "ob1's four callbacks for new messages; the progress callback of the site's PML" "Beside a site's PML"
+    "Neither PML is polled in vain while the other has the traffic" in "mca/site/polling.rs"
+    saves { ON_HEADER[4]: ReceiveCallback };
+
     "A subclass of the request" "Beside a site's PML"
-    "A receive from any source belongs to neither PML, and a staged one ends after the PML's" in "mca/site/proxy.rs"
+    "A receive from any source may end in either PML, and a staged one ends after the PML's" in "mca/site/proxy.rs"
     names { PROXY_CLASS: c"ferry_proxy_request_t" };
 
     "The accelerator's table; subclasses of its stream, event and IPC handles" "Selection; each object's creation"

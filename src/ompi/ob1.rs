@@ -11,6 +11,10 @@ pub const TAG_MATCH: u8 = 65;
 pub const TAG_RENDEZVOUS: u8 = 66;
 pub const TAG_ACK: u8 = 68;
 pub const TAG_FRAGMENT: u8 = 70;
+/// Those that start a message: eager, by rendezvous, to be fetched, and the first on a session's communicator.
+pub const MATCHED_TAGS: [u8; 4] = [TAG_MATCH, TAG_RENDEZVOUS, TAG_FETCH, TAG_EXTENDED_ID];
+pub const TAG_FETCH: u8 = 67;
+pub const TAG_EXTENDED_ID: u8 = 74;
 pub const MATCH_HEADER_BYTES: usize = 14;
 
 /// From the end of a communicator's mutex to its hints.
@@ -48,6 +52,16 @@ pub struct FragmentHeader {
     pub offset: u64,
     pub send_request: u64,
     pub receive_request: *mut Request,
+}
+
+/// The receiver's index of a message's communicator, if the sender knows it.
+///
+/// # Safety
+/// The header has arrived with this one of `MATCHED_TAGS`.
+#[inline]
+pub unsafe fn communicator_index(tag: u8, header: *const u8) -> Option<u16> {
+    // SAFETY: it follows the tag and the flags.
+    (tag != TAG_EXTENDED_ID).then(|| unsafe { header.add(2).cast::<u16>().read_unaligned() })
 }
 
 /// The front of `opal_datatype_t`.

@@ -16,7 +16,11 @@ struct Forwarded {
     /// What the inner request has in place of the proxy's buffer.
     bounce: Option<Block>,
     has_cancelled: bool,
+    sequel: Option<Sequel>,
 }
+
+/// Hears of the inner request's end, and may give another in its place.
+pub type Sequel = unsafe fn(Proxy, &Status) -> Option<Outcome<*mut Request>>;
 
 // SAFETY: any thread may free a request.
 unsafe impl Send for Forwarded {}
@@ -26,10 +30,10 @@ static FORWARDED: Worklist<Forwarded> = Worklist::new();
 
 /// # Safety
 /// The proxy is under way, and the inner request is the caller's.
-pub unsafe fn forward(proxy: Proxy, inner: Outcome<*mut Request>, bounce: Option<Block>) {
+pub unsafe fn forward(proxy: Proxy, inner: Outcome<*mut Request>, bounce: Option<Block>, sequel: Option<Sequel>) {
     match inner {
         Ok(inner) => {
-            let mut item = Some(Forwarded { proxy, inner, bounce, has_cancelled: false });
+            let mut item = Some(Forwarded { proxy, inner, bounce, has_cancelled: false, sequel });
             step(&mut item);
             item.inspect(|_| progress::start()).into_iter().for_each(|item| FORWARDED.push(item));
         }
@@ -46,7 +50,7 @@ fn step(item: &mut Option<Forwarded>) -> bool {
             ((*item.inner).cancel)(item.inner, 1);
         }
         let is_complete = |item: &mut Forwarded| (*item.inner).complete.load(Acquire) == COMPLETED;
-        let Some(Forwarded { proxy, mut inner, bounce, .. }) = item.take_if(is_complete) else { return false };
+        let Some(Forwarded { proxy, mut inner, bounce, sequel, .. }) = item.take_if(is_complete) else { return false };
         let (call, mut status) = (proxy.call(), (*inner).status);
         ((*inner).free)(&mut inner);
         if let Some(bounce) = bounce.filter(|_| !call.is_send() && status.error == SUCCESS && status.is_cancelled == 0)
@@ -54,7 +58,10 @@ fn step(item: &mut Option<Forwarded>) -> bool {
             let unpacked = bounce::exchange(false, &call.data, bounce.address(), status.bytes.min(call.data.bytes()));
             status.error = unpacked.err().unwrap_or(SUCCESS);
         }
-        proxy.complete(status);
+        match sequel.and_then(|sequel| sequel(proxy, &status)) {
+            Some(next) => forward(proxy, next, None, None),
+            None => proxy.complete(status),
+        }
     }
     true
 }

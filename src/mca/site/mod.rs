@@ -8,6 +8,7 @@ mod forward;
 mod mtl;
 mod peers;
 mod pmls;
+mod polling;
 mod proxy;
 mod queue;
 mod remote;
@@ -23,4 +24,11 @@ pub use select::join;
 #[inline]
 pub fn progress() -> bool {
     wildcards::progress() | forward::progress()
+}
+
+/// Sees each callback that ob1 gives the BTLs.
+pub fn watch(tag: u8, callback: &mut crate::ompi::btl::ReceiveCallback) {
+    if pmls::current().is_some() {
+        polling::count_arrivals(tag, callback);
+    }
 }

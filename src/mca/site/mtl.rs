@@ -44,7 +44,7 @@ pub unsafe fn run(mtl: &Module, call: &Call, status: *mut usize) -> c_int {
     unsafe {
         match call.action {
             Action::Receive => call.run(&pmls::get().site, status),
-            // mtl/ofi's blocking send makes only its own progress, so a receive from any source would never be posted.
+            // mtl/ofi's blocking send makes only its own progress, so peers on this node could wait for ever.
             _ => call::wait(start(mtl, call), status),
         }
     }

@@ -22,8 +22,9 @@ pub struct Peers {
     /// Each PML serves some.
     pub is_mixed: bool,
     pub queue: Queue<Proxy>,
-    /// How often the queue has been polled in vain.
-    pub idle_polls: AtomicU32,
+    pub index: u16,
+    /// ob1's count of arrivals when a new receive from any source last found nothing there.
+    pub empty_at: AtomicU32,
 }
 
 /// By a communicator's index, which ob1 limits. Each is a reference of an `Arc`.
@@ -55,17 +56,30 @@ pub fn is_remote(process: &Process) -> bool {
 /// # Safety
 /// The communicator is live.
 #[inline(always)]
+unsafe fn index_of(pmls: &Pmls, comm: usize) -> u16 {
+    // SAFETY: the caller's promise.
+    unsafe { *((comm + pmls.index_offset) as *const u32) as u16 }
+}
+
+/// # Safety
+/// As for `index_of`.
+#[inline(always)]
 unsafe fn slot(pmls: &Pmls, comm: usize) -> &'static AtomicPtr<Peers> {
     // SAFETY: the caller's promise.
-    &COMMUNICATORS[usize::from(unsafe { *((comm + pmls.index_offset) as *const u32) } as u16)]
+    &COMMUNICATORS[usize::from(unsafe { index_of(pmls, comm) })]
 }
 
 /// # Safety
 /// The communicator is being set up, and ob1 has accepted its index.
 pub unsafe fn add(pmls: &Pmls, comm: usize) {
     // SAFETY: the caller's promise.
-    let (is_remote, has_global_index) =
-        unsafe { (mpi().map_peers(comm, |process| process.is_none_or(is_remote)), mpi().has_global_index(comm)) };
+    let (is_remote, has_global_index, index) = unsafe {
+        (
+            mpi().map_peers(comm, |process| process.is_none_or(is_remote)),
+            mpi().has_global_index(comm),
+            index_of(pmls, comm),
+        )
+    };
     if !is_remote.contains(&true) {
         return;
     }
@@ -76,7 +90,8 @@ pub unsafe fn add(pmls: &Pmls, comm: usize) {
              Communicate on a duplicate of it."
         );
     }
-    let peers = Peers { is_mixed: is_remote.contains(&false), is_remote, queue: Queue::new(), idle_polls: 0.into() };
+    let peers =
+        Peers { is_mixed: is_remote.contains(&false), is_remote, queue: Queue::new(), index, empty_at: 0.into() };
     // SAFETY: the caller's promise.
     unsafe { slot(pmls, comm) }.store(Arc::into_raw(Arc::new(peers)).cast_mut(), Release);
 }

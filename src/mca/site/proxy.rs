@@ -38,7 +38,7 @@ pub type Cancel = extern "C" fn(*mut Request, c_int) -> c_int;
 
 /// Leaves the cancelling to whoever polls the operation, since that thread may be freeing it.
 pub extern "C" fn cancel_soon(request: *mut Request, _: c_int) -> c_int {
-    guard((), || Proxy(request).state().is_cancelled.store(true, Relaxed));
+    guard((), || Proxy(request).cancel_inner());
     SUCCESS
 }
 
@@ -74,6 +74,10 @@ impl Proxy {
     pub fn call(self) -> Call {
         // SAFETY: it changes only while there is no holder.
         unsafe { &*self.state().call.get() }.as_ref().expect("the proxy has a holder").0
+    }
+
+    pub fn cancel_inner(self) {
+        self.state().is_cancelled.store(true, Relaxed);
     }
 
     pub fn is_cancelled(self) -> bool {

@@ -1,7 +1,5 @@
-//! The receives of a communicator that cannot be given to a PML yet: those from any source, and later ones that could
-//! take the same message. A matched receive cannot be cancelled, so posting one to both PMLs would not do.
-//!
-//! Each waits until a probe has seen its message. It is then posted with that message's source and tag.
+//! The receives of a communicator that cannot be given to ob1 yet: those from any source, and later ones that could take
+//! the same message. ob1 cannot cancel a receive that it has matched, so each waits here until a probe has seen its message.
 
 use crate::Lock;
 use crate::ompi::pml::{ANY_SOURCE, ANY_TAG};
@@ -28,11 +26,13 @@ impl Envelope {
 
 struct Receives<Receive> {
     waiting: VecDeque<(Envelope, Receive)>,
-    /// It is being posted, and holds up later ones until it has been.
-    chosen: Option<Receive>,
+    /// With what it is to be posted for. It holds up later ones until it has been.
+    chosen: Option<(Receive, Envelope)>,
     /// Counts the changes to `waiting`. What a probe saw before one may have been taken since.
     changes: u64,
-    /// Whose turn it is to be probed for.
+    /// That count and ob1's of arrivals, and how many receives must yet be probed for since either changed.
+    seen: (u64, u32),
+    turns_left: usize,
     turn: usize,
     is_polled: bool,
 }
@@ -46,7 +46,15 @@ pub struct Queue<Receive> {
 
 impl<Receive: Copy + PartialEq> Queue<Receive> {
     pub fn new() -> Self {
-        let receives = Receives { waiting: VecDeque::new(), chosen: None, changes: 0, turn: 0, is_polled: false };
+        let receives = Receives {
+            waiting: VecDeque::new(),
+            chosen: None,
+            changes: 0,
+            seen: (0, 0),
+            turns_left: 0,
+            turn: 0,
+            is_polled: false,
+        };
         Queue { receives: Lock::new(receives), length: AtomicUsize::new(0), passing: AtomicUsize::new(0) }
     }
 
@@ -90,24 +98,20 @@ impl<Receive: Copy + PartialEq> Queue<Receive> {
 
     /// Takes out a receive that has not been chosen, and returns whether it did.
     pub fn cancel(&self, receive: Receive) -> bool {
-        self.change(|receives| receives.chosen != Some(receive) && receives.remove(receive))
+        self.change(|receives| receives.chosen_for(receive).is_none() && receives.remove(receive))
+    }
+
+    pub fn chosen_for(&self, receive: Receive) -> Option<Envelope> {
+        self.receives.lock().chosen_for(receive)
+    }
+
+    /// For one that has been posted, or has got a message elsewhere.
+    pub fn remove(&self, receive: Receive) {
+        self.change(|receives| receives.remove(receive));
     }
 
     pub fn clear(&self) {
         self.change(|receives| receives.waiting.clear());
-    }
-
-    /// Posts a receive if one can be, and returns it with what `post` gave. `probe` finds the earliest message from some
-    /// source that fits an envelope. Only one thread at a time may call this.
-    pub fn advance<Posted>(
-        &self,
-        probe: impl Fn(Envelope) -> Option<Envelope>,
-        post: impl FnOnce(Receive, Envelope) -> Posted,
-    ) -> Option<(Receive, Posted)> {
-        let (receive, envelope) = self.choose(probe)?;
-        let posted = post(receive, envelope);
-        self.change(|receives| receives.chosen.take().map(|receive| receives.remove(receive)));
-        Some((receive, posted))
     }
 
     /// Returns whether the queue is empty, and need not be polled until `push` says so.
@@ -117,30 +121,54 @@ impl<Receive: Copy + PartialEq> Queue<Receive> {
         !receives.is_polled
     }
 
-    fn choose(&self, probe: impl Fn(Envelope) -> Option<Envelope>) -> Option<(Receive, Envelope)> {
+    /// Chooses the receive to be posted next, and gives it to `claim` with its own envelope while it cannot be removed. `probe`
+    /// finds the earliest message from some source that fits an envelope. Only one thread at a time may call this.
+    pub fn choose<Claimed>(
+        &self,
+        arrivals: u32,
+        probe: impl Fn(Envelope) -> Option<Envelope>,
+        claim: impl Fn(Receive, Envelope) -> Claimed,
+    ) -> Option<Claimed> {
         let mut receives = self.receives.lock();
-        let (head, receive) = *receives.waiting.front()?;
+        let (head, receive) = receives.waiting.front().copied().filter(|_| receives.chosen.is_none())?;
         if head.source != ANY_SOURCE {
-            receives.chosen = Some(receive);
-            return Some((receive, head));
+            receives.chosen = Some((receive, head));
+            return Some(claim(receive, head));
         }
-        (self.passing.load(Acquire) == 0).then_some(())?;
-        receives.turn = (receives.turn + 1) % receives.waiting.len();
-        let (other, before) = (receives.waiting[receives.turn].0, receives.changes);
+        let (before, length) = (receives.changes, receives.waiting.len());
+        if std::mem::replace(&mut receives.seen, (before, arrivals)) != (before, arrivals) {
+            receives.turns_left = length;
+        }
+        receives.turns_left = receives.turns_left.checked_sub(1).filter(|_| self.passing.load(Acquire) == 0)?;
+        receives.turn = (receives.turn + 1) % length;
+        let in_turn = receives.waiting[receives.turn].0;
         drop(receives);
 
-        let find = |mut wanted: Envelope| loop {
-            let message = probe(wanted)?;
+        let take = |mut wanted: Envelope, mut message: Envelope| loop {
             let mut receives = self.receives.lock();
             let (envelope, receive) = receives.first_for(message).filter(|_| receives.changes == before)?;
             if envelope.tag != ANY_TAG || wanted.tag == ANY_TAG {
-                receives.chosen = Some(receive);
-                return Some((receive, message));
+                receives.chosen = Some((receive, message));
+                return Some(claim(receive, envelope));
             }
+            drop(receives);
             // That receive would take an earlier message with another tag.
             wanted = Envelope { tag: ANY_TAG, ..message };
+            message = probe(wanted)?;
         };
-        find(head).or_else(|| (other != head).then(|| find(Envelope::ANY).or_else(|| find(other)))?)
+        let find = |wanted| take(wanted, probe(wanted)?);
+        if length == 1 {
+            return find(head);
+        }
+        let Some(earliest) = probe(Envelope::ANY) else {
+            let mut receives = self.receives.lock();
+            if receives.waiting.iter().all(|(envelope, _)| envelope.tag >= ANY_TAG) {
+                receives.turns_left = 0;
+            }
+            drop(receives);
+            return (in_turn.tag < ANY_TAG).then(|| find(in_turn))?;
+        };
+        take(Envelope::ANY, earliest).or_else(|| find(head)).or_else(|| find(in_turn))
     }
 }
 
@@ -149,7 +177,12 @@ impl<Receive: Copy + PartialEq> Receives<Receive> {
         self.waiting.iter().copied().find(|(waiting, _)| waiting.overlaps(envelope))
     }
 
+    fn chosen_for(&self, receive: Receive) -> Option<Envelope> {
+        self.chosen.filter(|(chosen, _)| *chosen == receive).map(|(_, envelope)| envelope)
+    }
+
     fn remove(&mut self, receive: Receive) -> bool {
+        self.chosen.take_if(|(chosen, _)| *chosen == receive);
         let index = self.waiting.iter().position(|(_, waiting)| *waiting == receive);
         index.and_then(|index| self.waiting.remove(index)).is_some()
     }
@@ -190,37 +223,44 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+                #![proptest_config(crate::seeded())]
 
-        /// With one sender, MPI leaves no choice of which receive takes which message, whenever they arrive.
-        #[test]
-        fn receives_take_what_one_pml_would_give_them(
-            events in prop::collection::vec((0..4u8, -1..1, prop::sample::select(vec![-7, ANY_TAG, 0, 1, 2])), 0..80),
-        ) {
-            let (queue, behind, mut alone) = (Queue::new(), RefCell::new(Model::default()), Model::default());
-            let probe = |wanted| behind.borrow().unexpected.iter().map(|it| it.0).find(|it| it.overlaps(wanted));
-            let advance = || queue.advance(probe, |receive, envelope| behind.borrow_mut().post(envelope, receive));
-            for (number, (kind, source, tag)) in events.iter().copied().enumerate() {
-                let (wanted, sent) = (Envelope { source, tag }, Envelope { source: 0, tag: if tag == ANY_TAG { 0 } else { tag } });
-                match kind {
-                    0 => _ = advance(),
-                    1 => {
-                        alone.arrive(sent, number);
-                        behind.borrow_mut().arrive(sent, number);
-                    }
-                    _ => {
-                        alone.post(wanted, number);
-                        if source == ANY_SOURCE || queue.pass(wanted, || behind.borrow_mut().post(wanted, number)).is_none() {
-                            queue.push(wanted, number);
+                /// With one sender, MPI leaves no choice of which receive takes which message, whenever they arrive.
+                #[test]
+                fn receives_take_what_one_pml_would_give_them(
+                    events in prop::collection::vec((0..4u8, -1..1, prop::sample::select(vec![-7, ANY_TAG, 0, 1, 2])), 0..80),
+                ) {
+                    let (queue, behind, mut alone) = (Queue::new(), RefCell::new(Model::default()), Model::default());
+                    let probe = |wanted| behind.borrow().unexpected.iter().map(|it| it.0).find(|it| it.overlaps(wanted));
+                    let arrivals = std::cell::Cell::new(0);
+                let advance = || {
+                    let receive = queue.choose(arrivals.get(), probe, |receive, _| receive)?;
+                    behind.borrow_mut().post(queue.chosen_for(receive)?, receive);
+                    queue.remove(receive);
+                    Some(())
+                };
+                for (number, (kind, source, tag)) in events.iter().copied().enumerate() {
+                        let (wanted, sent) = (Envelope { source, tag }, Envelope { source: 0, tag: if tag == ANY_TAG { 0 } else { tag } });
+                        match kind {
+                            0 => _ = advance(),
+                            1 => {
+                                alone.arrive(sent, number);
+    arrivals.update(|count| count + 1);
+                                behind.borrow_mut().arrive(sent, number);
+                            }
+                            _ => {
+                                alone.post(wanted, number);
+                                if source == ANY_SOURCE || queue.pass(wanted, || behind.borrow_mut().post(wanted, number)).is_none() {
+                                    queue.push(wanted, number);
+                                }
+                            }
                         }
                     }
+                    (0..events.len().pow(2)).for_each(|_| _ = advance());
+                    let mut pairs = behind.into_inner().pairs;
+                    pairs.sort_unstable();
+                    alone.pairs.sort_unstable();
+                    prop_assert_eq!(pairs, alone.pairs);
                 }
             }
-            (0..events.len().pow(2)).for_each(|_| _ = advance());
-            let mut pairs = behind.into_inner().pairs;
-            pairs.sort_unstable();
-            alone.pairs.sort_unstable();
-            prop_assert_eq!(pairs, alone.pairs);
-        }
-    }
 }

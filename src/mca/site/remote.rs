@@ -3,7 +3,7 @@
 use super::call::{self, Action, Call};
 use super::pmls::{self, Pmls};
 use super::proxy::{self, Proxy};
-use super::{bounce, forward, mtl};
+use super::{bounce, forward, mtl, polling};
 use crate::datatype::Elements;
 use crate::device::{self, Result};
 use crate::engine::{Block, Place};
@@ -50,6 +50,7 @@ unsafe fn start_as_it_is(pmls: &Pmls, call: &Call) -> Outcome<*mut Request> {
 pub unsafe fn start(call: &Call) -> Outcome<*mut Request> {
     let pmls = pmls::get();
     stats::SITE_PML_MESSAGES.add(1);
+    polling::note_call(true);
     // SAFETY: the caller's promise.
     unsafe { if goes_as_it_is(pmls, call) { start_as_it_is(pmls, call) } else { start_in_other_memory(pmls, call) } }
 }
@@ -62,6 +63,7 @@ pub unsafe fn start(call: &Call) -> Outcome<*mut Request> {
 pub unsafe fn run(call: &Call, status: *mut usize) -> c_int {
     let pmls = pmls::get();
     stats::SITE_PML_MESSAGES.add(1);
+    polling::note_call(true);
     // SAFETY: the caller's promise.
     unsafe {
         match pmls.mtl {
@@ -121,7 +123,7 @@ unsafe fn start_in_other_memory(pmls: &Pmls, call: &Call) -> Outcome<*mut Reques
         }
         let proxy = Proxy::new(call, proxy::cancel_soon, None)?;
         let inner = start_at(block.address()).inspect_err(|_| proxy.discard())?;
-        forward::forward(proxy, Ok(inner), Some(block));
+        forward::forward(proxy, Ok(inner), Some(block), None);
         Ok(proxy.0)
     }
 }

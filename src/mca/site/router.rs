@@ -5,7 +5,7 @@ use super::peers::{self, Peers};
 use super::pmls::{self, Pmls};
 use super::proxy::{self, Proxy};
 use super::queue::Envelope;
-use super::{forward, remote, wildcards};
+use super::{forward, polling, remote, wildcards};
 use crate::datatype::Elements;
 use crate::mca::guard_or_abort;
 use crate::ompi::abi::SUCCESS;
@@ -78,6 +78,7 @@ entries! {
     }
     /// It comes only at the end of MPI. UCX makes progress meanwhile, so ob1 must still have its peers.
     fn del_procs(processes: *const *const Process, count: usize) {
+        polling::stop_pacing();
         wildcards::shut_down();
         forward::shut_down();
         checked((pmls.site.del_procs)(processes, count)).and(checked((pmls.ob1.del_procs)(processes, count)))
@@ -85,6 +86,8 @@ entries! {
     /// cm clears the field that ob1 sets, so it goes first.
     fn add_comm(comm: usize) {
         checked((pmls.site.add_comm)(comm))?;
+        // An MTL joins the progress loop only now.
+        (!polling::is_pacing()).then(|| polling::pace_site(pmls.mtl.is_some()));
         checked((pmls.ob1.add_comm)(comm)).map(|()| peers::add(pmls, comm))
     }
     fn del_comm(comm: usize) {
@@ -155,12 +158,18 @@ unsafe fn probed(data: Elements, handle: usize) -> Call {
     Call { action: Action::ReceiveProbed(handle), data, peer: message.source, tag: 0, comm: message.communicator }
 }
 
+#[inline(always)]
+fn local(pmls: &Pmls) -> &Table {
+    polling::note_call(false);
+    &pmls.ob1
+}
+
 /// Whether a call must mind the queue of receives. Without threads, none can join it before the call has been posted.
 #[inline(always)]
 fn minds_queue(pmls: &Pmls, peers: &Peers, call: &Call) -> bool {
     call.action == Action::Receive
         && peers.is_mixed
-        && (call.peer == ANY_SOURCE || pmls.has_threads || !peers.queue.is_empty())
+        && (call.peer == ANY_SOURCE || ((pmls.has_threads || !peers.queue.is_empty()) && !peers.is_remote(call.peer)))
 }
 
 /// # Safety
@@ -171,8 +180,8 @@ unsafe fn begin(pmls: &Pmls, call: &Call, request: *mut usize) -> Outcome {
     unsafe {
         *request = match peers::of(pmls, call.comm) {
             Some(peers) if minds_queue(pmls, peers, call) => wildcards::receive(peers, call),
-            Some(peers) => wildcards::start_at_once(peers, call),
-            None => call.start(&pmls.ob1),
+            Some(peers) if peers.is_remote(call.peer) => remote::start(call),
+            _ => call.start(local(pmls)),
         }? as usize;
     }
     Ok(())
@@ -187,7 +196,7 @@ unsafe fn run(pmls: &Pmls, call: &Call, status: *mut usize) -> Outcome {
         match peers::of(pmls, call.comm) {
             Some(peers) if minds_queue(pmls, peers, call) => call::wait(wildcards::receive(peers, call), status),
             Some(peers) if peers.is_remote(call.peer) => remote::run(call, status),
-            _ => call.run(&pmls.ob1, status),
+            _ => call.run(local(pmls), status),
         }
     })
 }
@@ -216,7 +225,7 @@ unsafe extern "C" fn start_proxies(count: usize, requests: *mut *mut Request) ->
         let proxy = Proxy(*requests.add(index));
         let inner = proxy.call().start(&*mpi().pml)?;
         proxy.activate();
-        forward::forward(proxy, Ok(inner), None);
+        forward::forward(proxy, Ok(inner), None, None);
         Ok(())
     };
     guard_or_abort(|| (0..count).try_for_each(start_one).err().unwrap_or(SUCCESS))
@@ -235,28 +244,17 @@ unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
 /// # Safety
 /// The communicator is live, and each place is null or can be written.
 unsafe fn find(pmls: &Pmls, comm: usize, wanted: Envelope, message: *mut usize, status: *mut Status) -> Outcome<bool> {
-    let (Envelope { source, tag }, mut is_found) = (wanted, 0);
     // SAFETY: the caller's promise.
     unsafe {
-        let pml = match peers::of(pmls, comm) {
-            Some(peers) if peers.is_mixed => {
-                let found = wildcards::probe(peers, comm, wanted, message)?;
-                // A probe leaves the field for errors as it is.
-                found
-                    .zip(status.as_mut())
-                    .into_iter()
-                    .for_each(|(found, own)| *own = Status { error: own.error, ..found });
-                return Ok(found.is_some());
-            }
-            Some(_) => &pmls.site,
-            None => &pmls.ob1,
-        };
-        checked(match message.is_null() {
-            true => (pml.iprobe)(source, tag, comm, &mut is_found, status),
-            false => (pml.improbe)(source, tag, comm, &mut is_found, message, status),
-        })?;
+        let found = match peers::of(pmls, comm) {
+            Some(peers) if peers.is_remote(wanted.source) => wildcards::ask(&pmls.site, comm, wanted, message),
+            Some(peers) => wildcards::probe(peers, comm, wanted, message),
+            None => wildcards::ask(&pmls.ob1, comm, wanted, message),
+        }?;
+        // A probe leaves the field for errors as it is.
+        found.zip(status.as_mut()).into_iter().for_each(|(found, own)| *own = Status { error: own.error, ..found });
+        Ok(found.is_some())
     }
-    Ok(is_found != 0)
 }
 
 /// # Safety

@@ -1,10 +1,13 @@
 //! Receives and probes on a communicator with both kinds of peer, where MPI_ANY_SOURCE concerns both PMLs.
+//!
+//! Such a receive is posted to the site's PML, and waits in the communicator's queue as well. If ob1 gets a message for it
+//! first, it is cancelled there, and posted to ob1 once that has succeeded.
 
-use super::call::Call;
+use super::call::{Action, Call};
 use super::peers::{self, Peers};
 use super::proxy::{self, Proxy};
 use super::queue::Envelope;
-use super::{forward, pmls, remote};
+use super::{forward, pmls, polling, remote};
 use crate::mca::guard_or_abort;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::request::{Request, Status};
@@ -14,52 +17,84 @@ use crate::ompi::progress;
 use crate::worklist::Worklist;
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// A probe costs about as much as the rest of a progress call, so a receive that waits long, such as a window's, is
-/// probed for less often: one more poll is left out for each so many idle ones, up to a limit.
-const IDLE_POLLS_PER_STEP: u32 = 256;
-const LONGEST_PERIOD: u32 = 32;
+/// ob1's messages go first, except at every so many calls, so that neither kind of peer is starved.
+const CALLS_PER_SITE_TURN: u32 = 4;
 
 /// The communicators whose queues have receives.
 static POLLED: Worklist<(Arc<Peers>, usize)> = Worklist::new();
 
-/// Gives a call to its peer's PML.
-///
-/// # Safety
-/// The call is valid on the communicator of these peers.
-#[inline(always)]
-pub unsafe fn start_at_once(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
-    // An MTL that is out of room waits for the peer, and makes no other progress. So both must keep posting their receives.
-    if !peers.queue.is_empty() && call.is_send() && pmls::get().mtl.is_some() {
-        progress();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { if peers.is_remote(call.peer) { remote::start(call) } else { call.start(&pmls::get().ob1) } }
+fn is_site_s_turn() -> bool {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    // A count lost between threads does no harm.
+    let calls = CALLS.load(Relaxed).wrapping_add(1);
+    CALLS.store(calls, Relaxed);
+    calls.is_multiple_of(CALLS_PER_SITE_TURN)
 }
 
 /// # Safety
-/// As for `start_at_once`, with a receive.
+/// The call is a valid receive on the communicator of these peers, from any source or from one of ob1's.
 pub unsafe fn receive(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
-    let envelope = Envelope { source: call.peer, tag: call.tag };
-    // SAFETY: the caller's promise.
-    unsafe {
-        if call.peer != ANY_SOURCE
-            && let Some(started) = peers.queue.pass(envelope, || start_at_once(peers, call))
-        {
-            return started;
-        }
-        let proxy = Proxy::new(call, cancel, None)?;
-        peers.idle_polls.store(0, Relaxed);
+    let (ob1, envelope) = (&pmls::get().ob1, Envelope { source: call.peer, tag: call.tag });
+    let enqueue = |proxy| {
         if peers.queue.push(envelope, proxy) {
             progress::start();
             POLLED.push((peers.share(), call.comm));
         }
+        proxy.0
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if call.peer != ANY_SOURCE {
+            polling::note_call(false);
+            return peers
+                .queue
+                .pass(envelope, || call.start(ob1))
+                .unwrap_or_else(|| Proxy::new(call, cancel, None).map(enqueue));
+        }
+        let (arrivals, mut message) = (polling::arrivals(peers.index), 0);
+        if peers.empty_at.load(Relaxed) != arrivals && !is_site_s_turn() {
+            if let Some(Some(_)) =
+                peers.queue.pass(envelope, || ask(ob1, call.comm, envelope, &mut message)).transpose()?
+            {
+                return Call { action: Action::ReceiveProbed(&raw mut message as usize), ..*call }.start(ob1);
+            }
+            peers.empty_at.store(arrivals, Relaxed);
+        }
+        let proxy = Proxy::new(call, proxy::cancel_soon, None)?;
+        let inner = remote::start(call).inspect_err(|_| proxy.discard())?;
+        enqueue(proxy);
+        forward::forward(proxy, Ok(inner), None, Some(leave_site));
         Ok(proxy.0)
     }
 }
 
+/// The site's PML has ended a receive from any source.
+///
+/// # Safety
+/// The proxy is under way, and in its communicator's queue.
+unsafe fn leave_site(proxy: Proxy, status: &Status) -> Option<Outcome<*mut Request>> {
+    // SAFETY: the proxy holds its communicator.
+    unsafe {
+        let peers = peers::of(pmls::get(), proxy.call().comm)?;
+        let posted = (status.is_cancelled != 0).then(|| post_if_chosen(peers, proxy)).flatten();
+        peers.queue.remove(proxy);
+        posted
+    }
+}
+
+/// # Safety
+/// As for `leave_site`.
+unsafe fn post_if_chosen(peers: &Peers, proxy: Proxy) -> Option<Outcome<*mut Request>> {
+    let Envelope { source, tag } = peers.queue.chosen_for(proxy)?;
+    // SAFETY: the proxy holds the call's handles.
+    Some(unsafe { Call { peer: source, tag, ..proxy.call() }.start(&pmls::get().ob1) })
+}
+
+/// For a receive that names its source.
 extern "C" fn cancel(request: *mut Request, flag: c_int) -> c_int {
     // SAFETY: the proxy holds its communicator, and one that leaves the queue is under way.
     guard_or_abort(|| unsafe {
@@ -72,88 +107,81 @@ extern "C" fn cancel(request: *mut Request, flag: c_int) -> c_int {
     })
 }
 
-/// Asks the PMLs that could have a message from a source, until one has. They take turns to be first, so that neither
-/// kind of peer is starved.
-fn ask(
-    peers: &Peers,
-    source: c_int,
-    mut probe: impl FnMut(&Table, &mut c_int, &mut Status) -> c_int,
-) -> Outcome<Option<Status>> {
-    static WAS_REMOTE: AtomicBool = AtomicBool::new(false);
-    let first = if source == ANY_SOURCE { !WAS_REMOTE.load(Relaxed) } else { peers.is_remote(source) };
-    for is_remote in [first].into_iter().chain((source == ANY_SOURCE).then_some(!first)) {
-        let (pmls, mut is_found, mut status) = (pmls::get(), 0, Status::default());
-        checked(probe(if is_remote { &pmls.site } else { &pmls.ob1 }, &mut is_found, &mut status))?;
-        if is_found != 0 {
-            WAS_REMOTE.store(is_remote, Relaxed);
-            return Ok(Some(status));
-        }
-    }
-    Ok(None)
-}
-
-/// # Safety
-/// The communicator is live, and these are its peers.
-unsafe fn look(peers: &Peers, comm: usize, Envelope { source, tag }: Envelope) -> Outcome<Option<(Envelope, Status)>> {
-    // SAFETY: the caller's promise.
-    let found =
-        ask(peers, source, |pml, is_found, status| unsafe { (pml.iprobe)(source, tag, comm, is_found, status) })?;
-    // UCX reports only the low bits of a negative tag.
-    Ok(found
-        .map(|status| (Envelope { source: status.source, tag: if tag == ANY_TAG { status.tag } else { tag } }, status)))
-}
-
-/// Finds a message that no earlier receive takes. With a place for its handle, it takes the message.
+/// Probes one PML. With a place for its handle, it takes the message.
 ///
 /// # Safety
-/// As for `look`, and the place is null or can be written.
-pub unsafe fn probe(peers: &Peers, comm: usize, wanted: Envelope, message: *mut usize) -> Outcome<Option<Status>> {
+/// The communicator is live, and the place is null or can be written.
+pub unsafe fn ask(
+    pml: &Table,
+    comm: usize,
+    Envelope { source, tag }: Envelope,
+    message: *mut usize,
+) -> Outcome<Option<Status>> {
+    let (mut is_found, mut status) = (0, Status::default());
     // SAFETY: the caller's promise.
-    unsafe {
-        let take = |envelope @ Envelope { source, tag }: Envelope| {
-            let improbe = |pml: &Table, is_found: &mut _, status: &mut _| {
-                (pml.improbe)(source, tag, comm, is_found, message, status)
-            };
-            peers.queue.pass(envelope, || ask(peers, source, improbe))
-        };
-        let peek = || {
-            let error = Cell::new(Ok(()));
-            let found = peers.queue.peek(|| look(peers, comm, wanted).map_err(|code| error.set(Err(code))).ok()?);
-            error.get().map(|()| found)
-        };
-        let found = match (!message.is_null()).then(|| take(wanted)) {
-            None => peek()?.map(|(_, status)| status),
-            Some(Some(taken)) => taken?,
-            Some(None) => peek()?.and_then(|(envelope, _)| take(envelope)).transpose()?.flatten(),
-        };
-        if found.is_none() && !peers.queue.is_empty() {
-            peers.idle_polls.store(0, Relaxed);
-            (mpi().progress)();
+    checked(unsafe {
+        match message.is_null() {
+            true => (pml.iprobe)(source, tag, comm, &mut is_found, &mut status),
+            false => (pml.improbe)(source, tag, comm, &mut is_found, message, &mut status),
         }
-        Ok(found)
+    })?;
+    Ok((is_found != 0).then_some(status))
+}
+
+fn envelope_of(status: Status) -> Envelope {
+    Envelope { source: status.source, tag: status.tag }
+}
+
+/// As `ask`, for a message that no earlier receive takes, from any source or from one of ob1's.
+///
+/// # Safety
+/// As for `ask`, and these are the communicator's peers.
+pub unsafe fn probe(peers: &Peers, comm: usize, wanted: Envelope, message: *mut usize) -> Outcome<Option<Status>> {
+    let pmls = pmls::get();
+    // SAFETY: the caller's promise.
+    let ask = |pml, envelope, message| unsafe { ask(pml, comm, envelope, message) };
+    let take = |envelope| peers.queue.pass(envelope, || ask(&pmls.ob1, envelope, message));
+    let peek = || {
+        let error = Cell::new(Ok(()));
+        let look = || ask(&pmls.ob1, wanted, null_mut()).map_err(|code| error.set(Err(code))).ok()?;
+        let found = peers.queue.peek(|| look().map(|status| (envelope_of(status), status)));
+        error.get().map(|()| found)
+    };
+    let local = || match (!message.is_null()).then(|| take(wanted)) {
+        None => Ok(peek()?.map(|(_, status)| status)),
+        Some(Some(taken)) => taken,
+        Some(None) => Ok(peek()?.and_then(|(envelope, _)| take(envelope)).transpose()?.flatten()),
+    };
+    let remote = || if wanted.source == ANY_SOURCE { ask(&pmls.site, wanted, message) } else { Ok(None) };
+    let or = |found: Option<Status>, other: &dyn Fn() -> Outcome<Option<Status>>| {
+        found.map_or_else(other, |it| Ok(Some(it)))
+    };
+    let found = if is_site_s_turn() { or(remote()?, &local) } else { or(local()?, &remote) }?;
+    if found.is_none() && !peers.queue.is_empty() {
+        (mpi().progress)();
     }
+    Ok(found)
 }
 
 fn step(item: &mut Option<(Arc<Peers>, usize)>) -> bool {
     let Some((peers, comm)) = item else { return false };
-    let idle = peers.idle_polls.load(Relaxed);
-    peers.idle_polls.store(idle.wrapping_add(1), Relaxed);
-    if !idle.is_multiple_of((idle / IDLE_POLLS_PER_STEP).clamp(1, LONGEST_PERIOD)) {
-        return false;
-    }
+    // SAFETY: a receive in the queue holds the communicator.
+    let probe = |wanted| match unsafe { ask(&pmls::get().ob1, *comm, wanted, null_mut()) } {
+        Ok(found) => found.map(envelope_of),
+        Err(code) => panic!("a probe for a receive from any source failed with code {code}"),
+    };
+    // One from any source goes on in `leave_site`.
+    let claim =
+        |proxy: Proxy, own: Envelope| (own.source != ANY_SOURCE).then_some(proxy).ok_or_else(|| proxy.cancel_inner());
     let mut has_moved = false;
-    // SAFETY: a receive in the queue holds the communicator and its datatype.
-    unsafe {
-        let probe = |wanted| match look(peers, *comm, wanted) {
-            Ok(found) => found.map(|(envelope, _)| envelope),
-            Err(code) => panic!("a probe for a receive from any source failed with code {code}"),
-        };
-        let post =
-            |proxy: Proxy, Envelope { source, tag }| start_at_once(peers, &Call { peer: source, tag, ..proxy.call() });
-        while let Some((proxy, inner)) = peers.queue.advance(probe, post) {
-            forward::forward(proxy, inner, None);
-            peers.idle_polls.store(0, Relaxed);
-            has_moved = true;
+    while let Some(claimed) = peers.queue.choose(polling::arrivals(peers.index), probe, claim) {
+        has_moved = true;
+        let Ok(proxy) = claimed else { continue };
+        // SAFETY: it is under way, and has been chosen.
+        unsafe {
+            let inner = post_if_chosen(peers, proxy);
+            peers.queue.remove(proxy);
+            inner.into_iter().for_each(|inner| forward::forward(proxy, inner, None, None));
         }
     }
     item.take_if(|(peers, _)| peers.queue.stop_polling());
