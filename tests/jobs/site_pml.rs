@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::harness::build::run_tool;
-use crate::harness::{Job, MIB, real_runtime};
+use crate::harness::{Job, MIB, Outcome, announce_skip, real_runtime};
 use crate::streams::MESSAGES;
 
 fn with_ucx(job: Job) -> Job {
@@ -14,12 +14,23 @@ fn with_ucx(job: Job) -> Job {
 }
 
 fn with_ofi(job: Job) -> Job {
-    // On the bare provider, MPI_Mrecv fails without ferry too.
-    job.mca("pml", "cm").mca("opal_common_ofi_provider_include", "tcp;ofi_rxm")
+    // On this provider MPI_Mrecv fails, without ferry too.
+    job.mca("pml", "cm").env("OMPI_MCA_opal_common_ofi_provider_include", "tcp").env("FERRY_TEST_NO_MRECV", 1)
 }
 
 fn four_ranks(program: &'static str, cases: &[&'static str]) -> Job {
     Job::new(program, cases).ranks(4).on_two_hosts().env("FERRY_TEST_SITE_PML", 1)
+}
+
+/// Some releases of mpirun often crash when jobs on two hosts connect, without ferry too.
+fn spawn(job: Job, check: impl Fn(&Outcome)) {
+    match (0..4).map(|_| job.try_run()).find(|outcome| !outcome.stderr.contains("pmix_server_dyn.c")) {
+        Some(outcome) => {
+            assert!(outcome.status.success() && outcome.stdout.contains("ok spawned"), "{outcome}");
+            check(&outcome);
+        }
+        None => announce_skip("this mpirun crashes when jobs connect"),
+    }
 }
 
 /// Defines each test for both PMLs. With no btl/tcp, a message that strays into ob1 cannot cross the link.
@@ -76,8 +87,14 @@ beside_each! {
             "partitioned_requests", "cancelled_receives", "freed_requests",
         ];
         job("modes", &modes).ranks(2).run().each_has("site_pml_messages", 100..).said_nothing();
-        let matching = ["order_across_sizes_and_kinds", "wildcards", "probes", "matched_probes", "status_counts", "displaced_datatypes"];
+        let matching = ["order_across_sizes_and_kinds", "wildcards", "probes", "status_counts", "displaced_datatypes"];
         job("matching", &matching).ranks(3).run().each_has("site_pml_messages", 1..).said_nothing();
+    }
+
+    fn matched_probes_work() {
+        // Under this layer they do, though it gives a receive that names its source the message of an earlier wildcard.
+        let job = job("matching", &["matched_probes"]).env("OMPI_MCA_opal_common_ofi_provider_include", "tcp;ofi_rxm");
+        job.ranks(3).run().each_has("site_pml_messages", 1..).said_nothing();
     }
 
     fn collectives_span_the_hosts() {
@@ -97,12 +114,13 @@ beside_each! {
     fn ordered_communicators_span_the_hosts() {
         let outcome = job("random_streams", &["several_threads"]).env("FERRY_TEST_COUNT", 200).run();
         outcome.each_has("ordered", 1..).each_has("stream_waits", 1..).each_has("site_pml_messages", 1..).said_nothing();
-        let messages = job("streams", &MESSAGES[..7]).env("FERRY_TEST_ORDER", "delayed");
+        let cases: Vec<_> = MESSAGES[..7].iter().copied().filter(|case| *case != "matched_probes").collect();
+        let messages = job("streams", &cases).env("FERRY_TEST_ORDER", "delayed");
         messages.run().each_has("ordered", 1..).each_has("stream_waits", 50..).said_nothing();
     }
 
     fn spawned_jobs_share_the_site_s_pml() {
-        job("two_pmls", &["spawned"]).param("start_site_pml", 1).run().said_nothing();
+        spawn(job("two_pmls", &["spawned"]).param("start_site_pml", 1), |outcome| _ = outcome.said_nothing());
     }
 }
 
@@ -130,12 +148,21 @@ fn open_mpi_s_choice_decides() {
     needs_ucx!();
     let job = with_ucx(four_ranks("network", &["near_and_far"]));
     let by_name = job.clone().env("OMPI_MCA_pml", "ucx").env("OMPI_MCA_btl", "^vader,tcp,uct");
-    for beside in [by_name, job.clone().mca("pml", "^ob1"), job.clone().mca("pml_monitoring_enable", 1)] {
+    for beside in [by_name, job.clone().mca("pml", "^ob1")] {
         beside.run().each_has("ipc_bytes", 8 * MIB..).each_has("site_pml_messages", 2..).said_nothing();
     }
     for alone in [job.clone().mca("pml", "ob1"), job.clone().mca("pml_ucx_priority", 5), job.mca("pml", "^ucx")] {
         alone.run().each_has("network_bytes", MIB..).each_has("site_pml_messages", ..=0).said_nothing();
     }
+}
+
+#[test]
+fn the_monitoring_pml_wraps_both() {
+    needs_ucx!();
+    // 6.0's crashes without ferry too.
+    needs_open_mpi!(5);
+    let outcome = with_ucx(four_ranks("network", &["near_and_far"])).mca("pml_monitoring_enable", 1).run();
+    outcome.each_has("ipc_bytes", 8 * MIB..).each_has("site_pml_messages", 2..).said_nothing();
 }
 
 #[test]
@@ -165,8 +192,9 @@ fn a_job_on_one_node_does_not_start_ucx() {
 #[test]
 fn jobs_that_cannot_share_the_site_s_pml_say_so() {
     needs_ucx!();
-    let outcome = with_ucx(four_ranks("two_pmls", &["spawned"])).run();
-    assert!(outcome.messages().iter().any(|said| said.contains("start_site_pml")), "{outcome}");
+    spawn(with_ucx(four_ranks("two_pmls", &["spawned"])), |outcome| {
+        assert!(outcome.messages().iter().any(|said| said.contains("start_site_pml")), "{outcome}");
+    });
 }
 
 #[test]
@@ -195,7 +223,7 @@ fn verbose_names_what_carries_messages_between_nodes() {
 #[test]
 fn a_cuda_aware_ucx_gets_real_device_buffers() {
     if real_runtime().as_deref() != Some("cuda") {
-        return crate::harness::announce_skip("needs an NVIDIA GPU");
+        return announce_skip("needs an NVIDIA GPU");
     }
     needs_component!("pml:ucx");
     let job = |program, cases: &[_]| with_ucx(four_ranks(program, cases)).mca("btl", "self,sm");

@@ -46,6 +46,8 @@ static size_t below(player *p, size_t limit) { return scramble(++p->state) % lim
 static size_t size_of(region r) { return r.blocks * r.block; }
 static size_t place_of(region r, size_t byte) { return r.offset + byte / r.block * (r.block + r.gap) + byte % r.block; }
 static bool on_device(region r) { return has_gpu() && r.kind != HOST && r.kind != PINNED; }
+/* In a job on two hosts. */
+static bool is_far(const message *m) { return (m->from < ranks / 2) != (m->to < ranks / 2); }
 static bool is_truncated(const message *m) { return size_of(m->source) > size_of(m->target); }
 static uint64_t source_seed(const script *s, int from, memory_kind kind) { return s->seed + 1 + from * KINDS + kind; }
 
@@ -93,6 +95,7 @@ static void draw_script(player *p, script *s) {
         m->posted_early = i < early;
         m->receive = below(p, m->posted_early ? RECV : RECEIVE_STYLES);
         m->send = below(p, SEND_STYLES);
+        if (m->receive == MPROBED && is_far(m) && setting("FERRY_TEST_NO_MRECV", 0)) m->receive = PROBED;
         size_t bytes = size_of(m->source), room = bytes + (below(p, 2) ? below(p, 100) : 0);
         if ((m->send == IRSEND && !m->posted_early) || (m->send == SEND && !m->posted_early && bytes > EAGER) ||
             (m->send == IBSEND && bytes > BSEND_LARGEST))
@@ -101,7 +104,7 @@ static void draw_script(player *p, script *s) {
         /* Stock Open MPI overruns a short receive between host buffers, and frees a persistent request that fails. */
         bool may_truncate = (on_device(m->source) || on_device(m->target)) && m->receive != RECV_INIT;
         /* UCX and libfabric deliver no part of such a message. */
-        may_truncate &= !setting("FERRY_TEST_SITE_PML", 0) || (m->from < ranks / 2) == (m->to < ranks / 2);
+        may_truncate &= !setting("FERRY_TEST_SITE_PML", 0) || !is_far(m);
         if (may_truncate && bytes && below(p, 8) == 0) room = below(p, bytes);
         m->target = draw_region(p, m->target.kind, room, s->received[m->to]);
     }

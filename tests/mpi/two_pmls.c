@@ -18,6 +18,17 @@ static void send_int(int value, int to, int tag, MPI_Comm comm) {
     release(DEVICE, device);
 }
 
+/* From any source, and by a matched probe unless the network cannot do that. */
+static void receive_probed(int *into, int tag) {
+    MPI_Message message;
+    if (getenv("FERRY_TEST_NO_MRECV")) {
+        MPI_Recv(into, 1, MPI_INT, MPI_ANY_SOURCE, tag, WORLD, MPI_STATUS_IGNORE);
+    } else {
+        MPI_Mprobe(MPI_ANY_SOURCE, tag, WORLD, &message, MPI_STATUS_IGNORE);
+        MPI_Mrecv(into, 1, MPI_INT, &message, MPI_STATUS_IGNORE);
+    }
+}
+
 /* Every rank sends numbered messages to every rank, and all are received from any source. */
 static void each_sender_keeps_its_order(void) {
     enum { EACH = 200 };
@@ -55,8 +66,7 @@ static void a_wildcard_goes_first(void) {
         EXPECT(status.MPI_SOURCE == peer && status.MPI_TAG == 2);
         MPI_Improbe(peer, 1, WORLD, &is_found, &message, &status);
         EXPECT(!is_found);
-        MPI_Mprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &message, &status);
-        MPI_Mrecv(in + 2, 1, MPI_INT, &message, &status);
+        receive_probed(in + 2, MPI_ANY_TAG);
         MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
         MPI_Request_free(&requests[1]);
         for (int i = 0; i < 3; i++) EXPECT_EQ(read_int(in + i), 10 + i);
@@ -96,10 +106,8 @@ static void *receive_share(void *argument) {
     long thread = (long)argument, sum = 0;
     for (int i = 0; i < FOR_EACH_THREAD * ranks; i++) {
         int value;
-        MPI_Message message;
         if (thread == 1) {
-            MPI_Mprobe(MPI_ANY_SOURCE, 0, WORLD, &message, MPI_STATUS_IGNORE);
-            MPI_Mrecv(&value, 1, MPI_INT, &message, MPI_STATUS_IGNORE);
+            receive_probed(&value, 0);
         } else {
             MPI_Recv(&value, 1, MPI_INT, thread ? i % ranks : MPI_ANY_SOURCE, thread, WORLD, MPI_STATUS_IGNORE);
         }
@@ -155,7 +163,7 @@ static void intercommunicators(void) {
     }
 }
 
-/* The children are all on one host. With some on each, mpirun often crashes, without ferry too. */
+/* The children are all on one host. With some on each, mpirun often hangs, without ferry too. */
 static void spawned(void) {
     MPI_Comm inter, merged;
     MPI_Comm_get_parent(&inter);

@@ -1,6 +1,6 @@
-//! The entries of pml/cm that would take a request from ob1's lists, done with proxies. They take only plain bytes.
+//! Sends and receives of plain bytes through the MTL, with proxies for requests. pml/cm would take its own from ob1's lists.
 
-use super::call::{self, Action, Call};
+use super::call::{Action, Call};
 use super::proxy::Proxy;
 use super::{bounce, pmls};
 use crate::datatype::Elements;
@@ -31,22 +31,6 @@ pub unsafe fn start(mtl: &Module, call: &Call) -> Outcome<*mut Request> {
     // SAFETY: the caller's promise.
     unsafe {
         if call.action == Action::Send(SEND_BUFFERED) { buffer(mtl, call) } else { post(mtl, call, on_completion) }
-    }
-}
-
-/// The blocking form.
-///
-/// # Safety
-/// As for `start`, and the status is null or can be written.
-#[inline]
-pub unsafe fn run(mtl: &Module, call: &Call, status: *mut usize) -> c_int {
-    // SAFETY: the caller's promise. cm's blocking receive keeps its state on the stack.
-    unsafe {
-        match call.action {
-            Action::Receive => call.run(&pmls::get().site, status),
-            // mtl/ofi's blocking send makes only its own progress, so peers on this node could wait for ever.
-            _ => call::wait(start(mtl, call), status),
-        }
     }
 }
 

@@ -68,7 +68,8 @@ pub unsafe fn run(call: &Call, status: *mut usize) -> c_int {
     unsafe {
         match pmls.mtl {
             _ if !goes_as_it_is(pmls, call) => call::wait(start_in_other_memory(pmls, call), status),
-            Some(mtl) => mtl::run(mtl, call, status),
+            // mtl/ofi's blocking send makes only its own progress, so peers on this node could wait for ever.
+            Some(mtl) => call::wait(mtl::start(mtl, call), status),
             None => call.run(&pmls.site, status),
         }
     }
