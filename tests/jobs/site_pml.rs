@@ -15,7 +15,12 @@ fn with_ucx(job: Job) -> Job {
 
 fn with_ofi(job: Job) -> Job {
     // On this provider MPI_Mrecv fails, without ferry too.
-    job.mca("pml", "cm").env("OMPI_MCA_opal_common_ofi_provider_include", "tcp").env("FERRY_TEST_NO_MRECV", 1)
+    job.mca("pml", "cm")
+        .env("OMPI_MCA_opal_common_ofi_provider_include", "tcp")
+        .env("FERRY_TEST_NO_MRECV", 1)
+        // It stops reading once so many messages are unexpected.
+        .env("FI_TCP_MAX_SAVED", 1024)
+        .env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*,FI_*")
 }
 
 fn four_ranks(program: &'static str, cases: &[&'static str]) -> Job {

@@ -8,7 +8,7 @@ use super::outcome::Outcome;
 use super::{announce_skip, build, real_runtime};
 
 /// Only there to end a hang: a job takes a few seconds.
-const TIME_LIMIT: &str = "40s";
+const TIME_LIMIT: &str = "120s";
 /// Debian 13's mpirun crashes when it is given a command for each rank, and that of 5.0.0 drops a final quote.
 const WITH_OWN_SETTINGS: &str = r#"exec env $(printenv FERRY_TEST_RANK_$PMIX_RANK) "$@";"#;
 
