@@ -1,5 +1,8 @@
 //! MCA components that make a stock Open MPI GPU-aware. docs/architecture.md is the map.
 
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("ferry knows the layouts and the memory order of Linux on x86-64 and aarch64 only");
+
 pub mod api;
 pub mod collective;
 pub mod datatype;
@@ -16,6 +19,7 @@ pub mod report;
 pub mod settings;
 pub mod shm;
 pub mod stats;
+mod trace;
 mod window;
 mod worklist;
 

@@ -9,6 +9,8 @@ enum Kind {
     Switch,
     /// A switch that ferry sets by the hardware unless the user does.
     AutoSwitch,
+    /// A switch, or 2 for more.
+    Detail,
     /// A signed number, or auto.
     Level,
     /// The value is an index into these words.
@@ -88,6 +90,7 @@ impl Kind {
             (Kind::Level, "auto") => Some(AUTO_LEVEL),
             (Kind::Level, _) => text.parse::<i32>().ok().map(|level| level as u64),
             (Kind::AutoSwitch, "auto") => Some(AUTO),
+            (Kind::Detail, "2") => Some(2),
             (_, "true" | "yes" | "on" | "enabled") => Some(1),
             (_, "false" | "no" | "off" | "disabled") => Some(0),
             // Open MPI's users give verbosity as a level, such as 100.
@@ -101,6 +104,7 @@ impl Kind {
             Kind::Number(low, high) => format!("a whole number from {low} to {high}"),
             Kind::Level => "auto, or a whole number such as -1".into(),
             Kind::Switch => "0 or 1".into(),
+            Kind::Detail => "0, 1 or 2".into(),
             Kind::AutoSwitch => "auto, 0 or 1".into(),
             Kind::Choice(words) => format!("one of {}", words.join(", ")),
         }
@@ -145,7 +149,9 @@ settings! {
         "What follows the default stream's work. auto: collectives, and calls that open a window's memory; 1: everything; 0: nothing";
     IDLE_WAIT_US "idle_wait_us": Kind::Number(0, 60_000_000), 5000,
         "Microseconds for which a call waits for an idle GPU, to load a kernel or close a mapping, before it puts that off";
-    STATS "stats": Kind::Switch, 0, "Print one line of counters for each rank at finalize";
+    STATS "stats": Kind::Detail, 0, "At finalize, 1 prints a line of counters for each rank, and 2 a table by route as well";
+    SLOW_NOTICE_BYTES "slow_notice_bytes": ANY, 64 << 20,
+        "Rank 0 says at finalize if more of its device data than this took a slow route. 0 keeps it quiet";
     KERNELS "kernels": Kind::Switch, 1, "0 leaves all copies to the runtime and loads none of ferry's kernels";
     KERNEL_LIMIT "kernel_limit": Kind::Number(0, 1 << 30), 16 << 20,
         "Messages of up to this many bytes go through the copy kernel, longer ones through the runtime's copy";
@@ -214,6 +220,20 @@ settings! {
     MAPPING_LIMIT "mapping_limit": Kind::Number(1, 1 << 20), 16384, "The most allocations of peers that a rank keeps mapped";
 }
 
+/// The message for a variable whose name starts as ferry's do, and is none of them.
+pub fn check_name(variable: &str) -> Option<String> {
+    const PREFIX: &str = "accelerator_ferry_";
+    let typed = variable
+        .get(..PREFIX.len())
+        .filter(|start| start.eq_ignore_ascii_case(PREFIX))
+        .map(|_| &variable[PREFIX.len()..])?;
+    let likeness = |name: &&str| strsim::jaro_winkler(&name.to_lowercase(), &typed.to_lowercase());
+    let nearest =
+        ALL.iter().map(|setting| setting.name).max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
+    (variable.strip_prefix(PREFIX) != Some(nearest))
+        .then(|| format!("there is no parameter {variable}. The nearest is {PREFIX}{nearest}."))
+}
+
 /// These also answer to the names of Open MPI's rocm component.
 pub static STOCK_NAMED: [&Setting; 4] = [&H2D_LIMIT, &D2H_LIMIT, &MEMCPY_ASYNC, &VERBOSE];
 
@@ -233,6 +253,19 @@ mod tests {
             let message = limit.set(text).unwrap_err();
             assert!(message.contains(&format!("example is \"{text}\"")) && message.contains("1 to 10"), "{message}");
             assert_eq!(limit.get(), 1);
+        }
+    }
+
+    #[test]
+    fn only_mistyped_names_get_the_nearest() {
+        assert!(ALL.iter().all(|setting| check_name(&format!("accelerator_ferry_{}", setting.name)).is_none()));
+        assert_eq!(check_name("accelerator_cuda_stat"), None);
+        for (typed, meant) in [
+            ("accelerator_ferry_stat", "stats"),
+            ("ACCELERATOR_FERRY_IPC", "ipc"),
+            ("accelerator_ferry_lingerus", "linger_us"),
+        ] {
+            assert!(check_name(typed).unwrap().ends_with(&format!("_{meant}.")), "{typed}");
         }
     }
 

@@ -1,7 +1,18 @@
 //! The counters of the `stats` line.
 
 use std::fmt::Write;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+
+pub fn start_counting() {
+    IS_COUNTING.store(true, Relaxed);
+}
+
+#[inline(always)]
+pub fn is_counting() -> bool {
+    IS_COUNTING.load(Relaxed)
+}
 
 pub struct Counter {
     key: &'static str,
@@ -9,10 +20,10 @@ pub struct Counter {
 }
 
 impl Counter {
-    /// Counts only when the line is wanted: a locked add is a visible part of a small message.
+    /// Counts only when that is wanted: a locked add is a visible part of a small message.
     #[inline]
     pub fn add(&self, amount: usize) {
-        if crate::settings::STATS.is_on() {
+        if is_counting() {
             self.value.fetch_add(amount as u64, Relaxed);
         }
     }

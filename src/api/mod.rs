@@ -4,9 +4,9 @@ mod copy;
 mod events;
 mod opencl;
 
-use crate::device;
+use crate::{device, stats};
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// After a failure, `ferry_last_error` has the message.
@@ -82,4 +82,25 @@ pub extern "C" fn ferry_version() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// 1 while MPI runs with ferry as its accelerator, else 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_is_active() -> c_int {
+    crate::mca::is_running().into()
+}
+
+/// This process's line of statistics: `key=value` pairs with spaces between. Counting begins at the first call, unless
+/// `accelerator_ferry_stats` is on. The string is valid until this thread's next call.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_statistics() -> *const c_char {
+    thread_local! {
+        static LINE: RefCell<CString> = RefCell::default();
+    }
+    stats::start_counting();
+    let keep = |line: &RefCell<CString>| {
+        line.replace(CString::new(stats::line(crate::ompi::launch_rank())).unwrap_or_default());
+        line.borrow().as_ptr()
+    };
+    LINE.try_with(keep).unwrap_or(c"".as_ptr())
 }

@@ -21,6 +21,7 @@ use crate::ompi::coll::{Group, Kind, Outcome};
 use crate::ompi::osc::Data;
 use crate::ompi::pieces::{TagUse, collective_tag};
 use crate::ordered::{self, Held, OrderedStream};
+use crate::trace::{Route, Span};
 use crate::{explain, settings, stats, warn};
 use arrayvec::ArrayVec;
 use bytemuck::Zeroable;
@@ -71,6 +72,7 @@ pub async fn run(
         series.pass(number);
         return None;
     };
+    let span = Span::begin(c"ferry collective", Route::DirectCollective, || bytes_of(shape, messages));
     let control = wait_for(|| series.try_post(number, &own.contribution, own.used_at, ranks)).await;
     let outcome = Collective { series, shape, messages, own: &own, control, ranks, number }.run(earlier, stream).await;
     control.advance(number, if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
@@ -78,8 +80,16 @@ pub async fn run(
     series.kept.iter().zip(own.table).for_each(|(kept, table)| *kept.table.lock() = Some(table));
     if outcome.is_some() {
         stats::DIRECT_COLLECTIVES.add(1);
+    } else {
+        span.abandon();
     }
     outcome
+}
+
+/// Of this rank's buffers.
+pub fn bytes_of(shape: &Shape, messages: Option<&Messages>) -> usize {
+    let messages = messages.iter().flat_map(|messages| messages.all()).map(|message| &message.data);
+    shape.input.iter().chain(&shape.output).chain(messages).map(Elements::bytes).sum()
 }
 
 /// One for which this rank has posted.
@@ -138,10 +148,8 @@ impl Collective<'_> {
     }
 
     fn count_bytes(&self) {
-        let messages = self.messages.iter().flat_map(|messages| messages.all()).map(|message| &message.data);
-        if settings::STATS.is_on() {
-            stats::IPC_BYTES
-                .add(self.shape.input.iter().chain(&self.shape.output).chain(messages).map(Elements::bytes).sum());
+        if stats::is_counting() {
+            stats::IPC_BYTES.add(bytes_of(self.shape, self.messages));
         }
     }
 

@@ -10,6 +10,7 @@ use super::vote::{StockCall, Vote};
 use crate::datatype::Elements;
 use crate::engine::reduce::Scan;
 use crate::ompi::coll::{Call, IN_PLACE, Kind, Outcome, Stock};
+use crate::trace::{Route, Span, slow::Cause};
 use crate::{settings, stats};
 use std::ops::Range;
 
@@ -107,7 +108,12 @@ impl<'a> Staged<'a> {
         {
             return Ok(());
         }
-        stats::STAGED_REDUCTIONS.add(usize::from(!self.is_host));
+        let _span = (!self.is_host).then(|| {
+            stats::STAGED_REDUCTIONS.add(1);
+            // Across nodes, short ones are staged on purpose.
+            (!self.shape.group.spans_nodes).then(|| Cause::Reduction.add(self.shape.bytes()));
+            Span::begin(c"ferry staged reduction", Route::StagedReduction, || self.shape.bytes())
+        });
         for start in (0..self.shape.count).step_by(self.piece_count) {
             let piece = start..self.shape.count.min(start + self.piece_count);
             self.fetch(&piece)?;

@@ -30,6 +30,11 @@ fn drain_stores() {
     unsafe {
         std::arch::x86_64::_mm_mfence()
     };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier has no preconditions.
+    unsafe {
+        std::arch::asm!("dsb sy", options(nostack, preserves_flags))
+    };
     fence(Ordering::SeqCst);
 }
 

@@ -5,6 +5,7 @@
 //! communicator was revoked.
 
 use super::messages::backlog::{Link, Outgoing};
+use super::messages::{self};
 use super::{guard_or_abort, messages::SENDS, network};
 use crate::ompi::btl::*;
 use crate::ompi::interposed::LOCAL_PATHS;
@@ -68,7 +69,7 @@ unsafe fn fall_back(id: DescriptorId, ack: &AckHeader) -> Option<HeldSend> {
         // The cause has been printed, and the receiver has no way to hear of an error.
         std::process::abort();
     }
-    let send = send?;
+    let send = send.inspect(messages::end_span)?;
     // SAFETY: the request has been given back. An eager send's data went with its header, unless the
     // communicator was revoked and nobody wants it.
     unsafe {

@@ -5,6 +5,7 @@ use crate::device;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 static IS_SELECTED: AtomicBool = AtomicBool::new(false);
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static IS_OB1: AtomicBool = AtomicBool::new(false);
 static HAD_HSA_STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -12,6 +13,16 @@ static HAD_HSA_STARTED: AtomicBool = AtomicBool::new(false);
 pub fn note_selection() {
     HAD_HSA_STARTED.store(guard(false, device::has_hsa_started), Relaxed);
     IS_SELECTED.store(true, Relaxed);
+    IS_RUNNING.store(true, Relaxed);
+}
+
+pub fn note_end() {
+    IS_RUNNING.store(false, Relaxed);
+}
+
+/// Whether MPI runs, with ferry as its accelerator.
+pub fn is_running() -> bool {
+    IS_RUNNING.load(Relaxed)
 }
 
 /// Call once Open MPI has started its transports.

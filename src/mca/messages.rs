@@ -8,12 +8,24 @@ use crate::ompi::ob1::{AckHeader, HeldSend, MatchedReceive, Request};
 use crate::ordered;
 use crate::p2p::StreamOrder;
 use crate::p2p::{DescriptorId, Receives, RequestToSend, Sends};
+use crate::trace::{self, Route, Span};
 use crate::{node, ompi, settings, stats, warn};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
 
 pub mod backlog;
 
 pub static SENDS: Sends<HeldSend> = Sends::new(eager_limit);
 pub static RECEIVES: Receives<MatchedReceive> = Receives::new();
+
+/// By request, since a held send is copied about.
+static SEND_SPANS: Mutex<BTreeMap<usize, Span>> = Mutex::new(BTreeMap::new());
+
+/// Call when ferry has finished with a send.
+#[inline]
+pub fn end_span(send: &HeldSend) {
+    trace::is_on().then(|| SEND_SPANS.lock().remove(&(send.request as usize)));
+}
 
 fn eager_limit() -> usize {
     // SAFETY: the BTLs are open while messages are sent.
@@ -28,7 +40,10 @@ pub fn progress() -> bool {
     // SAFETY: each request is reported once.
     let has_moved = unsafe {
         RECEIVES.progress(|receive, succeeded| ompi.complete_receive(&receive, succeeded))
-            | SENDS.progress(own, |send, succeeded| ompi.complete_send(&send, succeeded))
+            | SENDS.progress(own, |send, succeeded| {
+                end_span(&send);
+                ompi.complete_send(&send, succeeded)
+            })
     };
     if has_moved {
         node::flush();
@@ -122,7 +137,22 @@ fn check_default_stream(engine: &Engine) {
 ///
 /// # Safety
 /// The request is live, and nothing else will complete it.
+#[inline]
 pub unsafe fn start_send(send: HeldSend) -> Option<RequestToSend> {
+    if trace::is_on() {
+        // SAFETY: the caller's promise.
+        let span = Span::begin(c"ferry send", Route::Send, || unsafe { (*send.request).bytes() });
+        SEND_SPANS.lock().insert(send.request as usize, span);
+    }
+    // SAFETY: the caller's promise.
+    let started = unsafe { describe_send(send) };
+    started.is_none().then(|| end_span(&send));
+    started
+}
+
+/// # Safety
+/// As for `start_send`.
+unsafe fn describe_send(send: HeldSend) -> Option<RequestToSend> {
     // SAFETY: the caller's promise.
     if send.is_eager && unsafe { &*send.request }.may_be_overtaken() {
         return None;

@@ -20,6 +20,7 @@ mod site;
 mod stand_in;
 mod support;
 
+pub use component::is_running;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs a callback that can report a failure. A panic has printed its cause, and becomes `on_panic`.

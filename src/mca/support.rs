@@ -4,7 +4,8 @@ use super::{component, guard, site};
 use crate::device::{self, Backend};
 use crate::ompi::abi::MemoryKind;
 use crate::ompi::{self, Ompi};
-use crate::{explain, warn};
+use crate::{explain, loaded, settings, warn};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 /// Called once the BTLs are chosen, since smcuda outbids sm under an accelerator named cuda.
@@ -21,6 +22,36 @@ fn declare_as_stock_would(ompi: &Ompi) {
         ompi.declare_support(backend);
         ompi.take_stock_name(backend);
     }
+}
+
+/// Builds look for these flags in ompi_info's output. In a job they say what Open MPI's own code can do.
+pub fn declare_to_ompi_info(ompi: &Ompi) {
+    if std::env::current_exe().is_ok_and(|program| program.ends_with("ompi_info")) {
+        device::expected_backend().inspect(|backend| ompi.declare_built_for(*backend));
+    }
+}
+
+/// Before MPI_Init, Open MPI says no, since it has no accelerator yet.
+fn query(name: &str, backend: Backend) -> c_int {
+    let setting = |name: &str| std::env::var(format!("OMPI_MCA_accelerator{name}")).unwrap_or_default();
+    if !component::is_selected() && setting("").trim() == "ferry" {
+        // A bad value gets its message in MPI_Init.
+        let _ = settings::BACKEND.set(&setting("_ferry_backend"));
+        return (device::expected_backend() == Some(backend)).into();
+    }
+    // SAFETY: both functions have this type.
+    let call = |stock| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(stock) }();
+    loaded::next_definition(name, "libmpi").map_or(0, call)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MPIX_Query_cuda_support() -> c_int {
+    guard(0, || query("MPIX_Query_cuda_support", Backend::Cuda))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MPIX_Query_rocm_support() -> c_int {
+    guard(0, || query("MPIX_Query_rocm_support", Backend::Hip))
 }
 
 /// Open MPI asks every accelerator for a kind. With no GPU, and for OpenCL, which MPI has no name for, it gets one that no request can name.

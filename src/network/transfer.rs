@@ -4,6 +4,7 @@ use crate::device::Result;
 use crate::engine::{Buffer, Chunk, DEPTH, End, Pipeline, Place, Reader, Supply, Writer};
 use crate::ompi::Ompi;
 use crate::ompi::pieces::{Channel, FIRST_PIECE_TAG, Piece};
+use crate::trace::{Route, Span, slow::Cause};
 use crate::{settings, stats, warn};
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -56,6 +57,7 @@ struct Running {
     pipeline: Pipeline,
     on_wire: [Option<Piece>; DEPTH],
     is_pinned: bool,
+    _span: Span,
 }
 
 impl Drop for Running {
@@ -107,6 +109,7 @@ impl Transfer {
             pipeline,
             on_wire: Default::default(),
             is_pinned: matches!(supply, Supply::Pinned(_)),
+            _span: Span::begin(c"ferry network", Route::Network, || self.plan.bytes),
         }))
     }
 
@@ -127,6 +130,7 @@ impl Transfer {
         };
         if pipeline.is_done() && buffer.engine().is_some() {
             stats::STAGED_BYTES.add(plan.bytes);
+            Cause::Network.add(plan.bytes);
         }
         // Only the lack of memory comes this far, and may pass.
         advanced.inspect_err(|error| warn!("a message between nodes waits: {error}. Free some.")).unwrap_or(false)

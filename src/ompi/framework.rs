@@ -183,10 +183,19 @@ impl Ompi {
         }
     }
 
+    /// It is a C bool.
+    fn built_for_flag(&self, backend: Backend) -> Option<*mut bool> {
+        self.symbol(&format!("opal_built_with_{}_support", stock_name(backend)?)).map(<*mut c_void>::cast)
+    }
+
     pub fn was_built_for(&self, backend: Backend) -> bool {
-        let flag = stock_name(backend).and_then(|name| self.symbol(&format!("opal_built_with_{name}_support")));
-        // SAFETY: it is a C bool.
-        flag.is_some_and(|flag| unsafe { flag.cast::<bool>().read() })
+        // SAFETY: it is Open MPI's variable.
+        self.built_for_flag(backend).is_some_and(|flag| unsafe { flag.read() })
+    }
+
+    pub fn declare_built_for(&self, backend: Backend) {
+        // SAFETY: as above.
+        self.built_for_flag(backend).inspect(|flag| unsafe { flag.write(true) });
     }
 }
 

@@ -55,8 +55,9 @@ table! {
     names { STREAM_CLASS: c"ferry_stream_t", EVENT_CLASS: c"ferry_event_t",
             MEMORY_HANDLE_CLASS: c"ferry_ipc_handle_t", EVENT_HANDLE_CLASS: c"ferry_ipc_event_handle_t" };
 
-    "The selected accelerator's name; the two flags of ROCm support" "ob1's first stream, or the first communicator"
-    "`MPIX_Query_cuda_support` and `MPIX_Query_rocm_support` read them" in "mca/support.rs";
+    "The selected accelerator's name; the flags of ROCm and CUDA support; the two `MPIX_Query_` functions"
+    "ob1's first stream, the first communicator, or in ompi_info; when preloaded"
+    "Applications and their builds ask whether MPI takes device buffers, even before MPI_Init" in "mca/support.rs";
 
     "`btl_prepare_src`, `btl_send`, `btl_sendi` and `btl_get` of `sm` and `self`" "ob1's first stream, until its release"
     "ferry moves a device message once ob1 has matched it" in "mca/hooks.rs"

@@ -37,8 +37,11 @@ fn register(ompi: &Ompi, setting: &'static Setting) -> Option<String> {
 }
 
 pub fn register_all(ompi: &Ompi) {
-    for setting in settings::ALL {
-        let Some(Err(message)) = register(ompi, setting).map(|text| setting.set(&text)) else { continue };
+    let bad_values = settings::ALL.iter().filter_map(|setting| setting.set(&register(ompi, setting)?).err());
+    // mpirun passes its arguments and the user's files on in the environment.
+    let bad_names =
+        std::env::vars_os().filter_map(|(name, _)| settings::check_name(name.to_str()?.strip_prefix("OMPI_MCA_")?));
+    for message in bad_values.chain(bad_names) {
         // Every rank has the same settings, as a rule, and one message is enough.
         if super::launch_rank() == 0 {
             crate::report::say(format_args!("{message}"));

@@ -27,6 +27,10 @@ pub fn note_unreachable_peer() {
     HAS_UNREACHABLE_PEER.store(true, Relaxed);
 }
 
+pub fn has_unreachable_peer() -> bool {
+    HAS_UNREACHABLE_PEER.load(Relaxed)
+}
+
 pub fn flag_of(slot: usize, reader: usize) -> usize {
     slot + reader * size_of::<u64>()
 }

@@ -4,6 +4,7 @@ use super::fifo::Fifo;
 use crate::engine::SharedCompletion;
 use crate::node::{SharedAddress, SharedLayout};
 use crate::shm::{Attached, Posted, Process, SegmentKey, Shared, Word, prefetch_to_write};
+use crate::trace::slow::Cause;
 use bytemuck::Contiguous;
 use bytemuck::{Pod, Zeroable};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -166,6 +167,8 @@ pub(super) struct Descriptor {
     is_in_inbox: AtomicU8,
     access: AtomicU8,
     follows: AtomicU8,
+    /// From `Staging` on.
+    cause: AtomicU8,
     pub bytes: Posted<usize>,
     /// From `Open` or `Claimed` on: less than `bytes` if the receive is too short.
     pub accepted_bytes: Posted<usize>,
@@ -189,6 +192,14 @@ impl Descriptor {
     #[inline]
     pub fn set_access(&self, access: Access) {
         self.access.store(access as u8, Relaxed);
+    }
+
+    pub fn cause(&self) -> Cause {
+        Cause::from_integer(self.cause.load(Relaxed)).unwrap_or(Cause::None)
+    }
+
+    pub fn set_cause(&self, cause: Cause) {
+        self.cause.store(cause as u8, Relaxed);
     }
 
     #[inline]

@@ -41,8 +41,9 @@ fn report_failure(error: &crate::device::Error) {
 }
 
 /// For one end of a message that has passed through a pipeline.
-fn count_staged(pipeline: &crate::engine::Pipeline, bytes: usize) {
+fn count_staged(pipeline: &crate::engine::Pipeline, bytes: usize, cause: crate::trace::slow::Cause) {
     let in_ring = pipeline.ring_bytes.min(bytes);
+    cause.add(bytes - in_ring);
     crate::stats::STAGED_BYTES.add(bytes - in_ring);
     crate::stats::PIPELINED_BYTES.add(pipeline.queued_bytes);
     crate::stats::IPC_BYTES.add(in_ring);

@@ -13,6 +13,7 @@ use crate::engine::{self, Buffer, DeviceAddress, Engine, Kernel, Pipeline, Place
 use crate::node::{self, SharedAddress, now};
 use crate::ordered::{self, OrderedStream};
 use crate::shm::{Attached, Process, prefetch_to_write};
+use crate::trace::{self, Span, slow::Cause};
 use crate::{settings, stats};
 use std::sync::Arc;
 
@@ -74,6 +75,7 @@ pub struct Receive<Request> {
     direct: DirectCopy,
     /// Work of the sender's that must end first.
     after: Option<Completion>,
+    pub span: Span,
 }
 
 impl<Request> Receive<Request> {
@@ -104,6 +106,7 @@ impl<Request> Receive<Request> {
             take_back_at,
             direct,
             after,
+            span: Span::begin(c"ferry receive", trace::Route::Ipc, || bytes.min(buffer.bytes())),
         }
     }
 
@@ -152,6 +155,18 @@ impl<Request> Receive<Request> {
             access => access == Access::Direct,
         };
         pays && self.source.address != 0 && !self.source.can_be_mapped(self.bytes)
+    }
+
+    /// Why a message between two GPUs is about to pass through the host.
+    pub fn cause_of_staging(&self) -> Cause {
+        let Some(engine) = self.buffer.engine() else { return Cause::None };
+        match self.sender.access(Some(engine), &self.source) {
+            _ if !settings::IPC.is_on() => Cause::IpcOff,
+            Access::None => Cause::NoPeerAccess,
+            Access::InTurns => Cause::TimeSliced,
+            Access::Direct if self.source.can_be_mapped(self.bytes) => Cause::OpenFailed,
+            Access::Direct => Cause::DeviceFull,
+        }
     }
 
     pub fn new_ring(&self) -> Option<DeviceRing> {

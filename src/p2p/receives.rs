@@ -15,6 +15,7 @@ use crate::engine::{Buffer, Engine, Pipeline, Supply};
 use crate::node::{self};
 use crate::ordered::OrderedStream;
 use crate::shm::{Attached, Process, SegmentKey};
+use crate::trace::{self, slow::Cause};
 use crate::worklist::{PeerQueues, Worklist};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::sync::Arc;
@@ -93,6 +94,7 @@ impl<Request: Copy> Receives<Request> {
         let has_earlier_work = stream.is_some() || receive.descriptor().0.follows() != Follows::Nothing;
         match if has_earlier_work { receive.follow(stream.as_ref()) } else { Route::Unordered } {
             Route::Steps(mut incoming) => {
+                receive.span.reroute(trace::Route::Ordered);
                 let has_all = incoming.advance(receive.descriptor().0);
                 receive.notify();
                 return if has_all {
@@ -115,7 +117,8 @@ impl<Request: Copy> Receives<Request> {
 
     /// A buffered message needs nothing of its sender, and so must not wait behind those that do.
     #[inline(never)]
-    fn stage(&self, receive: Receive<Request>) {
+    fn stage(&self, mut receive: Receive<Request>) {
+        receive.span.reroute(trace::Route::Staged);
         if receive.phase() != Phase::Buffered {
             // Any number of short messages pass through rings at a time, so that their copies start together.
             let is_short = receive.bytes <= DeviceRing::SHORT_BYTES.min(DeviceRing::share_of_pool() / 2);
@@ -142,6 +145,8 @@ impl<Request: Copy> Receives<Request> {
     fn open_fifo(&self, mut receive: Receive<Request>, ring: Option<DeviceRing>, has_turn: bool) {
         let pipeline =
             receive.descriptor().0.fifo.open(&receive.sender.trial, &receive.buffer, receive.bytes, ring.as_ref());
+        ring.as_ref().inspect(|_| receive.span.reroute(trace::Route::Bounced));
+        receive.descriptor().0.set_cause(if ring.is_some() { Cause::None } else { receive.cause_of_staging() });
         receive.set(Phase::Staging);
         receive.notify();
         self.staged.push((receive, pipeline, Source::Fifo { ring, has_turn }));
@@ -177,7 +182,8 @@ impl<Request: Copy> Receives<Request> {
             if let Step::Ended(succeeded) = step
                 && let Some((mut receive, pipeline, source)) = item.take()
             {
-                count_staged(&pipeline, receive.accepted_bytes());
+                let cause = if let Source::Fifo { .. } = source { receive.descriptor().0.cause() } else { Cause::None };
+                count_staged(&pipeline, receive.accepted_bytes(), cause);
                 // It waits for copies that still use either rank's memory.
                 drop(pipeline);
                 receive.set(if succeeded { Phase::Done } else { Phase::Failed });

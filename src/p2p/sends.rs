@@ -450,7 +450,7 @@ fn step_staged<Request>(send: &Send<Request>, pipeline: &mut Pipeline, own: &Att
             }
         },
         Phase::Done => {
-            count_staged(pipeline, source.bytes());
+            count_staged(pipeline, source.bytes(), send.descriptor().0.cause());
             Step::Ended(true)
         }
         _ => Step::Ended(false),

@@ -12,11 +12,14 @@ pub const STREAMS: usize = 7;
 /// The streams on which a process can order operations at a time.
 pub const ORDERED_STREAMS: usize = 256;
 
+const RING_BYTES: usize = RING_JOBS * 5 * size_of::<u64>();
+
 /// An engine's completion flags, and the ring of its copy kernel. All zero is a valid start.
 #[repr(C, align(4096))]
 pub struct Flags {
     pub jobs: [[AtomicU64; 4]; RING_JOBS],
     pub jobs_done: [AtomicU64; RING_JOBS],
+    rest_of_page: [AtomicU64; (RING_BYTES.next_multiple_of(PAGE_BYTES) - RING_BYTES) / 8],
     /// They start a page, which is all that another GPU needs pinned to wait for one.
     pub batches_done: [Line; STREAMS],
     pub leaving: Line,
@@ -25,9 +28,11 @@ pub struct Flags {
     pub steps_done: [AtomicU64; ORDERED_STREAMS],
     /// A robust mutex, through which kernels learn that the process has died.
     pub owner: [AtomicU64; 8],
+    rest_of_last_page: [AtomicU64; (PAGE_BYTES - 4096) / 8],
 }
 
 const _: () = assert!(std::mem::offset_of!(Flags, batches_done) % PAGE_BYTES == 0);
+const _: () = assert!(size_of::<Flags>().is_multiple_of(PAGE_BYTES));
 
 /// A sequence number on one of the flags: work is done when the flag has reached it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]

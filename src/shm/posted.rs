@@ -66,6 +66,12 @@ impl Word for AtomicU64 {
     #[inline]
     fn fence(order: Ordering) {
         std::sync::atomic::fence(order);
+        // That fence orders only for other CPUs, and a GPU is in the outer shareable domain.
+        #[cfg(target_arch = "aarch64")]
+        if order == Ordering::SeqCst {
+            // SAFETY: a barrier has no preconditions.
+            unsafe { std::arch::asm!("dmb osh", options(nostack, preserves_flags)) };
+        }
     }
 }
 
@@ -76,5 +82,10 @@ pub fn prefetch_to_write<Shared>(shared: &Shared) {
     // SAFETY: a hint, which older processors take as no operation.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) shared, options(nostack, preserves_flags, readonly))
+    };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) shared, options(nostack, preserves_flags, readonly))
     };
 }

@@ -13,6 +13,8 @@ const TAIL_BYTES: usize = 512 << 20;
 
 #[repr(C)]
 pub struct Process {
+    /// First, so that each starts a page.
+    pub flags: [Flags; MOST_ENGINES],
     /// A process id means the same only within one namespace.
     namespace: Posted<u64>,
     id: Posted<u64>,
@@ -22,7 +24,7 @@ pub struct Process {
     pub gpu_used_at: Line,
     /// Not zero once the process has ended its use of MPI.
     pub has_left: Line,
-    pub flags: [Flags; MOST_ENGINES],
+
     pub frees: Frees,
     /// For each engine, the `SharedAddress` of the memory with which peers try the way to its GPU.
     pub patterns: [Posted<[u64; 15]>; MOST_ENGINES],

@@ -11,12 +11,13 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Release};
 use std::sync::{Arc, Weak};
 
-pub const PAGE_BYTES: usize = 4096;
+/// The largest that the processor's kernels use. Pinning takes whole pages, and cannot take one twice.
+pub const PAGE_BYTES: usize = if cfg!(target_arch = "aarch64") { 64 << 10 } else { 4 << 10 };
 
 /// The layout of a kind of segment.
 ///
 /// # Safety
-/// Any bytes are a valid value, all of it is atomic, and it needs no more alignment than a page.
+/// Any bytes are a valid value, all of it is atomic, and it needs no more alignment than 4 KiB.
 pub unsafe trait Shared: Sync + 'static {}
 
 /// Names a segment on this node, unless it is zero. The top bit is set, which no pointer's is.

@@ -7,6 +7,7 @@ use crate::engine::{self, Buffer, Completion, DeviceAddress, Engine, Kernel, Pla
 use crate::node::{self, Lease, SharedAddress};
 use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::osc::{Access, Data, Kind, RmaRequest};
+use crate::trace::{Route, Span};
 use crate::{settings, stats};
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -51,11 +52,15 @@ impl<'a> Transfer<'a> {
     /// Returns the copy unless it has ended already. `None` leaves it, and the request, to an active message.
     #[inline]
     pub fn start(&self, request: &mut RmaRequest) -> Option<Option<PendingCopy>> {
-        match self.own.contiguous_start().zip(self.access.target.contiguous_start()) {
+        let span = Span::begin(c"ferry put or get", Route::Window, || self.bytes);
+        let started = match self.own.contiguous_start().zip(self.access.target.contiguous_start()) {
             Some((start, _)) => self.start_flat(start, request).map(Some),
             None => self.start_typed(request),
+        };
+        if started.is_none() {
+            span.abandon();
         }
-        .inspect(|_| stats::IPC_BYTES.add(self.bytes))
+        started.inspect(|_| stats::IPC_BYTES.add(self.bytes))
     }
 
     /// A lease that starts at the lowest byte of the target's data.

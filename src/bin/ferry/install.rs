@@ -55,6 +55,14 @@ pub fn emulator_folder() -> Result<PathBuf> {
     folder_of_links("emulator", &EMULATOR.path()?, EMULATOR_NAMES)
 }
 
+/// A folder for the compiler's path, with one header.
+pub fn header_folder(name: &str, text: &str) -> Result<PathBuf> {
+    cached_folder("include", (name, text), |folder| {
+        let path = folder.join(name);
+        fs::create_dir_all(path.with_file_name("")).and_then(|()| write_once(&path, text.as_bytes()))
+    })
+}
+
 impl Library {
     fn path(&self) -> Result<PathBuf> {
         let beside = env::current_exe()?.with_file_name(self.file_name);
@@ -66,25 +74,26 @@ impl Library {
             "{} is missing. It belongs beside the ferry command; `cargo build --release --workspace` puts it there",
             beside.display()
         );
-        Ok(cached_folder("library", self.embedded, |folder| self.unpack(folder))?.join(self.file_name))
+        Ok(cached_folder("library", self.embedded, |folder| write_once(&folder.join(self.file_name), self.embedded))?
+            .join(self.file_name))
     }
+}
 
-    /// The file appears whole or not at all. It is never replaced, which over NFS would kill the ranks that run it.
-    fn unpack(&self, folder: &Path) -> io::Result<()> {
-        let path = folder.join(self.file_name);
-        if fs::metadata(&path).is_ok_and(|found| found.len() == self.embedded.len() as u64) {
-            return Ok(());
-        }
-        let mut unfinished = tempfile::NamedTempFile::new_in(folder)?;
-        unfinished.write_all(self.embedded)?;
-        unfinished.as_file().sync_all()?;
-        match unfinished.persist_noclobber(&path) {
-            Ok(_) => Ok(()),
-            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
-            Err(_) if fs::metadata(&path)?.len() == self.embedded.len() as u64 => Ok(()),
-            // Something has damaged it, so no rank is running it.
-            Err(failure) => Ok(failure.file.persist(&path).map(drop)?),
-        }
+/// The file appears whole or not at all. It is never replaced, which over NFS would kill the ranks that run it.
+fn write_once(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let is_whole = || fs::metadata(path).map(|found| found.len() == contents.len() as u64);
+    if is_whole().unwrap_or(false) {
+        return Ok(());
+    }
+    let mut unfinished = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    unfinished.write_all(contents)?;
+    unfinished.as_file().sync_all()?;
+    match unfinished.persist_noclobber(path) {
+        Ok(_) => Ok(()),
+        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+        Err(_) if is_whole()? => Ok(()),
+        // Something has damaged it, so no rank is running it.
+        Err(failure) => Ok(failure.file.persist(path).map(drop)?),
     }
 }
 

@@ -8,9 +8,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::install;
 use crate::mca::{ENVIRONMENT_PREFIX, Settings};
 use crate::open_mpi::OpenMpi;
+use crate::{awareness, install};
 
 /// The long name of `mca_base_component_path`. mpirun hands the short one on to PMIx, which then complains about every
 /// file in the folders and loses its own plug-ins. Open MPI looks for the long name first.
@@ -21,10 +21,15 @@ const STOCK_COMPONENT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
 const FORWARDED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 const STOCK_FORWARDED: &str = "OMPI_*,OPAL_*";
 
+const BACKEND: &str = "accelerator_ferry_backend";
+
 pub type Environment = Vec<(String, String)>;
 
 /// Becomes mpirun, so that signals and the exit status are mpirun's own.
-pub fn run(emulate: bool, bind_gpu: bool, arguments: &[OsString]) -> Result<()> {
+pub fn run(emulate: bool, bind_gpu: bool, mut arguments: Vec<OsString>) -> Result<()> {
+    let (emulate, bind_gpu) =
+        (take_option(&mut arguments, "--emulate") | emulate, take_option(&mut arguments, "--bind-gpu") | bind_gpu);
+    let arguments = &arguments;
     let mpi = OpenMpi::find()?;
     let agent = bind_gpu.then(crate::bind::agent).transpose()?;
     let variables = environment(&mpi, emulate, arguments)?;
@@ -35,8 +40,47 @@ pub fn run(emulate: bool, bind_gpu: bool, arguments: &[OsString]) -> Result<()> 
     Err(error).with_context(|| format!("cannot run {}", mpi.mpirun.display()))
 }
 
+/// Takes one of ferry's options from among mpirun's, and returns whether it was there.
+fn take_option(arguments: &mut Vec<OsString>, option: &str) -> bool {
+    /// Those whose value could be the name of a program too.
+    const WITH_VALUES: [(&str, usize); 14] = [
+        ("mca", 2),
+        ("gmca", 2),
+        ("omca", 2),
+        ("prtemca", 2),
+        ("pmixmca", 2),
+        ("x", 1),
+        ("H", 1),
+        ("host", 1),
+        ("hostfile", 1),
+        ("machinefile", 1),
+        ("map-by", 1),
+        ("rank-by", 1),
+        ("output", 1),
+        ("tune", 1),
+    ];
+    let (mut index, before) = (0, arguments.len());
+    while let Some(word) = arguments.get(index).map(|word| word.to_string_lossy()) {
+        if word == option {
+            arguments.remove(index);
+        } else if word == "--"
+            || (!word.starts_with('-') && (which::which(&*word).is_ok() || which::which(format!("./{word}")).is_ok()))
+        {
+            break;
+        } else {
+            let known =
+                WITH_VALUES.iter().find(|(name, _)| word.starts_with('-') && word.trim_start_matches('-') == *name);
+            index += 1 + known.map_or(0, |(_, values)| *values);
+        }
+    }
+    arguments.len() < before
+}
+
 pub fn print_exports(emulate: bool) -> Result<()> {
-    for (name, value) in environment(&OpenMpi::find()?, emulate, &[])? {
+    let mpi = OpenMpi::find()?;
+    let gpu = awareness::gpu_at_hand(emulate, Settings::of_user(&[]).get(BACKEND));
+    let for_builds = gpu.map(|backend| awareness::for_builds(&mpi, backend, emulate)).transpose()?;
+    for (name, value) in environment(&mpi, emulate, &[])?.into_iter().chain(for_builds.into_iter().flatten()) {
         println!("export {name}={}", shlex::try_quote(&value)?);
     }
     Ok(())
@@ -50,7 +94,7 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
 
     let mut defaults = vec![("accelerator", "ferry".into()), ("btl", without_smcuda(site.get("btl")))];
     if emulate {
-        defaults.push(("accelerator_ferry_backend", "hip".into()));
+        defaults.push((BACKEND, "hip".into()));
     }
     // mpirun itself lets its arguments override the environment.
     defaults.retain(|(name, default)| user.get(name).is_none_or(|chosen| chosen == default));
@@ -84,6 +128,11 @@ pub fn environment(mpi: &OpenMpi, emulate: bool, arguments: &[OsString]) -> Resu
         let path = library_folders.iter().try_fold(theirs, |path, folder| prepend(folder, &path))?;
         variables.push(("LD_LIBRARY_PATH".into(), path));
     }
+    variables.extend(
+        awareness::gpu_at_hand(emulate, given.get(BACKEND).or(user.get(BACKEND)))
+            .into_iter()
+            .flat_map(awareness::for_jobs),
+    );
     let others = variables.iter().map(|(name, _)| name.as_str()).filter(|name| !name.starts_with(ENVIRONMENT_PREFIX));
     let wanted: Vec<_> = others.chain(emulate.then_some("FERRY_EMULATOR_*")).collect();
     let theirs = env::var(FORWARDED).unwrap_or(STOCK_FORWARDED.into());
@@ -114,7 +163,7 @@ fn without_cuda_caches(mpi: &OpenMpi, arguments: &[OsString], variables: &Enviro
 }
 
 /// Ours goes first, as Open MPI stops its search at a folder that does not exist.
-fn prepend(folder: &Path, path: &str) -> Result<String> {
+pub fn prepend(folder: &Path, path: &str) -> Result<String> {
     let folder =
         folder.to_str().with_context(|| format!("{folder:?} is not UTF-8. Set XDG_CACHE_HOME to a folder that is"))?;
     let others = path.split(':').filter(|other| !other.is_empty() && *other != folder);

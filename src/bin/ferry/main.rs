@@ -1,5 +1,6 @@
 //! The `ferry` command.
 
+mod awareness;
 mod bench;
 mod bind;
 mod contender;
@@ -75,7 +76,7 @@ enum Cli {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse() {
-        Cli::Run { emulate, bind_gpu, mpirun_arguments } => launch::run(emulate, bind_gpu, &mpirun_arguments),
+        Cli::Run { emulate, bind_gpu, mpirun_arguments } => launch::run(emulate, bind_gpu, mpirun_arguments),
         Cli::BindRank { words } => bind::run(&words),
         Cli::Env { emulate } => launch::print_exports(emulate),
         Cli::Doctor { json, self_test: true, options } => self_test::run(&options, json),

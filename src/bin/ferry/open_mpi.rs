@@ -21,7 +21,11 @@ pub struct OpenMpi {
 
 impl OpenMpi {
     pub fn find() -> Result<Self> {
-        let Ok(mpirun) = which::which("mpirun") else { bail!("there is no mpirun on PATH. {CURE}") };
+        // pip puts both commands in one folder, which need not be on PATH.
+        let beside = || which::which(std::env::current_exe().ok()?.with_file_name("mpirun")).ok();
+        let Some(mpirun) = which::which("mpirun").ok().or_else(beside) else {
+            bail!("there is no mpirun on PATH. {CURE}")
+        };
         let output = Command::new(&mpirun).arg("--version").stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run {}", mpirun.display()))?;
         let banner = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -58,6 +62,12 @@ impl OpenMpi {
             output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default()
         });
         listing.lines().find_map(|line| line.strip_prefix(key))
+    }
+
+    /// Those that the compiler wrapper adds, if there is one.
+    pub fn compile_flags(&self) -> Option<String> {
+        let output = Command::new(self.mpirun.with_file_name("mpicc")).arg("--showme:compile").output().ok()?;
+        String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
     }
 
     /// The site's parameter file.

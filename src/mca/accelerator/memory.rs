@@ -5,7 +5,9 @@ use crate::device::{self, Pinning};
 use crate::engine::{self, Buffer, Engine};
 use crate::mca::ordered;
 use crate::mca::{guard, stand_in};
+use crate::ompi;
 use crate::ompi::abi::*;
+use crate::trace::slow::Cause;
 use crate::{stats, warn};
 use std::ffi::c_int;
 
@@ -60,8 +62,16 @@ fn report_copy(error: &device::Error, bytes: usize) {
 }
 
 pub fn copy([to, from]: &[Buffer; 2]) -> Outcome {
-    stats::STAGED_BYTES.add(engine::copy(to, from).inspect_err(|error| report_copy(error, to.bytes()))?);
+    count_staged(engine::copy(to, from).inspect_err(|error| report_copy(error, to.bytes()))?);
     Ok(())
+}
+
+/// For a copy that Open MPI asks for, as ob1 does for each fragment that it sends itself.
+pub fn count_staged(bytes: usize) {
+    stats::STAGED_BYTES.add(bytes);
+    if crate::ordered::has_unreachable_peer() && ompi::ranks_on_node() > 1 {
+        Cause::NoSharedMemory.add(bytes);
+    }
 }
 
 /// The ends may overlap, so it serves as `mem_copy` too.

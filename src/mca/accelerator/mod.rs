@@ -7,7 +7,9 @@ mod memory;
 mod streams;
 
 use super::{component, frameworks, guard, progress, support};
+use crate::device::{self, Backend};
 use crate::ompi::{Release, abi::*};
+use crate::trace;
 use crate::{ompi, report, settings, stats};
 use std::ffi::{c_int, c_void};
 
@@ -66,8 +68,12 @@ static MODULE_6: AcceleratorModule6 = module!(AcceleratorModule6 {
 });
 
 extern "C" fn register() -> c_int {
-    guard(None, || ompi::get().inspect(|ompi| frameworks::join(ompi)).map(ompi::parameters::register_all))
-        .map_or(ERR_NOT_AVAILABLE, |()| SUCCESS)
+    let register = |ompi| {
+        frameworks::join(ompi);
+        ompi::parameters::register_all(ompi);
+        support::declare_to_ompi_info(ompi);
+    };
+    guard(None, || ompi::get().map(register)).map_or(ERR_NOT_AVAILABLE, |()| SUCCESS)
 }
 
 /// ferry is selected even without a GPU, since the application may load its runtime later.
@@ -75,6 +81,8 @@ extern "C" fn init() -> *const c_void {
     guard((), || crate::loaded::check_for_second_copy().unwrap_or_else(|message| crate::warn!("{message}.")));
     ompi::progress::prepare(progress::progress);
     component::note_selection();
+    settings::STATS.is_on().then(stats::start_counting);
+    guard((), trace::start);
     Release::current().pick((&raw const MODULE).cast(), (&raw const MODULE_6).cast())
 }
 
@@ -84,6 +92,15 @@ extern "C" fn finalize(_: *mut c_void) {
         if settings::STATS.is_on() {
             report::say(format_args!("{}", stats::line(ompi::launch_rank())));
         }
+        if settings::STATS.get() > 1 {
+            report::say(format_args!("{}", trace::table(ompi::launch_rank())));
+        }
+        // OpenCL has no faster route.
+        let backend = device::has_met_a_buffer().then(device::runtime).flatten().map(|runtime| runtime.backend());
+        if let Some(backend) = backend.filter(|backend| *backend != Backend::OpenCl && ompi::launch_rank() == 0) {
+            trace::slow::notice(backend == Backend::Hip).inspect(|notice| report::say(format_args!("{notice}")));
+        }
         progress::shut_down();
+        component::note_end();
     });
 }

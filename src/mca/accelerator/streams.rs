@@ -10,7 +10,7 @@ use crate::mca::{hooks::Installed, stand_in::is_stand_in, support};
 use crate::ompi::abi::*;
 use crate::ompi::{self, Ompi};
 use crate::ompi::{interposed, object::Subclass};
-use crate::stats;
+
 use parking_lot::Mutex;
 use std::ffi::c_int;
 
@@ -170,7 +170,7 @@ pub unsafe extern "C" fn mem_move_async(
         // SAFETY: the caller keeps the buffers valid until a later event has happened.
         let queue = |to, from, bytes| unsafe { runtime.copy_async(to, from, bytes, stream) };
         if !overlaps && queue(to, from, bytes).is_ok() {
-            stats::STAGED_BYTES.add(if target.is_some() == source.is_some() { 0 } else { bytes });
+            super::memory::count_staged(if target.is_some() == source.is_some() { 0 } else { bytes });
             return Ok(());
         }
         if overlaps

@@ -2,6 +2,7 @@
 
 use super::communicator::{Communicator, NodeMap};
 use super::tasks::{Operation, block_on, give_request};
+use crate::collective::direct::bytes_of;
 use crate::collective::messages::Messages;
 use crate::collective::nodes::{self, Nodes};
 use crate::collective::pairwise::Exchange;
@@ -11,6 +12,7 @@ use crate::device::{self, KnownHost};
 use crate::ompi::coll::{Call, Form, Group, Outcome, OwnCounts, Retained, Stock};
 use crate::ompi::pieces::TagUse;
 use crate::stats;
+use crate::trace::{Route, Span};
 use std::ffi::c_int;
 use std::hash::BuildHasher;
 use std::path::Path;
@@ -46,6 +48,7 @@ impl Operation for ByNode {
         let (nodes, _) = wait_for(|| self.map.found.get()).await.as_ref().map_err(|error| *error)?;
         let followed = follow(&earlier).await;
         stats::BY_NODE_COLLECTIVES.add(1);
+        let _span = Span::begin(c"ferry collective by node", Route::ByNode, || bytes_of(shape, messages.as_ref()));
         // SAFETY: the promise to `run_by_node`.
         unsafe {
             match messages {

@@ -69,7 +69,7 @@ impl Operation for Ordered {
         // SAFETY: the promise to `order_copies`.
         let outcome = unsafe { Exchange::new(shape.call.comm, *tag) }.run(messages, Some(stream)).await;
         stats::DIRECT_COLLECTIVES
-            .add((settings::STATS.is_on() && messages.all().all(|it| it.data.allocation().is_some())).into());
+            .add((stats::is_counting() && messages.all().all(|it| it.data.allocation().is_some())).into());
         outcome
     }
 }
