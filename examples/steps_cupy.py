@@ -1,14 +1,14 @@
 """Time steps with no synchronise, and then as a graph: ferry run -n 2 python steps_cupy.py"""
 
 import cupy
+import ferry_mpi
 from mpi4py import MPI
 
 STEPS = 100
 rank, ranks = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 cupy.cuda.Device(rank % cupy.cuda.runtime.getDeviceCount()).use()
 stream = cupy.cuda.Stream(non_blocking=True)
-comm = MPI.COMM_WORLD.Dup(MPI.Info.Create({"ferry_stream": str(stream.ptr)}))
-assert "ferry_stream" in comm.Get_info(), "start the job with `ferry run`"
+comm = ferry_mpi.on_stream(MPI.COMM_WORLD, stream)
 
 
 def step(value: cupy.ndarray, received: cupy.ndarray) -> None:

@@ -81,6 +81,17 @@ const char *ferry_version(void);
 const char *ferry_last_error(void);
 
 /**
+ * 1 while MPI runs with ferry as its accelerator, else 0.
+ */
+int ferry_is_active(void);
+
+/**
+ * This process's line of statistics: `key=value` pairs with spaces between. Counting begins at the first call, unless
+ * `accelerator_ferry_stats` is on. The string is valid until this thread's next call.
+ */
+const char *ferry_statistics(void);
+
+/**
  * Copies between device memory of HIP, CUDA, or OpenCL (SVM and USM), on the same or on different devices, once all
  * events of `wait_list` have happened. It stores an event for the end of the copy in `done`, or blocks until then if
  * that is null. The copy is in no order with other work.

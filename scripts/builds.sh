@@ -3,7 +3,7 @@
 # mpirun, mpicc and ompi_info in bin/. Two of them have a Python with mpi4py there as well.
 
 # shellcheck disable=SC2034
-BUILDS=(conda-newest conda-oldest conda-middle wheel trixie sid)
+BUILDS=(conda-newest conda-oldest conda-middle wheel trixie sid aarch64)
 
 install_build() {
     case $1 in
@@ -11,6 +11,7 @@ install_build() {
     conda-middle) conda_environment "$1" 'openmpi=5.0.6' 'python=3.12' mpi4py ;;
     conda-newest) conda_environment "$1" 'openmpi=5.0' ;;
     wheel) install_once "$1" install_wheel ;;
+    aarch64) install_once "$1" install_aarch64 ;;
     trixie | sid) install_once "$1" install_debian "$1" ;;
     esac
 }
@@ -29,15 +30,20 @@ install_wheel() {
     "$1/bin/python" -m pip install --quiet --only-binary :all: 'openmpi==5.0.*' mpi4py
 }
 
+# open_mpi_packages SUITE
+open_mpi_packages() {
+    # They pull in ROCm, for UCX, and the system's own tools.
+    local needed='^(lib|zlib|openmpi|prrte|ibverbs)' unneeded='llvm|clang|z3|comgr|hip|hsa|perl|systemd|ssl|hwloc-plugins|libx'
+    debian_apt "$1" --simulate --no-install-recommends install openmpi-bin |
+        awk '$1 == "Inst" { print $2 }' | grep -E "$needed" | grep -vE "$unneeded"
+}
+
 # The suite's files go under root/. They need a newer C library than the system may have, so they bring their own.
 install_debian() {
     local prefix=$1 root=$1/root packages file
     local libraries=$root/usr/lib/x86_64-linux-gnu
-    # Open MPI's packages pull in ROCm, for UCX, and the system's own tools.
-    local needed='^(lib|zlib|openmpi|prrte|ibverbs)' unneeded='llvm|clang|z3|comgr|hip|hsa|perl|systemd|ssl|hwloc-plugins|libx'
     debian_suite "$2" || fail "cannot read the packages of Debian $2"
-    mapfile -t packages < <(debian_apt "$2" --simulate --no-install-recommends install openmpi-bin |
-        awk '$1 == "Inst" { print $2 }' | grep -E "$needed" | grep -vE "$unneeded")
+    mapfile -t packages < <(open_mpi_packages "$2")
     debian_unpack "$2" "$root" libopenmpi-dev "${packages[@]}"
     conda_environment "${prefix##*/}/patchelf" patchelf
     for file in "$root"/usr/bin/{mpirun.openmpi,ompi_info,prte,prted}; do
@@ -54,6 +60,44 @@ install_debian() {
         -Wl,--allow-shlib-undefined,--no-as-needed "$libraries"/lib*mpi.so.40
 }
 
+# Debian's Open MPI for aarch64, and conda-forge's cross compilers. trixie's mpirun starts the ranks, and each program that
+# mpicc makes is a script that runs the real one under qemu-user, with the libraries that ferry_for has put in guest/.
+install_aarch64() {
+    local prefix=$1 root=$1/root guest=$1/guest packages
+    local libraries=$root/usr/lib/aarch64-linux-gnu compiler=$prefix/tools/bin/aarch64-conda-linux-gnu-gcc
+    debian_suite trixie:arm64 || fail "cannot read the packages of Debian trixie for arm64"
+    mapfile -t packages < <(open_mpi_packages trixie:arm64)
+    debian_unpack trixie:arm64 "$root" lib{openmpi,event,hwloc,pmix}-dev "${packages[@]}"
+    ln -s usr/lib "$root/lib"
+    debian_unpack trixie "$prefix/qemu" qemu-user
+    conda_environment aarch64/tools rust{,-std-aarch64-unknown-linux-gnu}=1.94 gcc_impl_linux-aarch64 'sysroot_linux-aarch64=2.34'
+
+    mkdir "$prefix/bin" "$guest"
+    ln -s "$DEPS"/trixie/bin/{mpirun,ompi_info} "$prefix/bin"
+    write_wrapper "$guest/cc" "$compiler"
+    # PMIx lays out its shared memory differently on each processor, so ranks ask for their own copy.
+    local of_host=(-u LD_PRELOAD -u OMPI_MCA_opal_mca_base_component_path -u OPAL_DESTDIR -u PMIX_DESTDIR -u PMIX_MCA_mca_base_component_path)
+    write_wrapper "$guest/run" env "${of_host[@]}" "$prefix/qemu/usr/bin/qemu-aarch64" -L "$root" \
+        -E LD_PRELOAD=libferry.so -E LD_LIBRARY_PATH="$guest" -E PMIX_MCA_gds=hash
+    write_wrapper "$guest/mpicc" "$compiler" -I"$libraries/openmpi/include" -Wl,--allow-shlib-undefined,--no-as-needed "$libraries/libmpi.so.40"
+    cat >"$prefix/bin/mpicc" <<END
+#!/usr/bin/env bash
+# The last argument is the output.
+source "$PWD/scripts/builds.sh"
+"$guest/mpicc" "\${@:1:\$#-1}" "\${!#}.aarch64" && write_wrapper "\${!#}" "$guest/run" "\${!#}.aarch64"
+END
+    chmod +x "$prefix/bin/mpicc"
+}
+
+cross_build() (
+    local tools=$DEPS/aarch64/tools/bin triple=aarch64-unknown-linux-gnu
+    export PATH=$tools:$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-conda-linux-gnu-gcc
+    export CC_aarch64_unknown_linux_gnu=aarch64-conda-linux-gnu-gcc AR_aarch64_unknown_linux_gnu=aarch64-conda-linux-gnu-ar
+    cargo build --locked --quiet --package ferry --package ferry-emulator --lib --target "$triple" --target-dir "$DEPS/aarch64/target"
+    ln -sf "$DEPS/aarch64/target/$triple/debug"/lib{ferry,amdhip64}.so "$DEPS/aarch64/guest"
+    ln -sf libamdhip64.so "$DEPS/aarch64/guest/libhiprtc.so"
+)
+
 # use_libraries_of PREFIX PROGRAM: makes a program start with the loader and the libraries of an unpacked suite.
 use_libraries_of() {
     local libraries=$1/root/usr/lib/x86_64-linux-gnu patchelf=$1/patchelf/bin/patchelf
@@ -66,7 +110,9 @@ use_libraries_of() {
 # copy that starts with the suite's loader.
 ferry_for() {
     local prefix=$DEPS/$1 built=${CARGO_TARGET_DIR:-$PWD/target}/debug
-    if [[ -d $prefix/root ]]; then
+    if [[ $1 == aarch64 ]]; then
+        cross_build >&2 || return
+    elif [[ -d $prefix/root ]]; then
         mkdir -p "$prefix/ferry"
         cp "$built/ferry" "$prefix/ferry"
         ln -sf "$built"/lib{ferry,amdhip64}.so "$prefix/ferry"

@@ -27,18 +27,21 @@ conda_environment() {
 }
 
 # debian_suite SUITE: reads the lists of another Debian suite from the system's mirror, into a state of apt's that is
-# kept in .deps/. The two functions below need it.
+# kept in .deps/. The two functions below need it. A suite may name another architecture, as in trixie:arm64.
 debian_suite() {
-    local apt=$DEPS/apt-$1 mirror
+    local apt=$DEPS/apt-$1 suite=${1%:*} architecture mirror
+    if [[ $1 == *:* ]]; then architecture=${1#*:}; else architecture=$(dpkg --print-architecture); fi
     # shellcheck disable=SC2016 # apt expands this.
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | sed -n 1p) || return
     mkdir -p "$apt"/{lists,archives}/partial
     printf '%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n' \
-        deb "$mirror" "$1" deb-src "$mirror" "$1" >"$apt/sources.list"
+        deb "$mirror" "$suite" deb-src "$mirror" "$suite" >"$apt/sources.list"
     cat >"$apt/conf" <<END
 #clear APT::Update;
 #clear Acquire::IndexTargets::deb::DEP-11;
 Acquire { Languages "none"; GzipIndexes "false"; };
+#clear APT::Architectures;
+APT { Architecture "$architecture"; Architectures { "$architecture"; }; };
 APT::Sandbox::User "$(id -un)";
 Dir::Etc { SourceList "$apt/sources.list"; SourceParts "-"; };
 Dir::State "$apt" { status "/dev/null"; };
@@ -63,7 +66,7 @@ debian_unpack() (
 
 need_compilers() {
     command -v cargo >/dev/null || fail "cargo is not on PATH. Install Rust with rustup."
-    command -v cc >/dev/null || fail "there is no C compiler. On Debian, \`apt install build-essential\` installs one."
+    command -v "${CC:-cc}" >/dev/null || fail "there is no C compiler. On Debian, \`apt install build-essential\` installs one."
 }
 
 # Keeps the Open MPI on PATH if it is a 5.0 that loads components, else puts conda-forge's first.

@@ -94,6 +94,54 @@ fn run_passes_arguments_and_the_exit_status() {
 }
 
 #[test]
+fn ferrys_options_work_anywhere_before_the_program() {
+    let user = User::new();
+    user.write("app", "#!/bin/sh\necho $OMPI_MCA_accelerator_ferry_backend $@");
+    for line in
+        ["-n 1 --emulate app", "-n 1 --map-by node -x A=1 --emulate --bind-gpu ./app", "--mca x sh --emulate -n 1 app"]
+    {
+        assert_eq!(user.gets(&format!("$FERRY run {line} --emulate")), "hip --emulate\n", "{line}");
+    }
+    assert_eq!(user.gets("$FERRY run -n 1 app --emulate"), "--emulate\n");
+}
+
+#[test]
+fn a_mistyped_name_gets_the_nearest() {
+    let user = User::new();
+    user.write(".openmpi/mca-params.conf", "accelerator_ferry_lingerus = 5\n");
+    let (_, _, said) = user.types("$FERRY run -n 2 --oversubscribe --mca accelerator_ferry_stat 1 ompi_info");
+    for meant in ["stats", "linger_us"] {
+        assert_eq!(said.matches(&format!("The nearest is accelerator_ferry_{meant}.")).count(), 1, "{said}");
+    }
+}
+
+#[test]
+fn builds_and_applications_learn_of_the_gpu_at_hand() {
+    let (user, cache) = (User::new(), TempDir::new().unwrap());
+    let asks = "MPIX_CUDA_AWARE_SUPPORT, MPIX_ROCM_AWARE_SUPPORT, MPIX_Query_cuda_support(), MPIX_Query_rocm_support()";
+    user.write("ask.c", &format!("#include <mpi.h>\n#include <mpi-ext.h>\nint printf(const char *, ...);\nint main(void) {{ printf(\"%d%d%d%d\", {asks}); }}"));
+    let under = |gpu: &str, line: &str| {
+        let settings = format!(
+            "export OMPI_CC=cc XDG_CACHE_HOME={} OMPI_MCA_accelerator_ferry_backend={gpu}",
+            cache.path().display()
+        );
+        user.gets(&format!(r#"{settings}; eval "$($FERRY env)"; eval "$($FERRY env)"; {line}"#))
+    };
+    // The stock answer for the other GPU depends on the build.
+    for (gpu, vendor, places) in [("hip", "rocm", [1, 3]), ("CUDA", "cuda", [0, 2])] {
+        let answers = under(gpu, "mpicc -Wall -Werror ask.c -o ask && ./ask").into_bytes();
+        assert!(
+            places.iter().all(|place| answers[*place] == b'1') && answers[5 - places[1]] == b'0',
+            "{gpu}: {answers:?}"
+        );
+        let told = format!("mpirun -n 1 printenv GMX_FORCE_GPU_AWARE_MPI JULIA_MPI_HAS_{}", vendor.to_uppercase());
+        assert_eq!(under(gpu, &told), "1\ntrue\n");
+    }
+    assert_eq!(user.gets("JULIA_MPI_HAS_ROCM=false $FERRY run --emulate -n 1 printenv JULIA_MPI_HAS_ROCM"), "false\n");
+    assert!(!user.gets("OMPI_MCA_accelerator_ferry_backend=opencl $FERRY env").contains("GMX"));
+}
+
+#[test]
 fn run_becomes_mpirun_so_that_signals_reach_it() {
     let user = User::new();
     user.write("rank", "#!/bin/sh\ntrap 'echo signalled; exit' USR1\necho ready\nwhile :; do sleep 0.1; done");

@@ -87,7 +87,7 @@ pub extern "C" fn ferry_last_error() -> *const c_char {
 /// 1 while MPI runs with ferry as its accelerator, else 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_is_active() -> c_int {
-    crate::mca::is_running().into()
+    crate::mca::component::is_running().into()
 }
 
 /// This process's line of statistics: `key=value` pairs with spaces between. Counting begins at the first call, unless

@@ -3,7 +3,7 @@
 mod accelerator;
 mod acks;
 mod coll;
-mod component;
+pub mod component;
 mod frameworks;
 mod hooks;
 mod keys;
@@ -20,7 +20,6 @@ mod site;
 mod stand_in;
 mod support;
 
-pub use component::is_running;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs a callback that can report a failure. A panic has printed its cause, and becomes `on_panic`.

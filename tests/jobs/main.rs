@@ -36,6 +36,7 @@ mod short_floats;
 mod site_pml;
 mod streams;
 mod structure;
+mod trace;
 mod valgrind;
 mod vtable;
 

@@ -5,14 +5,18 @@ use std::path::Path;
 
 use ferry::ompi::{Release, abi, btl, coll, datatype, file, framework, mtl, ob1, osc, part, pieces, pml, process};
 
-use crate::harness::build::{assert_in_c, compile_and_run};
+use crate::harness::build::{assert_with, compile_and_run};
 
 const HEADERS: &str = "debian/usr/include";
 const HEADERS_OF_6: &str = "debian-sid/usr/include";
 
 /// Compiler arguments for Open MPI's internal headers, which Debian keeps under the machine's library folder.
 fn open_mpi_flags(include: &Path) -> Vec<String> {
-    let machine = format!("{}-linux-gnu", std::env::consts::ARCH);
+    flags_for(std::env::consts::ARCH, include)
+}
+
+fn flags_for(processor: &str, include: &Path) -> Vec<String> {
+    let machine = format!("{processor}-linux-gnu");
     let (lib, own) = (include.with_file_name("lib").join(&machine), include.join(&machine));
     let folders = [lib.join("openmpi/include"), lib.join("openmpi/include/openmpi"), lib.join("pmix2/include"), own];
     let folders = folders.iter().map(|folder| format!("-isystem{}", folder.display()));
@@ -91,21 +95,29 @@ macro_rules! in_both_series {
         mod $facts {
             use super::*;
 
-            fn check(release: Release, flags: Vec<String>) {
-                let name = format!("{}-{release:?}", stringify!($facts));
-                assert_in_c(&name, &[&INSTALLED[..] $(, &$headers)?].concat(), flags, &super::$facts(release));
+            fn check(compiler: &Path, release: Release, flags: Vec<String>) {
+                let name = format!("{}-{release:?}-{}", stringify!($facts), compiler.is_absolute());
+                assert_with(compiler, &name, &[&INSTALLED[..] $(, &$headers)?].concat(), flags, &super::$facts(release));
             }
 
             #[test]
             fn agree_with_5() {
-                check(Release::V5, open_mpi_flags(&reference!(HEADERS)));
+                check(Path::new("cc"), Release::V5, open_mpi_flags(&reference!(HEADERS)));
+            }
+
+            /// Rust lays these out alike on both processors. scripts/test-builds installs the headers.
+            #[test]
+            fn agree_on_aarch64() {
+                let mut flags = flags_for("aarch64", &reference!("aarch64/root/usr/include"));
+                flags.push(format!("-idirafter{}", reference!(HEADERS).display()));
+                check(&reference!("aarch64/guest/cc"), Release::V5, flags);
             }
 
             #[test]
             fn agree_with_6() {
                 let include = reference!(HEADERS_OF_6);
                 $(reference!(format!("{HEADERS_OF_6}/{}", $headers[0]));)?
-                check(Release::V6, flags_of_6(&include, &reference!(HEADERS)));
+                check(Path::new("cc"), Release::V6, flags_of_6(&include, &reference!(HEADERS)));
             }
         }
     )*};

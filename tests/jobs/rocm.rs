@@ -14,7 +14,7 @@ use ferry::device::{IpcHandle, Runtime, hsa, kernels};
 use libloading::Library;
 
 use crate::harness::Job;
-use crate::harness::build::{assert_in_c, run_tool, scratch};
+use crate::harness::build::{assert_in_c, compile_and_run, ferry, repository, run_tool, scratch};
 
 const LIBRARY: &str = "rocm/lib/libamdhip64.so";
 
@@ -182,4 +182,30 @@ fn payload_loads_are_not_volatile() {
 
     let count = |instruction: u32| code.chunks(4).filter(|word| **word == instruction.to_le_bytes()).count();
     assert!(count(NON_TEMPORAL) >= 4 && count(VOLATILE) == 0, "{} and {}", count(NON_TEMPORAL), count(VOLATILE));
+}
+
+#[test]
+fn the_emulators_header_agrees_with_rocms() {
+    let (real, own) = (reference!("hip/include"), repository().join("emulator/include"));
+    let header = fs::read_to_string(own.join("hip/hip_runtime_api.h")).unwrap();
+    let functions: Vec<_> = header.lines().filter(|line| line.ends_with(");")).collect();
+    let declarations = scratch("hip_declarations.h");
+    fs::write(&declarations, functions.join("\n")).unwrap();
+    let lines = header.lines().filter(|line| line.contains(" = ") || line.starts_with("#define"));
+    let constants: Vec<_> =
+        lines.filter_map(|line| line.split_whitespace().find(|word| word.starts_with("hip"))).collect();
+    let values = |name, include: &Path| {
+        let defines = [format!("-DDECLARATIONS={declarations:?}"), format!("-DCONSTANTS={}", constants.join(","))];
+        let flags = [
+            format!("-isystem{}", include.display()),
+            "-D__HIP_PLATFORM_AMD__".into(),
+            "tests/abi/hip_subset.c".into(),
+        ];
+        compile_and_run(name, defines.iter().chain(&flags))
+    };
+    assert_eq!(values("hip-subset-own", &own), values("hip-subset-real", &real));
+    let exported = run_tool(Command::new("nm").arg("-D").arg(ferry().with_file_name("libamdhip64.so")));
+    for function in functions.iter().filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next()) {
+        assert!(exported.split([' ', '@', '\n']).any(|name| name == function), "the emulator lacks {function}");
+    }
 }

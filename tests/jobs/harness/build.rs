@@ -47,11 +47,16 @@ pub fn compile_and_run(name: &str, arguments: impl IntoIterator<Item = impl AsRe
 /// Has the C compiler confirm each constant expression.
 #[track_caller]
 pub fn assert_in_c(name: &str, headers: &[&str], flags: Vec<String>, facts: &[String]) {
+    assert_with(Path::new("cc"), name, headers, flags, facts);
+}
+
+#[track_caller]
+pub fn assert_with(compiler: &Path, name: &str, headers: &[&str], flags: Vec<String>, facts: &[String]) {
     let includes = headers.iter().map(|header| format!("#include <{header}>\n"));
     let asserts = facts.iter().map(|fact| format!("_Static_assert({fact}, {fact:?});\n"));
     let source = scratch(&format!("{name}.c"));
     fs::write(&source, includes.chain(asserts).collect::<String>()).unwrap();
-    run_tool(Command::new("cc").arg("-fsyntax-only").args(C_FLAGS).args(flags).arg(source));
+    run_tool(Command::new(compiler).arg("-fsyntax-only").args(C_FLAGS).args(flags).arg(source));
 }
 
 /// The command, with current libraries beside it. `cargo test` alone neither builds the emulator nor puts them there.

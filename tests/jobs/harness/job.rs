@@ -44,6 +44,8 @@ impl Job {
         };
         job.env("FERRY_TEST_RUNTIME", real_runtime().unwrap_or("hip".into()))
             .env("OMPI_MCA_accelerator_ferry_stats", 1)
+            // Many tests stage on purpose.
+            .env("OMPI_MCA_accelerator_ferry_slow_notice_bytes", 0)
             // So that a slow machine does not change the route of a kernel's first use.
             .env("OMPI_MCA_accelerator_ferry_idle_wait_us", 1_000_000)
             .env("OMPI_MCA_mpi_yield_when_idle", 1)
