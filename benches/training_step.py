@@ -78,7 +78,8 @@ def measure(dtype: torch.dtype, form: str) -> float | None:
 
 with torch.cuda.stream(stream):
     for dtype in torch.float32, torch.float16, torch.bfloat16:
-        for form in "synchronised", "ordered", "graph":
+        # What cudaMallocAsync gives during a capture does not exist until the graph runs.
+        for form in ("synchronised", "ordered", "graph")[: 3 if torch.cuda.get_allocator_backend() == "native" else 2]:
             seconds = measure(dtype, form)
             if world.rank == 0:
                 print(dtype, form, "needs ferry" if seconds is None else f"{1e6 * seconds:.0f} us", flush=True)

@@ -12,10 +12,16 @@ world = MPI.COMM_WORLD
 device = jax.local_devices()[world.rank % jax.local_device_count()]
 
 
+def buffer_of(array: jax.Array) -> list[object]:
+    # By address: JAX lends arrays only for reading, and on a GPU it refuses mpi4py's way of asking through DLPack.
+    address = array.block_until_ready().unsafe_buffer_pointer()
+    return [MPI.buffer.fromaddress(address, array.nbytes), array.dtype.char]
+
+
 def allreduce(array: jax.Array) -> jax.Array:
-    # JAX lends its arrays only for reading, so the result goes by address into one that nothing else has seen.
-    total = jax.numpy.zeros_like(array).block_until_ready()
-    world.Allreduce(array.block_until_ready(), [MPI.buffer.fromaddress(total.unsafe_buffer_pointer(), total.nbytes), array.dtype.char])
+    # Nothing else has seen this array, so MPI may write to it.
+    total = jax.numpy.zeros_like(array)
+    world.Allreduce(buffer_of(array), buffer_of(total))
     return total
 
 

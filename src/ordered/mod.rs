@@ -81,8 +81,8 @@ pub fn new_signals(count: usize) -> u64 {
 pub fn report(error: &Error) {
     match error {
         Error::Busy => warn!(
-            "a call cannot be captured, since it needs the host: a buffer is host memory, a peer is on another node, out of \
-             the GPU's reach or not capturing, the operator is the user's, or the device is full. Make it outside the graph."
+            "a call cannot be captured, since it needs the host: a buffer is host memory or from the capture itself, a peer is on \
+             another node, out of the GPU's reach or not capturing, the operator is the user's, or the device is full. Make it outside the graph."
         ),
         _ => warn!(
             "the stream of a communicator cannot be used: {error}. Keep ferry_stream's stream until the communicator is freed."
