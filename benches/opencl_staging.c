@@ -1,5 +1,5 @@
 /* SVM given straight to MPI, beside staging written for the purpose: pinned buffers, and pieces whose download, message
- * and upload overlap. That gets the best of several piece sizes. docs/performance.md has the command and the figures.
+ * and upload overlap. That gets the best of several piece sizes. Build it as ring_opencl.c says.
  *
  *   opencl_staging MILLISECONDS BYTES...      on two ranks; sizes are multiples of 4, up to 64 MiB
  */

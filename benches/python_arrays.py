@@ -13,7 +13,10 @@ COUNT, REPEATS = 4 << 20, 100
 world = MPI.COMM_WORLD
 other = 1 - world.rank
 kept = [jax.numpy.full(COUNT, world.rank + 1.0 + turn, "float32").block_until_ready() for turn in range(2)]
-sources = {"cupy": [cupy.array(cupy.from_dlpack(array)) for array in kept], "jax": [cupy.from_dlpack(array) for array in kept]}
+sources = {
+    "cupy": [cupy.array(cupy.from_dlpack(array)) for array in kept],
+    "jax": [cupy.from_dlpack(array) for array in kept],
+}
 
 for name, (out, into) in sources.items():
     for call, expected in ("exchange", other + 1), ("allreduce", 3):

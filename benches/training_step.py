@@ -1,6 +1,6 @@
 """Times a data-parallel PyTorch step: four layers of 2048², and one allreduce for each gradient.
 
-    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True ferry run -n 2 python training_step.py
+To try another allocator: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True ferry run -n 2 python training_step.py
 """
 
 import time

@@ -2,6 +2,7 @@
  *
  *   HIP:      mpicc ring.c -o ring -D__HIP_PLATFORM_AMD__ -I/opt/rocm/include -L/opt/rocm/lib -lamdhip64
  *   CUDA:     mpicc ring.c -o ring -DUSE_CUDA -I/usr/local/cuda/include -L/usr/local/cuda/lib64 -lcudart
+ *   No GPU:   eval "$(ferry env --emulate)"; mpicc ring.c -o ring -lamdhip64
  *   Then:     ferry run -n 2 ./ring
  */
 #include <mpi.h>

@@ -15,10 +15,10 @@ GLIBC = "2.28"
 class Hook(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if not shutil.which("cargo"):
-            raise SystemExit("building ferry needs Rust. Install it with rustup, or install a wheel that is already built")
+            raise SystemExit("building ferry needs Rust. Install it with rustup, or install a built wheel")
         machine, profile = platform.machine(), os.environ.get("FERRY_WHEEL_PROFILE", "release")
         target = f"{machine}-unknown-linux-gnu"
-        command = ["cargo", "zigbuild", "--locked", "--workspace", "--profile", profile, "--target", f"{target}.{GLIBC}"]
+        command = ["cargo", "zigbuild", "--locked", "--workspace", f"--profile={profile}", f"--target={target}.{GLIBC}"]
         without_lines = {f"CARGO_PROFILE_{profile.upper()}_DEBUG": "false"}
         subprocess.run(command, cwd=self.root, env=os.environ | without_lines, check=True)
 

@@ -91,9 +91,9 @@ END
 
 cross_build() (
     local tools=$DEPS/aarch64/tools/bin triple=aarch64-unknown-linux-gnu
-    export PATH=$tools:$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-conda-linux-gnu-gcc
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-conda-linux-gnu-gcc
     export CC_aarch64_unknown_linux_gnu=aarch64-conda-linux-gnu-gcc AR_aarch64_unknown_linux_gnu=aarch64-conda-linux-gnu-ar
-    cargo build --locked --quiet --package ferry --package ferry-emulator --lib --target "$triple" --target-dir "$DEPS/aarch64/target"
+    PATH=$tools:$PATH cargo build --locked --quiet --package ferry --package ferry-emulator --lib --target "$triple" --target-dir "$DEPS/aarch64/target"
     ln -sf "$DEPS/aarch64/target/$triple/debug"/lib{ferry,amdhip64}.so "$DEPS/aarch64/guest"
     ln -sf libamdhip64.so "$DEPS/aarch64/guest/libhiprtc.so"
 )

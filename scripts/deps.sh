@@ -64,6 +64,22 @@ debian_unpack() (
     rm ./*.deb
 )
 
+# from_manual START ARGUMENT...: runs the manual's command that starts like this, with further arguments.
+from_manual() {
+    local line
+    line=$(awk -v start="$1" 'index($0, start) == 1 { sub(/ +#.*/, ""); print; exit }' "$DEPS"/../{README.md,docs/*.md})
+    [[ -n $line ]] || fail "the manual has no command that starts with $1"
+    eval "$line \"\${@:2}\""
+}
+
+# publish_last_commit FOLDER: makes a repository there, whatever the state of this checkout, and sets `url` to it.
+publish_last_commit() {
+    git init --quiet --bare "$1"
+    git -C "$1" fetch --quiet --update-shallow "$PWD" "HEAD:$(git -C "$1" symbolic-ref HEAD)"
+    # shellcheck disable=SC2034
+    url=file://$1
+}
+
 need_compilers() {
     command -v cargo >/dev/null || fail "cargo is not on PATH. Install Rust with rustup."
     command -v "${CC:-cc}" >/dev/null || fail "there is no C compiler. On Debian, \`apt install build-essential\` installs one."

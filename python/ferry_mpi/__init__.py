@@ -39,7 +39,7 @@ def is_active() -> bool:
 
 
 def on_stream(comm: Comm, stream: _CupyStream | _TorchStream | ctypes.c_void_p | int) -> Comm:
-    """A duplicate whose calls on device buffers are ordered on a stream, and need no synchronise. All ranks call this."""
+    """A duplicate whose calls on device buffers are ordered on a stream, with no synchronise. All ranks call this."""
     handle = (stream.value or 0) if isinstance(stream, ctypes.c_void_p) else stream
     number = getattr(handle, "cuda_stream", getattr(handle, "ptr", handle))
     if not isinstance(number, int):
@@ -48,7 +48,7 @@ def on_stream(comm: Comm, stream: _CupyStream | _TorchStream | ctypes.c_void_p |
 
 
 def with_bfloat16(comm: Comm) -> Comm:
-    """A duplicate that reduces bfloat16 tensors as numbers. It takes arrays of uint16 for such too. All ranks call this."""
+    """A duplicate that reduces bfloat16 tensors, and takes arrays of uint16 for such too. All ranks call this."""
     return _duplicate(comm, "ferry_bfloat16", "true")
 
 

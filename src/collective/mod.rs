@@ -1,4 +1,4 @@
-//! Collectives on device buffers. docs/collectives.md describes the routes.
+//! Collectives on device buffers. docs/routes.md describes the routes.
 //!
 //! Every route is a future, so that one path serves the blocking, non-blocking and persistent forms. They are polled in
 //! MPI's progress loop, and never woken.

@@ -1,5 +1,8 @@
 //! Collectives across nodes, in which data crosses the network once for each node. They are messages of the PML, so any mix of
 //! memory and any number of them at a time will do.
+//!
+//! Ranks with host buffers must know to join in, so all vote first. That is why short calls are staged instead. Scans and 16-bit
+//! floats always are, since a node's partial result would be rounded twice.
 
 mod reduce;
 

@@ -1,4 +1,4 @@
-//! MPI's buffers and datatypes, as the engine takes them. docs/datatypes.md describes them.
+//! MPI's buffers and datatypes, as the engine takes them.
 
 mod cache;
 mod elements;

@@ -1,4 +1,59 @@
 //! What is particular to HIP, from ROCm 5.7 to 7.
+//!
+//! # What ferry assumes
+//!
+//! | Checked in | Means |
+//! |---|---|
+//! | Source | Read in ROCm/clr 5.7.1, 6.2, 6.3 or 6.4.3, or in ROCr of October 2024. Of ROCm 7, only parts of a development branch were read |
+//! | Headers | A test holds it against 5.7's headers and the bindings of 6.2, 6.4, 7.0 and 7.14 |
+//! | Library | A test runs ROCm 6.3's libamdhip64 or hiprtc, with no device |
+//! | Code | A test finds the instructions in what hiprtc 6.3 makes for gfx90a and gfx942. Their meaning is from LLVM's AMDGPU memory model |
+//!
+//! The emulator follows the same reading, so it shows that ferry agrees with these tables, and no more.
+//!
+//! # Memory
+//!
+//! | Assumption | Checked in |
+//! |---|---|
+//! | Function names, constants and layouts. The memory types and the IPC flag changed with ROCm 6 | Headers, library |
+//! | With no device, every call fails and none crashes | Library |
+//! | A query on plain host memory fails in ROCm 5 and gives type 0 later, with or without XNACK | Source |
+//! | Managed memory has `isManaged` set. Memory that only ROCr knows has an absurd range, and is staged | Source |
+//! | HSA can be asked about an address without starting anything, and knows the memory of OpenMP offload. HIP's copies take that memory | Source, headers |
+//! | Each allocation has a new buffer id, of 4 bytes | Source |
+//! | Registered memory is fine-grained, so the CPU sees a kernel's flag at once. Kernels need its device address, which may differ from the host's | Source |
+//! | `hipDeviceReset` ends a device's streams and allocations, so a small allocation shows that it happened | Source |
+//! | With a large BAR the CPU can address `hipMalloc` memory. A write has landed after a fence, the HDP flush and a read back | Source: HIP writes kernel arguments with these steps |
+//!
+//! # IPC
+//!
+//! | Assumption | Checked in |
+//! |---|---|
+//! | An open gives the base of the allocation, also of a small one that shares a 2 MiB block | Source |
+//! | A new allocation may get an old handle, so mappings are keyed by buffer id | Source |
+//! | An open fails in the exporting process, and a second open is counted | Source |
+//! | An open maps the memory for the current device and its peers, with no call to enable peer access | Source |
+//! | A queued copy holds a mapping until the host has waited for it, so ferry synchronises the device before a close | Source |
+//! | A mapping keeps freed memory valid until it is closed | Emulator only: that is the kernel driver's part |
+//! | Pool memory fails to export or behaves as ordinary memory | Emulator only |
+//! | VMM memory gets a handle that does harm, so it is never asked for. Only it answers `hipMemGetAccess`, from ROCm 6.1 on | Source |
+//!
+//! # Streams and kernels
+//!
+//! | Assumption | Checked in |
+//! |---|---|
+//! | Work starts when it is queued, with no flush | Source |
+//! | `hipStreamWriteValue64` takes registered memory, and writes after a barrier that releases to the whole system | Source |
+//! | `hipMemcpy` within a device may return early, so ferry waits for the stream | Source |
+//! | hiprtc is told the architecture. Before ROCm 7 it finds that itself only through the link `libamdhip64.so` | Source, library |
+//! | The kernels compile for gfx90a, gfx942 and gfx1100. None uses the width of a wavefront | Library |
+//! | A launch acquires only at the device's scope, so each kernel drops cached lines of its peers' memory | Source, code |
+//! | A volatile load waits for the one before it, so payload is read with non-temporal loads | Code |
+//! | A Radeon cannot drop cached lines of a peer's memory, so the runtime copies between two of them | Source |
+//! | Up to ROCm 6.0 no stream may be queried beside a capture, even in relaxed mode. An event may | Source |
+//! | An MI300 has an L2 cache for each die, so what other blocks poll is stored through it | Code |
+//! | The clock ticks at 25 MHz up to MI250, and at 100 MHz after. It times only `linger_us` | RCCL's source, for the Instinct GPUs |
+//! | A kernel sees what a peer or the CPU wrote to its device before the launch | Nowhere. `peer-one-sided`, `peer-reductions` and `large-bar` test it |
 
 use super::PciAddress;
 use super::driver::{NOT_MINE, NOT_READY, Vendor};

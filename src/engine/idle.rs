@@ -3,6 +3,19 @@
 //! Loading a module, closing a mapping, freeing and unpinning all wait for every kernel of the process, and on CUDA hold up
 //! its launches and copies meanwhile. A kernel that waits for a message would never end. So they are done only when the
 //! GPU has just been seen idle.
+//!
+//! | While the GPU is busy | Instead |
+//! |---|---|
+//! | The copy kernel is not loaded yet | The runtime copies |
+//! | The datatype kernel is not | The runtime copies rows |
+//! | The reduction kernel is not | The CPU reduces, with the same source and so the same bits |
+//! | A peer has freed mapped memory | It stays taken. A new allocation that has the old one's handle is staged |
+//!
+//! | Runtime | How ferry sees that the GPU is idle |
+//! |---|---|
+//! | CUDA 12.5 or later, in a program that has made no graph | An event on the whole context, which would end a capture |
+//! | CUDA otherwise | A thread unloads an empty module, the one waiting call that holds up nobody. Eight are loaded at an idle moment |
+//! | HIP | A thread frees one byte |
 
 use super::Engine;
 use crate::device::{Device, Event, IdleProbes, Runtime};

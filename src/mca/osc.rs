@@ -1,4 +1,7 @@
 //! The osc component. It takes every window, lets a stock component make it, and replaces some of its entries.
+//!
+//! Ranks so agree whatever memory they bring. The stock component sees an empty window where the memory is on a device, and keeps
+//! epochs, locks, info keys and host targets. ferry completes its own operations before it passes on a fence, complete, unlock or flush.
 
 use super::guard_or_abort;
 use crate::ompi::Release;

@@ -1,5 +1,9 @@
 //! Long device messages between nodes. They travel as a few host messages at a time, from and to pinned memory, so the
 //! network uses whatever protocol is fastest for host data while the GPU copies the pieces before and after.
+//!
+//! The pieces use the message's own communicator, under negative tags that no wildcard matches.
+//! Two messages to a peer run at a time. The older one always has memory, and a receiver hears of a message only once its
+//! sender has, so none waits for a third rank. If a copy fails, the remaining pieces go empty and both calls return an error.
 
 mod transfer;
 

@@ -3,6 +3,9 @@
 //! An operation is a few steps on each rank's stream, which wait for each other through flags in device memory.
 //! **A step may wait only for one that its host has already seen added.** Every stream takes its steps in the order in
 //! which they were added, so all waits point back in time, and none can be part of a circle.
+//!
+//! A step waits in a kernel, or with the stream's wait-value where processes take turns on a GPU. A waiting kernel watches
+//! a robust mutex in pinned memory, since under MPS it would outlive its process.
 
 mod flush;
 mod slots;

@@ -1,7 +1,20 @@
-//! One-sided communication with device memory. docs/one-sided.md has the design.
+//! One-sided communication with device memory.
 //!
 //! Every window belongs to a stock component, which keeps the epochs and the locks and serves targets in host memory.
 //! ferry adds to it: it serves targets in device memory, and stages device buffers for the stock component.
+//!
+//! An **active message** is a header and a few MPI messages on a private communicator, so its device data travels as any
+//! device message does. The target serves it whenever it is inside MPI. It applies accumulates one at a time, and those of one
+//! origin in the order of their issue. Contiguous ones of at least `window_kernel_bytes` run in the reduction kernel
+//! (`window_reduced_bytes` counts them); the rest are read to the host, reduced there and written back.
+//!
+//! At creation the ranks exchange the bounds of their memory, and those of a node their IPC handles. For a dynamic window
+//! each rank lists its device attachments in a second, small window of host memory. An origin keeps a copy of the list and
+//! checks its version at each access, so a detached address is never used. With its first device attachment a rank also
+//! attaches an unused page to osc/rdma, which keeps a mutex locked if it finds no region at all.
+//!
+//! Progress visits only the **active** windows, so an idle one costs nothing. A window becomes active when its rank starts an
+//! operation, or when the completion callback of its persistent receive reports a header. It stays so until its work has ended.
 
 mod copies;
 mod directory;

@@ -1,4 +1,7 @@
 //! Every runtime call fails in turn, from tests/mpi/failures.c.
+//!
+//! Wrong data, a crash, a hang, or an error that does not name the function fails it. A function is spared once its failure has ended
+//! FERRY_TEST_ENDINGS jobs: 2, or 1000 for the full sweep. Calls count as different if their stacks differ within FERRY_TEST_DEPTH frames.
 
 use crate::harness::{Job, Outcome};
 use std::collections::BTreeMap;

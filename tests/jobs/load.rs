@@ -1,4 +1,7 @@
 //! Long and large jobs, from tests/mpi/soak.c and scale.c.
+//!
+//! By hand, FERRY_TEST_OPERATIONS or FERRY_TEST_SECONDS sets a soak's length, and FERRY_TEST_COUNT the size of a scale case.
+//! FERRY_TEST_PLAIN_MEMORY=1 leaves out pool and managed memory, which a real driver caches.
 
 use crate::harness::{Job, MIB, real_runtime};
 

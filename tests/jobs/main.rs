@@ -20,6 +20,7 @@ mod ffi;
 mod hosts;
 mod links;
 mod load;
+mod manual;
 mod one_sided;
 mod open_mpi_abi;
 mod opencl;

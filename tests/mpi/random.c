@@ -1,5 +1,6 @@
 /* Random traffic against a model. Every rank draws the same script from FERRY_TEST_SEED, so each knows which
- * message each receive must match, and what every byte of its memory must then hold. */
+ * message each receive must match, and what every byte of its memory must then hold.
+ * FERRY_TEST_ROUNDS sets its length, and FERRY_TEST_SHOW_ROUND prints the messages of one round. */
 #include "harness.h"
 
 enum { MESSAGES = 24, TAGS = 3, MAX_RANKS = 8, LARGEST_SHIFT = 19, ARENA = 32 * MIB, THREADS = 3, PARTS = 3 };

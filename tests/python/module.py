@@ -39,7 +39,9 @@ def active():
         comm, received = ferry_mpi.on_stream(world, form), ctypes.create_string_buffer(BYTES)
         assert comm.Get_info()["ferry_stream"] == str(stream.value)
         assert not hip.hipMemsetAsync(out, 10 * turn + world.rank, size, stream)
-        comm.Sendrecv(MPI.buffer.fromaddress(out.value, BYTES), other, recvbuf=MPI.buffer.fromaddress(into.value, BYTES))
+        comm.Sendrecv(
+            MPI.buffer.fromaddress(out.value, BYTES), other, recvbuf=MPI.buffer.fromaddress(into.value, BYTES)
+        )
         assert not hip.hipMemcpyAsync(received, into, size, 2, stream) and not hip.hipStreamSynchronize(stream)
         assert received.raw == bytes([10 * turn + other]) * BYTES
     assert ferry_mpi.statistics()["ipc_bytes"] == 2 * len(forms) * BYTES

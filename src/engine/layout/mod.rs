@@ -1,4 +1,13 @@
 //! A datatype's layout: strides as far as it is regular, and a table for the rest.
+//!
+//! | Type | Layout | A thread finds its word by |
+//! |---|---|---|
+//! | Vectors, subarrays and their nestings | Up to five strides, counting the type's extent, in the kernel's arguments | One division a stride, in 32 bits where that fits |
+//! | Indexed types and structs with short or equal blocks | A table with 8 bytes for each grain, the common divisor of the block lengths | One load |
+//! | Anything else | A tree with 40 bytes for each run of equally spaced blocks | A binary search at each level |
+//!
+//! Tables lie in one device allocation of `table_bytes`, which a peer maps once. The kernel moves words of 1 to 16 bytes: the
+//! widest that divides every address, stride and length at both ends. One odd-sized member makes a whole struct go bytewise.
 
 mod array;
 mod pack;

@@ -1,5 +1,12 @@
 //! The hooks on the BTLs of networks. They show ob1's ACKs and fragments to the pipeline, and keep device addresses away
 //! from code that would read them with the CPU or register them with a network card.
+//!
+//! | BTL | Given a device pointer under an accelerator that it does not know | What ferry does |
+//! |---|---|---|
+//! | `tcp` | Copies through the accelerator | Adds the pipeline |
+//! | `ofi` | Offers RDMA on device memory if the provider has `FI_HMEM`, but registers it only for accelerators named `cuda`, `rocm` or `ze` | Withdraws the offer, and refuses to register or fetch into a device address. ob1 then asks the sender to send |
+//! | `uct` | Reads short contiguous data with the CPU, and crashes. Registers device memory as host memory | Packs such data itself, and refuses as for `ofi` |
+//! | `usnic`, `ugni`, `portals4` | | The same refusal and the pipeline; never run |
 
 use crate::device;
 use crate::mca::{guard, guard_or_abort, stand_in};
