@@ -1,5 +1,5 @@
 /* Latency and bandwidth of host messages between ranks 0 and 1, received by name and from any source, which OSU cannot do.
- * Other ranks sleep. Prints the source, the bytes, microseconds one way, and MB/s with 32 messages under way. */
+ * An argument sets the rounds. Other ranks sleep. Prints the source, the bytes, microseconds one way, and MB/s with 32 messages under way. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,9 +51,12 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     buffers = malloc((size_t)WINDOW * LONGEST);
     memset(buffers, 0, (size_t)WINDOW * LONGEST);
-    const int sizes[] = {8, 4096, 65536, LONGEST};
+    /* The other ranks may share a core with these two, and must be asleep by the start. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    usleep(rank < 2 ? 100000 : 0);
+    const int sizes[] = {8, 4096, 65536, LONGEST}, most_rounds = argc > 1 ? atoi(argv[1]) : 4000;
     for (int i = 0; i < 8 && rank < 2; i++) {
-        int bytes = sizes[i / 2], source = i % 2 ? MPI_ANY_SOURCE : !rank, rounds = 4000 / (1 + bytes / 16384);
+        int bytes = sizes[i / 2], source = i % 2 ? MPI_ANY_SOURCE : !rank, rounds = most_rounds / (1 + bytes / 16384);
         latency(source, bytes, rounds / 10);
         double time = latency(source, bytes, rounds), rate = bandwidth(source, bytes, 4 + rounds / WINDOW);
         if (rank == 0) printf("%s %d %.3f %.2f\n", i % 2 ? "any" : "named", bytes, time, rate);

@@ -97,7 +97,8 @@ fn the_jax_recipe_works() {
 fn the_examples_in_c_and_fortran_go_from_device_to_device() {
     reference!("manual");
     needs_opencl!();
-    for (build, key) in [("mpicc ring.c", "ipc_bytes"), ("mpifort ring.F90", "ipc_bytes"), ("mpicc steps.c", "ordered")] {
+    for (build, key) in [("mpicc ring.c", "ipc_bytes"), ("mpifort ring.F90", "ipc_bytes"), ("mpicc steps.c", "ordered")]
+    {
         let outcome = run(&format!("{build} -o it -lamdhip64; ferry run -n 2 --mca accelerator_ferry_stats 1 ./it"));
         outcome.each_has(key, 1..).each_has("staged_bytes", ..=0).said_nothing();
     }

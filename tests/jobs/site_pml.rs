@@ -29,7 +29,10 @@ fn four_ranks(program: &'static str, cases: &[&'static str]) -> Job {
 
 /// Some releases of mpirun often crash when jobs on two hosts connect, without ferry too.
 fn spawn(job: Job, check: impl Fn(&Outcome)) {
-    match (0..4).map(|_| job.try_run()).find(|outcome| !outcome.stderr.contains("pmix_server_dyn.c")) {
+    // The second is the shell's report that a signal ended mpirun itself.
+    let has_crashed =
+        |outcome: &Outcome| ["pmix_server_dyn.c", "two-hosts: line"].iter().any(|text| outcome.stderr.contains(text));
+    match (0..4).map(|_| job.try_run()).find(|outcome| !has_crashed(outcome)) {
         Some(outcome) => {
             assert!(outcome.status.success() && outcome.stdout.contains("ok spawned"), "{outcome}");
             check(&outcome);

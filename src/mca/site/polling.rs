@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
 
 /// After so many calls in a row within the node, the site's PML is asked only at this interval.
 const LOCAL_CALLS_TO_REST: u32 = 8;
-const INTERVAL_US: u64 = 8;
+pub const INTERVAL_US: u64 = 8;
 const COUNTERS: usize = 1024;
 
 static LOCAL_CALLS: AtomicU32 = AtomicU32::new(0);
@@ -25,11 +25,16 @@ pub fn note_call(is_remote: bool) {
     LOCAL_CALLS.store(if is_remote { 0 } else { LOCAL_CALLS.load(Relaxed).saturating_add(1) }, Relaxed);
 }
 
+#[inline(always)]
+pub fn is_site_resting() -> bool {
+    LOCAL_CALLS.load(Relaxed) >= LOCAL_CALLS_TO_REST
+}
+
 fn is_site_due() -> bool {
     static ASKED_AT: AtomicU64 = AtomicU64::new(0);
     let is_late =
         |time| (time >= ASKED_AT.load(Relaxed) + INTERVAL_US).then(|| ASKED_AT.store(time, Relaxed)).is_some();
-    LOCAL_CALLS.load(Relaxed) < LOCAL_CALLS_TO_REST || is_late(node::now())
+    !is_site_resting() || is_late(node::now())
 }
 
 /// Takes the place of the site's callback in the progress loop, if the build shows its name. Call once it is there.

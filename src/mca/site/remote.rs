@@ -12,6 +12,7 @@ use crate::ompi::abi::MPI_ERR_OTHER;
 use crate::ompi::coll::Outcome;
 use crate::ompi::coll::request::Request;
 use crate::ompi::pieces::SEND_BUFFERED;
+use crate::ompi::pml::ANY_SOURCE;
 use crate::{settings, stats};
 use std::ffi::c_int;
 
@@ -50,7 +51,8 @@ unsafe fn start_as_it_is(pmls: &Pmls, call: &Call) -> Outcome<*mut Request> {
 pub unsafe fn start(call: &Call) -> Outcome<*mut Request> {
     let pmls = pmls::get();
     stats::SITE_PML_MESSAGES.add(1);
-    polling::note_call(true);
+    // Which PML a wildcard concerns shows only when it is matched.
+    (call.peer != ANY_SOURCE).then(|| polling::note_call(true));
     // SAFETY: the caller's promise.
     unsafe { if goes_as_it_is(pmls, call) { start_as_it_is(pmls, call) } else { start_in_other_memory(pmls, call) } }
 }

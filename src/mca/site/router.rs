@@ -133,7 +133,6 @@ entries! {
         find(pmls, comm, Envelope { source, tag }, null_mut(), status).map(|found| *is_found = found.into())
     }
     fn improbe(source: c_int, tag: c_int, comm: usize, is_found: &mut c_int, message: *mut usize, status: *mut Status) {
-
         find(pmls, comm, Envelope { source, tag }, message, status).map(|found| *is_found = found.into())
     }
     fn probe(source: c_int, tag: c_int, comm: usize, status: *mut Status) {
@@ -179,7 +178,7 @@ unsafe fn begin(pmls: &Pmls, call: &Call, request: *mut usize) -> Outcome {
     // SAFETY: the caller's promise.
     unsafe {
         *request = match peers::of(pmls, call.comm) {
-            Some(peers) if minds_queue(pmls, peers, call) => wildcards::receive(peers, call),
+            Some(peers) if minds_queue(pmls, peers, call) => wildcards::receive(peers, call, false),
             Some(peers) if peers.is_remote(call.peer) => remote::start(call),
             _ => call.start(local(pmls)),
         }? as usize;
@@ -194,7 +193,7 @@ unsafe fn run(pmls: &Pmls, call: &Call, status: *mut usize) -> Outcome {
     // SAFETY: the caller's promise.
     checked(unsafe {
         match peers::of(pmls, call.comm) {
-            Some(peers) if minds_queue(pmls, peers, call) => call::wait(wildcards::receive(peers, call), status),
+            Some(peers) if minds_queue(pmls, peers, call) => call::wait(wildcards::receive(peers, call, true), status),
             Some(peers) if peers.is_remote(call.peer) => remote::run(call, status),
             _ => call.run(local(pmls), status),
         }

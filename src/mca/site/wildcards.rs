@@ -9,6 +9,7 @@ use super::proxy::{self, Proxy};
 use super::queue::Envelope;
 use super::{forward, pmls, polling, remote};
 use crate::mca::guard_or_abort;
+use crate::node;
 use crate::ompi::abi::SUCCESS;
 use crate::ompi::coll::request::{Request, Status};
 use crate::ompi::coll::{Outcome, checked, mpi};
@@ -23,6 +24,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// ob1's messages go first, except at every so many calls, so that neither kind of peer is starved.
 const CALLS_PER_SITE_TURN: u32 = 4;
+const CALLS_PER_RESTING_SITE_TURN: u32 = 64;
 
 /// The communicators whose queues have receives.
 static POLLED: Worklist<(Arc<Peers>, usize)> = Worklist::new();
@@ -32,12 +34,40 @@ fn is_site_s_turn() -> bool {
     // A count lost between threads does no harm.
     let calls = CALLS.load(Relaxed).wrapping_add(1);
     CALLS.store(calls, Relaxed);
-    calls.is_multiple_of(CALLS_PER_SITE_TURN)
+    calls.is_multiple_of(if polling::is_site_resting() { CALLS_PER_RESTING_SITE_TURN } else { CALLS_PER_SITE_TURN })
+}
+
+/// Takes a message that ob1 already has. While the traffic is within the node, a blocking receive waits a moment for one,
+/// which costs less than to be posted and cancelled.
+///
+/// # Safety
+/// As for `receive`, and the place can be written.
+unsafe fn take_local(peers: &Peers, call: &Call, is_blocking: bool, message: *mut usize) -> Outcome<bool> {
+    let (envelope, mut deadline) = (Envelope { source: call.peer, tag: call.tag }, None);
+    loop {
+        let arrivals = polling::arrivals(peers.index);
+        if peers.empty_at.load(Relaxed) != arrivals {
+            // SAFETY: the caller's promise.
+            match peers.queue.pass(envelope, || unsafe { ask(&pmls::get().ob1, call.comm, envelope, message) }) {
+                Some(Ok(None)) => peers.empty_at.store(arrivals, Relaxed),
+                Some(found) => return found.map(|_| true),
+                None => return Ok(false),
+            }
+        }
+        let is_late = |deadline: &mut Option<u64>| {
+            let now = node::now();
+            now >= *deadline.get_or_insert(now + polling::INTERVAL_US)
+        };
+        if !is_blocking || !polling::is_site_resting() || is_late(&mut deadline) {
+            return Ok(false);
+        }
+        (mpi().progress)();
+    }
 }
 
 /// # Safety
 /// The call is a valid receive on the communicator of these peers, from any source or from one of ob1's.
-pub unsafe fn receive(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
+pub unsafe fn receive(peers: &Peers, call: &Call, is_blocking: bool) -> Outcome<*mut Request> {
     let (ob1, envelope) = (&pmls::get().ob1, Envelope { source: call.peer, tag: call.tag });
     let enqueue = |proxy| {
         if peers.queue.push(envelope, proxy) {
@@ -55,14 +85,10 @@ pub unsafe fn receive(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
                 .pass(envelope, || call.start(ob1))
                 .unwrap_or_else(|| Proxy::new(call, cancel, None).map(enqueue));
         }
-        let (arrivals, mut message) = (polling::arrivals(peers.index), 0);
-        if peers.empty_at.load(Relaxed) != arrivals && !is_site_s_turn() {
-            if let Some(Some(_)) =
-                peers.queue.pass(envelope, || ask(ob1, call.comm, envelope, &mut message)).transpose()?
-            {
-                return Call { action: Action::ReceiveProbed(&raw mut message as usize), ..*call }.start(ob1);
-            }
-            peers.empty_at.store(arrivals, Relaxed);
+        let mut message = 0;
+        if !is_site_s_turn() && take_local(peers, call, is_blocking, &mut message)? {
+            polling::note_call(false);
+            return Call { action: Action::ReceiveProbed(&raw mut message as usize), ..*call }.start(ob1);
         }
         let proxy = Proxy::new(call, proxy::cancel_soon, None)?;
         let inner = remote::start(call).inspect_err(|_| proxy.discard())?;
@@ -77,6 +103,7 @@ pub unsafe fn receive(peers: &Peers, call: &Call) -> Outcome<*mut Request> {
 /// # Safety
 /// The proxy is under way, and in its communicator's queue.
 unsafe fn leave_site(proxy: Proxy, status: &Status) -> Option<Outcome<*mut Request>> {
+    polling::note_call(status.is_cancelled == 0);
     // SAFETY: the proxy holds its communicator.
     unsafe {
         let peers = peers::of(pmls::get(), proxy.call().comm)?;
