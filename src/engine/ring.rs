@@ -223,10 +223,11 @@ impl Ring {
         Ok(None)
     }
 
-    /// Whether no kernel will see a new job, and one launched for it would not wait for more.
+    /// Whether no kernel will see a new job, and one launched for it would not wait for more. On a time-sliced GPU it
+    /// waits for the host, so that a step's copies share one turn.
     #[inline]
     fn is_cold(&self) -> bool {
-        self.kernel == Activity::Absent && !(self.is_resident && self.linger.is_due())
+        self.kernel == Activity::Absent && !(self.is_resident && (self.linger.is_due() || self.engine.takes_turns()))
     }
 
     /// Whether a new job would take a launch that further ones could probably share.

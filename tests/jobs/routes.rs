@@ -124,6 +124,17 @@ fn one_rank_may_use_two_devices() {
 }
 
 #[test]
+fn on_a_time_sliced_gpu_each_copy_kernel_waits_for_further_jobs() {
+    let job = Job::new("routes", &["one_buffer_many_times"]).param("resident", 1).param("linger_us", 0);
+    let brief_launches = |hand_over| {
+        let outcome = job.clone().param("hand_over", hand_over).run();
+        (0..2).map(|rank| outcome.stat(rank, "launches") - outcome.stat(rank, "resident_launches")).sum::<u64>()
+    };
+    assert!(brief_launches(0) > 0);
+    assert_eq!(brief_launches(1), 0);
+}
+
+#[test]
 fn a_hidden_peer_device_is_staged() {
     emulator_only!();
     let job = large_messages().emulator("DEVICES", 2);
