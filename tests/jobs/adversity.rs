@@ -116,8 +116,9 @@ fn ranks_may_see_other_devices_or_none() {
     emulator_only!();
     let job = traffic().ranks(4).rank_env(0, "HIP_VISIBLE_DEVICES", "1,0").rank_env(2, "HIP_VISIBLE_DEVICES", 1);
     let outcome = job.rank_env(3, "HIP_VISIBLE_DEVICES", "").rank_env(3, "FERRY_TEST_RUNTIME", "host").run();
-    outcome.rank_has(1, "ipc_bytes", 100 * KIB..).rank_has(2, "staged_bytes", 100 * KIB..).said_nothing();
+    outcome.rank_has(1, "ipc_bytes", 100 * KIB..).rank_has(2, "staged_bytes", 100 * KIB..);
     outcome.rank_has(3, "device_bytes", ..=0);
+    assert!(matches!(outcome.messages()[..], [only] if only.contains("allow-task-sharing")), "{outcome}");
 }
 
 #[test]

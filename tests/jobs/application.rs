@@ -72,7 +72,7 @@ fn hip_is_started_by_the_application() {
 #[test]
 fn all_but_messages_follow_the_default_stream() {
     let job = Job::new("default_stream", &["collectives", "packing_and_files", "windows"]).ranks(3);
-    job.clone().run().each_has("direct_collectives", 12..=12).said_nothing();
+    job.clone().run().each_has("direct_collectives", 30..=30).said_nothing();
     job.clone().param("ipc", 0).run().each_has("staged_reductions", 9..=9).said_nothing();
     job.param("await_default_stream", 1).run().said_nothing();
 }

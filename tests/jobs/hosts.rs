@@ -140,7 +140,7 @@ fn ofi_never_meets_a_device_address() {
     needs_component!("btl:ofi");
     // On 6.0 a job over this provider hangs, also with host buffers and no ferry.
     needs_open_mpi!(5);
-    let job = one_on_each("network", &LONG_MESSAGES).mca("btl", "self,ofi").mca("btl_ofi_mode", 2);
+    let job = one_on_each("network", &LONG_MESSAGES).mca("pml", "ob1").mca("btl", "self,ofi").mca("btl_ofi_mode", 2);
     // With this provider an injected first message often fails, in stock jobs too.
     let outcome = job.mca("opal_common_ofi_provider_include", "sockets").mca("btl_ofi_disable_inject", 1).run();
     outcome.each_has("network_bytes", 80 * MIB..).said_nothing();

@@ -165,6 +165,14 @@ fn open_mpi_s_choice_decides() {
 }
 
 #[test]
+fn the_benchmark_of_host_messages_crosses_the_site_s_pml() {
+    needs_ucx!();
+    let outcome = with_ucx(Job::new("benches/host_messages.c", &["100"]).on_two_hosts()).try_run();
+    assert!(outcome.status.success() && outcome.stdout.lines().count() == 8, "{outcome}");
+    outcome.each_has("site_pml_messages", 400..).said_nothing();
+}
+
+#[test]
 fn the_monitoring_pml_wraps_both() {
     needs_ucx!();
     // 6.0's crashes without ferry too.

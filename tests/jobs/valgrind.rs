@@ -13,7 +13,9 @@ fn reports_on_ferry(job: Job) -> Vec<String> {
     job.ranks_under(&memcheck).run().each_has("ipc_bytes", 1..);
     let logs = fs::read_dir(&folder).unwrap().map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/");
-    logs.collect::<String>().split("== \n").filter(|report| report.contains(source)).map(String::from).collect()
+    // glibc's loader compares run paths a word at a time, whoever opens a library.
+    let is_ferry_s = |report: &&str| report.contains(source) && !report.contains(": is_dst ");
+    logs.collect::<String>().split("== \n").filter(is_ferry_s).map(String::from).collect()
 }
 
 macro_rules! needs_valgrind {

@@ -97,7 +97,7 @@ pub fn launch(name: &str) -> Vec<PathBuf> {
     }
 }
 
-/// The executable of tests/mpi/`name`.c.
+/// The executable of tests/mpi/`name`.c, or of a path from the repository that ends in `.c`.
 pub fn program(name: &str) -> PathBuf {
     static COMPILED: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
     match env::var_os("FERRY_TEST_PROGRAMS") {
@@ -107,6 +107,8 @@ pub fn program(name: &str) -> PathBuf {
 }
 
 fn compile(name: &str) -> PathBuf {
+    let source = if name.ends_with(".c") { name.into() } else { format!("tests/mpi/{name}.c") };
+    let name = Path::new(name).file_stem().unwrap().to_str().unwrap();
     // Renamed into place, as another run of the tests may be executing the old file.
     let (unfinished, executable) = (scratch(&format!("{name}.{}", process::id())), scratch(name));
     run_tool(
@@ -115,7 +117,7 @@ fn compile(name: &str) -> PathBuf {
             .env("OMPI_CC", env::var_os("OMPI_CC").unwrap_or("cc".into()))
             .current_dir(repository())
             .args(C_FLAGS)
-            .args(["-Iopal_headers", &format!("tests/mpi/{name}.c"), "-ldl", "-pthread", "-o"])
+            .args(["-Iopal_headers", &source, "-ldl", "-pthread", "-o"])
             .arg(&unfinished),
     );
     fs::rename(unfinished, &executable).unwrap();
