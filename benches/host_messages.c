@@ -56,7 +56,7 @@ int main(int argc, char **argv) {
     usleep(rank < 2 ? 100000 : 0);
     const int sizes[] = {8, 4096, 65536, LONGEST}, most_rounds = argc > 1 ? atoi(argv[1]) : 4000;
     for (int i = 0; i < 8 && rank < 2; i++) {
-        int bytes = sizes[i / 2], source = i % 2 ? MPI_ANY_SOURCE : !rank, rounds = most_rounds / (1 + bytes / 16384);
+        int bytes = sizes[i / 2], source = i % 2 ? MPI_ANY_SOURCE : !rank, rounds = 1 + most_rounds / (1 + bytes / 16384);
         latency(source, bytes, rounds / 10);
         double time = latency(source, bytes, rounds), rate = bandwidth(source, bytes, 4 + rounds / WINDOW);
         if (rank == 0) printf("%s %d %.3f %.2f\n", i % 2 ? "any" : "named", bytes, time, rate);

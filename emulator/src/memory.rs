@@ -263,7 +263,10 @@ pub fn register(start: usize, bytes: usize, flags: u32) -> Result {
     let end = start.checked_add(bytes).filter(|_| start != 0 && bytes != 0).ok_or(Error::INVALID_VALUE)?;
     let first_page = start - start % GRANULE;
     // SAFETY: an asynchronous msync changes nothing; it only fails where part of the range is unmapped.
-    let mapped = unsafe { libc::msync(first_page as _, end - first_page, libc::MS_ASYNC) } == 0;
+    let mapped = unsafe {
+        let host_page = start - start % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        libc::msync(host_page as _, end - host_page, libc::MS_ASYNC) == 0
+    };
     require(mapped && !is_device_address(start), Error::INVALID_VALUE)?;
     let mut regions = REGIONS.write();
     require(!overlaps(&regions, &(start..end)), Error::ALREADY_REGISTERED)?;

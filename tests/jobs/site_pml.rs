@@ -10,12 +10,14 @@ fn with_ucx(job: Job) -> Job {
     let transports = if real_runtime().is_some() { "self,tcp,cuda_copy" } else { "self,tcp" };
     let job = job.env("OMPI_MCA_pml_ucx_tls", "any").env("OMPI_MCA_pml_ucx_devices", "any").env("UCX_TLS", transports);
     let job = if real_runtime().is_some() { job.env("UCX_NET_DEVICES", "lo") } else { job };
-    job.env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*,UCX_*")
+    // Debian's settings exclude pml/ucx and mtl/ofi.
+    job.env("OMPI_MCA_pml", "").env("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,FERRY_TEST_*,UCX_*")
 }
 
 fn with_ofi(job: Job) -> Job {
     // On this provider MPI_Mrecv fails, without ferry too.
     job.mca("pml", "cm")
+        .mca("mtl", "ofi")
         .env("OMPI_MCA_opal_common_ofi_provider_include", "tcp")
         .env("FERRY_TEST_NO_MRECV", 1)
         // It stops reading once so many messages are unexpected.
