@@ -72,7 +72,7 @@ pub fn ferry() -> &'static Path {
                 .current_dir(repository())
                 // Naming this test gives the dependencies the features that they have now, so nothing is built twice.
                 .args(["build", "--workspace", "--lib", "--bins", "--test", "jobs", "--profile"])
-                .arg(if profile == "debug" { "dev".as_ref() } else { profile })
+                .arg(if profile == "debug" { "test".as_ref() } else { profile })
                 .arg("--target-dir")
                 .arg(folder.parent().unwrap()),
         );

@@ -50,6 +50,8 @@ impl Job {
             .env("OMPI_MCA_accelerator_ferry_idle_wait_us", 1_000_000)
             .env("OMPI_MCA_mpi_yield_when_idle", 1)
             .env("OMPI_MCA_btl_tcp_if_include", "lo")
+            // Its search for a network takes a second of every job.
+            .env("OMPI_MCA_btl", "^ofi")
             .env("OMPI_ALLOW_RUN_AS_ROOT", 1)
             .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1)
     }
