@@ -86,6 +86,7 @@ pub fn command(program: impl AsRef<Path>, extensions: &str) -> Command {
     command.args(["--kill-after=5", "120"]).arg(program.as_ref()).envs(environment(extensions));
     command.envs(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1")));
     command.env("OMPI_MCA_btl_tcp_if_include", "lo").env("OMPI_MCA_mpi_yield_when_idle", "1");
+    command.env("OMPI_MCA_btl", "^ofi");
     command
 }
 
