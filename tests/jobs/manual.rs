@@ -41,14 +41,23 @@ fn blocks(wanted: impl Fn(&str) -> bool) -> Vec<Vec<String>> {
     pages.flat_map(|(_, text)| of_page(&text)).collect()
 }
 
+macro_rules! needs_compilers {
+    () => {
+        reference!("manual");
+        needs_opencl!();
+        if which::which("mpifort").is_err() {
+            return announce_skip("this Open MPI has no mpifort");
+        }
+    };
+}
+
 fn run(commands: &str) -> Outcome {
     api::succeed(api::command("tests/manual-shell", "").arg(ferry()).arg(commands), 2)
 }
 
 /// Runs every block but for the lines of `RECIPES`. The programs check their own data.
 fn run_pages(wanted: impl Fn(&str) -> bool) {
-    reference!("manual");
-    needs_opencl!();
+    needs_compilers!();
     let mut blocks = blocks(wanted);
     blocks.iter_mut().for_each(|lines| lines.retain(|line| RECIPES.iter().all(|(word, _)| !line.contains(word))));
     blocks.retain(|lines| !lines.is_empty());
@@ -95,8 +104,7 @@ fn the_jax_recipe_works() {
 
 #[test]
 fn the_examples_in_c_and_fortran_go_from_device_to_device() {
-    reference!("manual");
-    needs_opencl!();
+    needs_compilers!();
     for (build, key) in [("mpicc ring.c", "ipc_bytes"), ("mpifort ring.F90", "ipc_bytes"), ("mpicc steps.c", "ordered")]
     {
         let outcome = run(&format!("{build} -o it -lamdhip64; ferry run -n 2 --mca accelerator_ferry_stats 1 ./it"));
