@@ -45,7 +45,7 @@ fn a_rank_without_room_for_its_segment_says_so_and_stages() {
     // Each thread would otherwise reserve addresses for a heap of its own.
     let outcome = Job::new("adversity", &["address_space_is_short"]).ranks(3).env("MALLOC_ARENA_MAX", 1).run();
     outcome.rank_has(1, "ipc_bytes", 100 * KIB..).rank_has(2, "ipc_bytes", ..=0);
-    assert!(matches!(outcome.messages()[..], [message] if message.contains("ulimit -v")), "{outcome}");
+    outcome.said_only("ulimit -v");
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn ranks_may_see_other_devices_or_none() {
     let outcome = job.rank_env(3, "HIP_VISIBLE_DEVICES", "").rank_env(3, "FERRY_TEST_RUNTIME", "host").run();
     outcome.rank_has(1, "ipc_bytes", 100 * KIB..).rank_has(2, "staged_bytes", 100 * KIB..);
     outcome.rank_has(3, "device_bytes", ..=0);
-    assert!(matches!(outcome.messages()[..], [only] if only.contains("allow-task-sharing")), "{outcome}");
+    outcome.said_only("allow-task-sharing");
 }
 
 #[test]

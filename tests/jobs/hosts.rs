@@ -108,7 +108,7 @@ fn another_pml_may_keep_its_messages_and_reductions_stay_right() {
     let cases = ["all_forms", "long_doubles", "user_operator", "mixed_memory"];
     let outcome = ucx(Job::new("reductions", &cases)).ranks(3).run();
     outcome.each_has("direct_collectives", 96..).each_has("staged_reductions", 48..);
-    assert!(matches!(outcome.messages()[..], [only] if only.contains("left to pml/ucx")), "{outcome}");
+    outcome.said_only("left to pml/ucx");
     // This UCX knows no HIP, so the answer is no.
     ucx(Job::new("aware", &["told_nothing_for_host_messages"])).run().each_has("ipc_bytes", ..=0);
 }

@@ -41,14 +41,13 @@ fn blocks(wanted: impl Fn(&str) -> bool) -> Vec<Vec<String>> {
     pages.flat_map(|(_, text)| of_page(&text)).collect()
 }
 
-macro_rules! needs_compilers {
-    () => {
-        reference!("manual");
-        needs_opencl!();
-        if which::which("mpifort").is_err() {
-            return announce_skip("this Open MPI has no mpifort");
-        }
-    };
+/// Announces the skip if not.
+fn can_run(commands: &str) -> bool {
+    let lacks_compiler = commands.contains("mpifort") && which::which("mpifort").is_err();
+    if lacks_compiler {
+        announce_skip("this Open MPI has no mpifort");
+    }
+    !lacks_compiler
 }
 
 fn run(commands: &str) -> Outcome {
@@ -57,12 +56,13 @@ fn run(commands: &str) -> Outcome {
 
 /// Runs every block but for the lines of `RECIPES`. The programs check their own data.
 fn run_pages(wanted: impl Fn(&str) -> bool) {
-    needs_compilers!();
+    reference!("manual");
+    needs_opencl!();
     let mut blocks = blocks(wanted);
     blocks.iter_mut().for_each(|lines| lines.retain(|line| RECIPES.iter().all(|(word, _)| !line.contains(word))));
     blocks.retain(|lines| !lines.is_empty());
     assert!(!blocks.is_empty(), "no commands were found");
-    blocks.iter().for_each(|lines| drop(run(&lines.join("\n"))));
+    blocks.iter().map(|lines| lines.join("\n")).filter(|block| can_run(block)).for_each(|block| drop(run(&block)));
 }
 
 fn run_recipe((word, module): (&str, &str)) {
@@ -104,9 +104,10 @@ fn the_jax_recipe_works() {
 
 #[test]
 fn the_examples_in_c_and_fortran_go_from_device_to_device() {
-    needs_compilers!();
-    for (build, key) in [("mpicc ring.c", "ipc_bytes"), ("mpifort ring.F90", "ipc_bytes"), ("mpicc steps.c", "ordered")]
-    {
+    reference!("manual");
+    needs_opencl!();
+    let examples = [("mpicc ring.c", "ipc_bytes"), ("mpifort ring.F90", "ipc_bytes"), ("mpicc steps.c", "ordered")];
+    for (build, key) in examples.into_iter().filter(|(build, _)| can_run(build)) {
         let outcome = run(&format!("{build} -o it -lamdhip64; ferry run -n 2 --mca accelerator_ferry_stats 1 ./it"));
         outcome.each_has(key, 1..).each_has("staged_bytes", ..=0).said_nothing();
     }

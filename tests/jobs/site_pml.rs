@@ -194,7 +194,7 @@ fn a_pml_that_was_asked_for_and_cannot_run_is_an_error() {
 fn without_btl_sm_the_site_s_pml_keeps_every_message_and_ferry_says_so() {
     needs_ucx!();
     let outcome = with_ucx(four_ranks("network", &["host_only"])).mca("btl", "self").run();
-    assert!(matches!(outcome.messages()[..], [only] if only.contains("left to pml/ucx")), "{outcome}");
+    outcome.said_only("left to pml/ucx");
 }
 
 #[test]

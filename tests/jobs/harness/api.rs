@@ -8,7 +8,7 @@ use std::{env, fs, process};
 use parking_lot::Mutex;
 
 use super::build::{C_FLAGS, ferry, repository, run_tool, scratch};
-use super::{Job, Outcome, real_runtime};
+use super::{Job, OPEN_MPI_SETTINGS, Outcome, real_runtime};
 
 pub fn pocl() -> PathBuf {
     repository().join(".deps/opencl")
@@ -84,9 +84,7 @@ impl Job {
 pub fn command(program: impl AsRef<Path>, extensions: &str) -> Command {
     let mut command = Command::new("timeout");
     command.args(["--kill-after=5", "120"]).arg(program.as_ref()).envs(environment(extensions));
-    command.envs(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1")));
-    command.env("OMPI_MCA_btl_tcp_if_include", "lo").env("OMPI_MCA_mpi_yield_when_idle", "1");
-    command.env("OMPI_MCA_btl", "^ofi");
+    command.envs(OPEN_MPI_SETTINGS);
     command
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::process::{Command, Stdio};
 
 use super::outcome::Outcome;
-use super::{announce_skip, build, real_runtime};
+use super::{OPEN_MPI_SETTINGS, announce_skip, build, real_runtime};
 
 /// Only there to end a hang: a job takes a few seconds.
 const TIME_LIMIT: &str = "120s";
@@ -38,7 +38,7 @@ impl Job {
             wrappers: Default::default(),
             options: Vec::new(),
             arguments: Vec::new(),
-            environment: Vec::new(),
+            environment: OPEN_MPI_SETTINGS.map(|(name, value)| (name.into(), value.into())).into(),
             emulate: real_runtime().is_none(),
             has_two_hosts: false,
         };
@@ -48,12 +48,6 @@ impl Job {
             .env("OMPI_MCA_accelerator_ferry_slow_notice_bytes", 0)
             // So that a slow machine does not change the route of a kernel's first use.
             .env("OMPI_MCA_accelerator_ferry_idle_wait_us", 1_000_000)
-            .env("OMPI_MCA_mpi_yield_when_idle", 1)
-            .env("OMPI_MCA_btl_tcp_if_include", "lo")
-            // Its search for a network takes a second of every job.
-            .env("OMPI_MCA_btl", "^ofi")
-            .env("OMPI_ALLOW_RUN_AS_ROOT", 1)
-            .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", 1)
     }
 
     pub fn ranks(mut self, count: usize) -> Self {

@@ -18,6 +18,16 @@ pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
+/// For every job.
+const OPEN_MPI_SETTINGS: [(&str, &str); 5] = [
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    // Its search for a network takes a second.
+    ("OMPI_MCA_btl", "^ofi"),
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+];
+
 /// `hip` or `cuda` when the jobs run on a real GPU.
 pub fn real_runtime() -> Option<String> {
     env::var("FERRY_TEST_RUNTIME").ok().filter(|name| name != "emulator")

@@ -112,6 +112,14 @@ impl Outcome {
         assert!(self.messages().is_empty(), "ferry had something to say\n{self}");
         self
     }
+
+    /// Asserts that ferry gave one message, which has this text.
+    #[track_caller]
+    pub fn said_only(&self, text: &str) -> &Self {
+        let is_only = matches!(self.messages()[..], [only] if only.contains(text));
+        assert!(is_only, "ferry should have said only {text:?}\n{self}");
+        self
+    }
 }
 
 impl Display for Outcome {
