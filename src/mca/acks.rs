@@ -23,7 +23,7 @@ use std::ffi::c_int;
 /// Called inside MPI_Init, after the BML is chosen and before ob1 meets any process.
 pub unsafe fn watch(ompi: &Ompi) {
     // SAFETY: the caller's promise means that nothing else uses the module.
-    BML_SUBSCRIBE.replace(unsafe { &mut (*ompi.bml).subscribe }, subscribe);
+    unsafe { &mut (*ompi.bml).subscribe }.iter_mut().for_each(|entry| BML_SUBSCRIBE.replace(entry, subscribe));
 }
 
 unsafe extern "C" fn subscribe(tag: u8, mut callback: Option<ReceiveCallback>, callback_data: usize) -> c_int {

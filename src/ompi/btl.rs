@@ -63,8 +63,8 @@ pub type SubscribeFn = unsafe extern "C" fn(u8, Option<ReceiveCallback>, usize) 
 #[repr(C)]
 pub struct Bml {
     component_and_set_up: [usize; 7],
-    /// Sets the `Trigger` of a tag.
-    pub subscribe: SubscribeFn,
+    /// Sets the `Trigger` of a tag. The module is filled in once all BTLs have been chosen.
+    pub subscribe: Option<SubscribeFn>,
 }
 
 pub type AddProcsFn = unsafe extern "C" fn(*mut Module, usize, usize, usize, usize) -> c_int;
@@ -171,6 +171,17 @@ impl Ompi {
             let selected = (*self.btl_modules).items::<Selected>();
             selected.map(|btl| (CStr::from_bytes_until_nul(&(*btl.component).name).unwrap_or_default(), btl.module))
         }
+    }
+
+    /// For a start of MPI, at which the BML's module may still be that of an earlier one.
+    pub fn forget_bml(&self) {
+        // SAFETY: nothing uses the module before it is filled in again.
+        unsafe { (*self.bml).subscribe = None };
+    }
+
+    pub fn has_chosen_btls(&self) -> bool {
+        // SAFETY: the module changes only while MPI starts.
+        unsafe { (*self.bml).subscribe.is_some() }
     }
 
     pub fn btl_module(&self, name: &CStr) -> Option<*mut Module> {

@@ -1,8 +1,9 @@
 //! ferry among the components and libraries that a site may choose, from tests/mpi/components.c.
 
 use crate::harness::build::{C_FLAGS, repository, run_tool, scratch};
-use crate::harness::{Job, MIB};
+use crate::harness::{Job, MIB, announce_skip, real_runtime};
 use std::process::Command;
+use std::{env, fs};
 
 fn components(cases: &[&'static str]) -> Job {
     Job::new("components", cases)
@@ -54,6 +55,25 @@ fn the_wrong_backend_gets_a_message_and_right_results() {
 fn ipc_outlives_a_revoked_communicator() {
     let outcome = components(&["messages_after_a_revoke"]).mca("mpi_ft_enable", 1).run();
     outcome.each_has("ipc_bytes", 8 * MIB..=8 * MIB).each_has("staged_bytes", ..=0).said_nothing();
+}
+
+#[test]
+fn smcuda_may_start_beside_sm() {
+    let path = if real_runtime().is_some() {
+        env::var_os("LD_LIBRARY_PATH").unwrap_or_default()
+    } else {
+        // It is linked with CUDA's driver, and calls nothing there.
+        let folder = scratch("empty-driver");
+        fs::create_dir_all(&folder).unwrap();
+        run_tool(Command::new("cc").args(["-shared", "-xc", "/dev/null", "-o"]).arg(folder.join("libcuda.so.1")));
+        folder.into()
+    };
+    let listed = run_tool(Command::new("ompi_info").arg("--parsable").env("LD_LIBRARY_PATH", &path));
+    if !listed.contains("mca:btl:smcuda:") {
+        return announce_skip("this Open MPI has no btl/smcuda");
+    }
+    let job = components(&["messages_after_a_revoke"]).mca("mpi_ft_enable", 1).mca("btl", "^ofi");
+    job.env("LD_LIBRARY_PATH", path.display()).run().each_has("ipc_bytes", 8 * MIB..=8 * MIB);
 }
 
 #[test]

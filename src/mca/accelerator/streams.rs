@@ -125,11 +125,16 @@ pub fn create(
 
 pub extern "C" fn create_stream(ordinal: c_int, stream: Option<&mut *mut HandleObject>) -> c_int {
     create(ordinal, stream, |ompi| {
-        support::declare(ompi);
+        // smcuda makes a stream too, while the BTLs are still being chosen.
+        let chosen = Some(ompi).filter(|ompi| ompi.has_chosen_btls()).inspect(|ompi| support::declare(ompi));
         let stream = Lazy::new(|runtime, stream| runtime.destroy_stream(stream));
         // SAFETY: the parent is always the stream class.
         unsafe {
-            STREAMS.create(ompi, ompi.stream_class, StreamState { ordinal, stream, _hooks: Installed::once(ompi) })
+            STREAMS.create(
+                ompi,
+                ompi.stream_class,
+                StreamState { ordinal, stream, _hooks: chosen.and_then(Installed::once) },
+            )
         }
     })
 }

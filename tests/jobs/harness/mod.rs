@@ -22,8 +22,8 @@ pub const GIB: u64 = 1 << 30;
 const OPEN_MPI_SETTINGS: [(&str, &str); 5] = [
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
     ("OMPI_MCA_btl_tcp_if_include", "lo"),
-    // Its search for a network takes a second.
-    ("OMPI_MCA_btl", "^ofi"),
+    // ofi's search for a network takes a second, and `ferry run` would leave smcuda out.
+    ("OMPI_MCA_btl", "^ofi,smcuda"),
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
 ];
