@@ -181,6 +181,7 @@ impl Collective<'_> {
         let own_stream = || (!(shares_turns && is_short())).then(|| OrderedStream::own(own.engine))?;
         let (is_ordered, stream) = (stream.is_some(), stream.cloned().or_else(own_stream));
         let stream = stream.as_deref().filter(|stream| stream.prepare() == Some(own.engine));
+        stream.filter(|_| shares_turns).inspect(|stream| stream.note_shared_gpu());
         let layouts = own.table.iter().flat_map(|table| &table.layouts).cloned().map(Held::Layout);
         steps::run(&self.planner(plan), own.reduction, stream, is_ordered, layouts)
             .await

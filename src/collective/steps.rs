@@ -113,6 +113,9 @@ impl<'a> Reducer<'a> {
     ) -> Option<Self> {
         let (is_captured, bytes) =
             (stream.is_capturing().ok()?, if maps_buffers { 0 } else { shape.count * reduction?.element().extent() });
+        // Two long slots halve the turns on a shared GPU, and would find no room beside two of the next size.
+        let bytes =
+            if !is_ordered && stream.shares_gpu() && bytes > ordered::MIDDLE_BYTES { usize::MAX } else { bytes };
         let take = |bytes, least_bytes| stream.take_slot(bytes, least_bytes, shape.group.size, is_captured);
         let first = take(bytes, bytes.min(LEAST_PIECE_BYTES))?;
         let second = (first.capacity() < bytes).then(|| take(first.capacity(), first.capacity())).flatten();

@@ -76,7 +76,7 @@ impl Pool {
         Pool { arena_bytes, arenas: Lock::new(Vec::new()), bytes: AtomicUsize::new(0) }
     }
 
-    /// It grows while it is below `limit`. Blocks longer than the usual arena have arenas to themselves.
+    /// It grows while it is below `limit`. Until then, blocks longer than the usual arena have arenas to themselves.
     fn take(
         &'static self,
         bytes: usize,
@@ -85,18 +85,22 @@ impl Pool {
     ) -> Option<Block> {
         let bytes = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
         let cut = |arena: &mut Arena| {
-            ((arena.free.initial_range().len() > self.arena_bytes) == (bytes > self.arena_bytes)).then_some(())?;
             let range = arena.free.allocate_range(bytes).ok()?;
             Some(Block {
                 memory: arena.memory.skip(range.start - arena.memory.address),
                 origin: Origin::Pool(self, range),
             })
         };
-        if let Some(block) = self.arenas.lock().iter_mut().find_map(cut) {
+        let suits =
+            |arena: &&mut Arena| (arena.free.initial_range().len() > self.arena_bytes) == (bytes > self.arena_bytes);
+        if let Some(block) = self.arenas.lock().iter_mut().filter(suits).find_map(cut) {
             return Some(block);
         }
         let size = bytes.max(self.arena_bytes);
-        self.bytes.fetch_update(Relaxed, Relaxed, |taken| taken.checked_add(size).filter(|_| taken < limit)).ok()?;
+        if self.bytes.fetch_update(Relaxed, Relaxed, |taken| taken.checked_add(size).filter(|_| taken < limit)).is_err()
+        {
+            return self.arenas.lock().iter_mut().find_map(cut);
+        }
         let Some((memory, _owner)) = make(size) else {
             self.bytes.fetch_sub(size, Relaxed);
             return None;
@@ -233,10 +237,15 @@ mod tests {
                     Some((Memory::at(made.len() << 20), Box::new(())))
                 });
                 prop_assert!(made.iter().rev().skip(1).map(Range::len).sum::<usize>() < 4 * ARENA);
-                let Some(block) = block else { continue };
+                let Some(block) = block else {
+                    let is_unused = |arena: &Range<usize>| held.iter().all(|(_, it): &(_, Range<usize>)| !arena.contains(&it.start));
+                    prop_assert!(!made.iter().any(|arena| arena.len() >= bytes && is_unused(arena)));
+                    continue;
+                };
                 let range = block.address()..block.address() + bytes;
                 let home = made.iter().find(|arena| arena.start <= range.start && range.end <= arena.end);
-                prop_assert!(home.is_some_and(|arena| bytes > ARENA || arena.len() == ARENA));
+                let is_full = made.iter().map(Range::len).sum::<usize>() >= 4 * ARENA;
+                prop_assert!(home.is_some_and(|arena| bytes > ARENA || arena.len() == ARENA || is_full));
                 prop_assert!(held.iter().all(|(_, other): &(_, Range<usize>)| other.end <= range.start || range.end <= other.start));
                 held.push((block, range));
             }

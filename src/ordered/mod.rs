@@ -11,7 +11,7 @@ mod flush;
 mod slots;
 
 pub use flush::{Expected, expect, flush, keep_house, note_match, note_receive, progress, shut_down};
-pub use slots::{Slot, data_of, flag_of, has_unreachable_peer, note_unreachable_peer};
+pub use slots::{MIDDLE_BYTES, Slot, data_of, flag_of, has_unreachable_peer, note_unreachable_peer};
 
 use crate::device::{Error, Result, Stream};
 use crate::engine::layout::Layout;

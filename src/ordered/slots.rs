@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 const FLAG_BYTES: usize = MOST_OPERANDS * size_of::<u64>();
 /// The last fills an arena, and is for a time-sliced GPU, where each piece costs a turn.
-const CAPACITIES: [usize; 6] = [0, 4 << 10, 64 << 10, 1 << 20, LONG_BYTES, 2 * LONG_BYTES];
+const CAPACITIES: [usize; 6] = [0, 4 << 10, 64 << 10, MIDDLE_BYTES, LONG_BYTES, 2 * LONG_BYTES];
+pub const MIDDLE_BYTES: usize = 1 << 20;
 const LONG_BYTES: usize = 15 << 19;
 /// So many short messages may be ahead of their readers before a stream waits for one.
 const SHORT_SLOTS: usize = 8;

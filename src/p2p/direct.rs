@@ -115,7 +115,8 @@ pub mod hand_over {
     /// kernels, or this one hears from several.
     pub fn is_contended(engine: &Engine, sender: SegmentKey) -> bool {
         static LAST_SENDER: AtomicU64 = AtomicU64::new(0);
-        let is_another = ![0, sender.0].contains(&LAST_SENDER.swap(sender.0, Relaxed));
+        let is_another = ![0, sender.0].contains(&LAST_SENDER.load(Relaxed));
+        LAST_SENDER.store(sender.0, Relaxed);
         let left = if is_another { CONTENDED_RECEIVES } else { CONTENDED_FOR.load(Relaxed) };
         CONTENDED_FOR.store((left - 1).max(0), Relaxed);
         left > 0 && engine.ranks_on_gpu() > 2

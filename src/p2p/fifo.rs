@@ -44,9 +44,10 @@ pub struct DeviceRing {
     block: Block,
     shared: SharedAddress,
     chunk_bytes: usize,
-    bytes: usize,
+    counted_bytes: usize,
 }
 
+/// Of the rings that share one half of the pool.
 static RING_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 impl DeviceRing {
@@ -61,8 +62,11 @@ impl DeviceRing {
         (settings::SCRATCH_BYTES.bytes() / 2).saturating_sub(RING_BYTES.load(Relaxed)) / 2
     }
 
-    pub fn new(engine: &'static Engine, message_bytes: usize) -> Option<DeviceRing> {
-        let room = Self::share_of_pool().clamp(Self::LEAST_BYTES, Self::MOST_BYTES);
+    /// Where the two ranks take turns on the GPU, each lap of the ring costs two. So one ring may have half of the pool.
+    pub fn new(engine: &'static Engine, message_bytes: usize, takes_turns: bool) -> Option<DeviceRing> {
+        let half = settings::SCRATCH_BYTES.bytes() / 2 / (DEPTH * 256) * (DEPTH * 256);
+        let long = (takes_turns && message_bytes.min(half) > Self::MOST_BYTES).then(|| engine.scratch(half)).flatten();
+        let room = if long.is_some() { half } else { Self::share_of_pool().clamp(Self::LEAST_BYTES, Self::MOST_BYTES) };
         let is_one_chunk = message_bytes <= room.min(Self::SHORT_BYTES);
         let chunk_bytes = if is_one_chunk {
             message_bytes
@@ -70,17 +74,18 @@ impl DeviceRing {
             message_bytes.div_ceil(DEPTH).max(Self::SHORT_BYTES / 2).min(room / DEPTH).next_multiple_of(256)
         };
         let bytes = message_bytes.min(DEPTH * chunk_bytes);
-        let block = engine.scratch(bytes)?;
+        let counted_bytes = if long.is_some() { 0 } else { bytes };
+        let block = long.or_else(|| engine.scratch(bytes))?;
         let shared =
             Some(node::share(&DeviceAddress::locate(block.address())?.ok()?)).filter(|it| it.can_be_mapped(bytes))?;
-        RING_BYTES.fetch_add(bytes, Relaxed);
-        Some(DeviceRing { block, shared, chunk_bytes, bytes })
+        RING_BYTES.fetch_add(counted_bytes, Relaxed);
+        Some(DeviceRing { block, shared, chunk_bytes, counted_bytes })
     }
 }
 
 impl Drop for DeviceRing {
     fn drop(&mut self) {
-        RING_BYTES.fetch_sub(self.bytes, Relaxed);
+        RING_BYTES.fetch_sub(self.counted_bytes, Relaxed);
     }
 }
 

@@ -170,10 +170,8 @@ impl<Request> Receive<Request> {
     }
 
     pub fn new_ring(&self) -> Option<DeviceRing> {
-        DeviceRing::new(
-            self.buffer.engine().filter(|_| self.needs_senders_gpu() && self.buffer.side().is_some())?,
-            self.bytes,
-        )
+        let engine = self.buffer.engine().filter(|_| self.needs_senders_gpu() && self.buffer.side().is_some())?;
+        DeviceRing::new(engine, self.bytes, self.sender.access(Some(engine), &self.source) == Access::InTurns)
     }
 
     #[inline]

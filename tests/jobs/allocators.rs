@@ -6,7 +6,7 @@ const KINDS: [&str; 3] = ["pool", "vmm", "managed"];
 
 /// Ranks that take turns on a GPU stage short messages, which is faster there.
 fn side_by_side(program: &'static str, cases: &[&'static str]) -> Job {
-    Job::new(program, cases).param("hand_over", 0).param("park_us", 1_000_000)
+    Job::new(program, cases).param("hand_over", 0).param("sliced_stage_bytes", 0).param("park_us", 1_000_000)
 }
 
 #[test]
@@ -27,6 +27,17 @@ fn one_plain_end_takes_one_copy() {
 fn ranks_that_take_turns_stage_only_short_messages() {
     let outcome = Job::new("allocators", &["every_pair"]).param("hand_over", 1).run();
     outcome.each_has("staged_bytes", MIB..6 * MIB).each_has("bounced_bytes", 90 * MIB..).said_nothing();
+}
+
+#[test]
+fn ranks_that_take_turns_use_long_rings_and_slots_within_the_bound() {
+    let run = |cases: &[&'static str], least_mib: u64| {
+        let outcome = Job::new("allocators", cases).param("hand_over", 1).run();
+        outcome.each_has("device_bytes", least_mib * MIB..=64 * MIB).each_has("staged_bytes", ..=0).said_nothing();
+    };
+    run(&["longer_than_any_ring"], 32);
+    run(&["longer_than_any_slot", "longer_than_any_ring"], 62);
+    run(&["longer_than_any_ring", "longer_than_any_slot", "longer_than_any_ring"], 62);
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn plain_device_buffers_go_by_ipc() {
     ];
     let (all, small) = (3 * SWEEP_BYTES + 2 * (59 + 4) * MIB, 3 * SWEEP_SMALL_BYTES);
     for ranks in [2, 3] {
-        let outcome = Job::new("reported", &cases).ranks(ranks).run();
+        let outcome = Job::new("reported", &cases).ranks(ranks).param("sliced_stage_bytes", 0).run();
         outcome.each_has("ipc_bytes", all - small..=all).each_has("staged_bytes", ..=small).said_nothing();
     }
 }
@@ -34,7 +34,8 @@ fn a_new_thread_sends_by_ipc() {
 #[test]
 fn memory_without_a_handle_stays_on_the_device() {
     for ranks in [2, 3] {
-        let outcome = Job::new("reported", &["pool_memory", "managed_memory"]).ranks(ranks).run();
+        let outcome =
+            Job::new("reported", &["pool_memory", "managed_memory"]).ranks(ranks).param("sliced_stage_bytes", 0).run();
         outcome.each_has("staged_bytes", ..=0).each_has("bounced_bytes", 8 * MIB..=8 * MIB);
     }
 }

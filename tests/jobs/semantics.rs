@@ -155,7 +155,9 @@ fn a_rank_may_end_its_session_before_its_peer() {
 
 #[test]
 fn memory_is_bounded_with_many_peers_and_pending_messages() {
-    run_within_bounds(Job::new("extremes", &["many_pending_messages"]).ranks(8)).each_has("pinned_bytes", 1..);
+    // Ranks that take turns on a GPU would stage them all, and the count includes the peers' memory that a rank pins.
+    let job = Job::new("extremes", &["many_pending_messages"]).ranks(8).param("sliced_stage_bytes", 0);
+    run_within_bounds(job).each_has("pinned_bytes", 1..);
 }
 
 #[test]

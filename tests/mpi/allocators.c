@@ -65,6 +65,19 @@ static void all_at_once(void) {
     for (size_t i = 0; i < count; i++) EXPECT_PATTERN(in + i * bytes, bytes, i % ranks);
 }
 
+static void longer_than_any_ring(void) {
+    shift_ring_between(POOL, POOL, 70 * MIB + 3);
+    shift_ring_between(VIRTUAL, MANAGED, 17 * MIB);
+}
+
+static void longer_than_any_slot(void) {
+    for (int ints = 1 << 20; ints < 20 << 20; ints = 9 * ints + 1) {
+        int *numbers = sequence(POOL, ints, rank, 1);
+        MPI_Allreduce(MPI_IN_PLACE, numbers, ints, MPI_INT, MPI_SUM, WORLD);
+        EXPECT_SEQUENCE(numbers, ints, ranks * (ranks - 1) / 2, ranks);
+    }
+}
+
 static void full_device(void) {
     enum { INTS = 1 << 20 };
     char *out = allocate(POOL, 5 * MIB), *in = allocate(POOL, 5 * MIB);
@@ -79,4 +92,4 @@ static void full_device(void) {
 }
 
 CASES(CASE(every_pair), CASE(short_messages), CASE(one_plain_end), CASE(remapped), CASE(managed_on_host),
-      CASE(all_at_once), CASE(full_device))
+      CASE(all_at_once), CASE(longer_than_any_ring), CASE(longer_than_any_slot), CASE(full_device))
