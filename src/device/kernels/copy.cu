@@ -130,8 +130,12 @@ KERNEL(copy_ring, CopyArgs) {
         BARRIER();
 
         u32 ready = 0;
-        for (; !stopped && ready < fetch && has_arrived(&jobs[ready], next + ready); ready++)
-            stopped = BLOCK == 0 && PARTS(&jobs[ready]) == 0 && BYTES(&jobs[ready]) == (u32)args.launch;
+        for (; !stopped && ready < fetch && has_arrived(&jobs[ready], next + ready); ready++) {
+            /* A launch that has timed out may still be here. The end of a later one is its end too, and stays for that one. */
+            const int launches_ahead = (int)(BYTES(&jobs[ready]) - (u32)args.launch);
+            stopped = BLOCK == 0 && PARTS(&jobs[ready]) == 0 && launches_ahead >= 0;
+            if (stopped && launches_ahead > 0) break;
+        }
         if (ready > 0) {
             if (BLOCK == 0)
                 for (u32 half = THREAD; half < 2 * ready; half += THREADS)
