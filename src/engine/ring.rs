@@ -197,7 +197,9 @@ impl Ring {
         if self.served == self.next {
             return Ok(None);
         }
-        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 {
+        // Jobs that come while earlier ones run are a stream, for which one kernel that reads the ring is faster.
+        let is_lone = |ring: &mut Ring| ring.unfinished() == ring.next - ring.served || !ring.is_resident;
+        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 && is_lone(self) {
             return self.launch_with_jobs().map(|()| None);
         }
         let is_running = self.kernel != Activity::Absent && will_see_jobs(&self.flags.leaving.0, self.args.launch);

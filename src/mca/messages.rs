@@ -182,7 +182,7 @@ pub unsafe fn accept(module: *mut Module, ack: &AckHeader) -> bool {
         return RECEIVES.acknowledge(id);
     }
     // SAFETY: ob1 has matched the request, and waits for its data.
-    let (buffer, stream) = match unsafe { ordered_buffer_of(request) } {
+    let target = || match unsafe { ordered_buffer_of(request) } {
         Some((buffer, ordering)) => {
             ordered::note_match();
             (buffer, Some(ordering.stream))
@@ -190,7 +190,7 @@ pub unsafe fn accept(module: *mut Module, ack: &AckHeader) -> bool {
         // SAFETY: as above.
         None => (unsafe { buffer_of(request, unpack_next) }, None),
     };
-    RECEIVES.accept(id, buffer, stream, |message_bytes| MatchedReceive { module, request, message_bytes })
+    RECEIVES.accept(id, target, |message_bytes| MatchedReceive { module, request, message_bytes })
 }
 
 /// Fills the part of a contiguous device receive from `start` on, and no more than it has room for. `fetch` reads the

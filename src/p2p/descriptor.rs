@@ -289,6 +289,7 @@ pub(super) fn take_inbox(own: &Process, tables: &[&Attached<Table>], numbers: &m
     // The flag ends a stack that a stray store has made a circle.
     while let Some(number) = link.checked_sub(1)
         && let Some(descriptor) = tables.get(number / DESCRIPTORS).map(|table| &table.descriptors[number % DESCRIPTORS])
+        && let () = prefetch_to_write(descriptor)
         && let next = descriptor.next_in_inbox.load(Relaxed)
         && descriptor.is_in_inbox.swap(0, AcqRel) != 0
     {

@@ -12,7 +12,7 @@ use crate::engine::Completion;
 use crate::engine::{self, Buffer, DeviceAddress, Engine, Kernel, Pipeline, Place, Reader, Writer};
 use crate::node::{self, SharedAddress, now};
 use crate::ordered::{self, OrderedStream};
-use crate::shm::{Attached, Process, prefetch_to_write};
+use crate::shm::{Attached, Process};
 use crate::trace::{self, Span, slow::Cause};
 use crate::{settings, stats};
 use std::sync::Arc;
@@ -87,7 +87,7 @@ impl<Request> Receive<Request> {
         request: impl FnOnce(usize) -> Request,
     ) -> Self {
         let (descriptor, owner) = (&sender.table.descriptors[index], sender.process.key());
-        prefetch_to_write(descriptor);
+
         let (generation, bytes) = (descriptor.state.generation(), descriptor.bytes.get());
         // In this rank's own name it would be taken for an address of this process.
         let source = Some(descriptor.source.get())
@@ -295,7 +295,7 @@ impl<Request> Receive<Request> {
         let (mut layout, (descriptor, generation)) = (None, self.descriptor());
         let target = node::share_buffer(&self.buffer, &mut layout)
             .filter(|target| target.can_be_mapped(self.accepted_bytes()))?;
-        descriptor.target.set(target);
+        descriptor.target.update(target);
         layout.into_iter().for_each(|layout| descriptor.target_layout.set(layout));
         descriptor.accepted_bytes.set(self.accepted_bytes());
         if descriptor.state.advance(generation, Phase::Unmatched, Phase::Open) {

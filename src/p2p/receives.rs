@@ -14,7 +14,7 @@ use crate::Lock;
 use crate::engine::{Buffer, Engine, Pipeline, Supply};
 use crate::node::{self};
 use crate::ordered::OrderedStream;
-use crate::shm::{Attached, Process, SegmentKey};
+use crate::shm::{Attached, Process, SegmentKey, prefetch_to_write};
 use crate::trace::{self, slow::Cause};
 use crate::worklist::{PeerQueues, Worklist};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -80,11 +80,13 @@ impl<Request: Copy> Receives<Request> {
     pub fn accept(
         &self,
         id: DescriptorId,
-        buffer: Buffer<'static>,
-        stream: Option<Arc<OrderedStream>>,
+        target: impl FnOnce() -> (Buffer<'static>, Option<Arc<OrderedStream>>),
         request: impl FnOnce(usize) -> Request,
     ) -> bool {
         let Some(sender) = self.sender(id) else { return false };
+        // It comes from the sender's cache while the runtime is asked about the buffer.
+        prefetch_to_write(&sender.table.descriptors[id.index()]);
+        let (buffer, stream) = target();
         self.begin(Receive::new(sender, id.index(), buffer, request), stream);
         true
     }

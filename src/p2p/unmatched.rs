@@ -175,7 +175,7 @@ impl<Request: Copy> Unmatched<Request> {
         (!is_eager || Table::eager_buffer(table, index, buffer.bytes()).is_some()).then(|| self.vacant.pop())?;
         let descriptor = &table.descriptors[index];
         descriptor.bytes.set(buffer.bytes());
-        descriptor.source.set(*source);
+        descriptor.source.update(*source);
         layout.iter().for_each(|layout| descriptor.source_layout.set(*layout));
         let (request, generation) = (Some(request), descriptor.state.begin());
         descriptor.set_follows(Follows::Nothing, None);

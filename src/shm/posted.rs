@@ -29,6 +29,14 @@ impl<Value: Pod> Posted<Value> {
         self.words().iter().zip(words).for_each(|(shared, word)| shared.store(*word, Relaxed));
     }
 
+    /// For a value that seldom changes, which then stays in its reader's cache.
+    #[inline]
+    pub fn update(&self, value: Value) {
+        let words: &[u64] = bytemuck::cast_slice(std::slice::from_ref(&value));
+        let changed = self.words().iter().zip(words).filter(|(shared, word)| shared.load(Relaxed) != **word);
+        changed.for_each(|(shared, word)| shared.store(*word, Relaxed));
+    }
+
     #[inline]
     pub fn get(&self) -> Value {
         let mut value = Value::zeroed();
