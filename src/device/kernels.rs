@@ -7,9 +7,10 @@ pub struct Source {
 }
 
 /// What a module may include. The compilers are given no files.
-const HEADERS: [(&str, &str); 3] = [
+const HEADERS: [(&str, &str); 4] = [
     ("combine.h", include_str!("kernels/combine.h")),
     ("layout.h", include_str!("kernels/layout.h")),
+    ("signal.h", include_str!("kernels/signal.h")),
     ("span.h", include_str!("kernels/span.h")),
 ];
 

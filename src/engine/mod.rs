@@ -25,6 +25,7 @@ mod queue;
 pub mod reduce;
 mod release;
 pub mod ring;
+mod signal;
 pub mod steps;
 
 pub use buffer::{Buffer, Convertor, DeviceAddress, Place};

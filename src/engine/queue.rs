@@ -1,11 +1,12 @@
 //! An engine's asynchronous work. It is added, then flushed together, and its end shows in the engine's flags.
 //!
 //! Short copies are jobs of the copy kernel, which writes a flag for each. All else goes on a stream, in numbered batches.
-//! The stream writes a batch's number, or else the host does once it has seen an event.
+//! A batch's number is written by its last launch or its stream, or else by the host once it has seen an event.
 
 use super::ring::Ring;
+use super::signal::Signal;
 use super::{Completion, Engine, Kernel};
-use crate::device::{Backend, Error, Event, Result, Stream};
+use crate::device::{Error, Event, Result, Stream};
 use crate::shm::{Flags, Process, RING_JOBS, STREAMS, Sequence};
 use crate::{Lock, explain, settings, stats, warn};
 use std::collections::VecDeque;
@@ -64,6 +65,8 @@ pub(super) struct Queue {
     streams: [OnceLock<Option<Stream>>; STREAMS],
     /// The number of each stream's latest batch that has been flushed. It changes under the lock.
     flushed: [AtomicU64; STREAMS],
+    /// For launches that signal.
+    counters: OnceLock<Option<[usize; STREAMS]>>,
     /// The GPU has been too busy so far to load the copy kernel.
     awaits_ring: AtomicBool,
     hints: Hints,
@@ -115,9 +118,9 @@ impl Queue {
         let explain = |error: &_| explain!("the runtime makes every copy, since no memory can be pinned: {error}");
         let pin = || engine.pin_own(std::ptr::from_ref(flags) as usize, size_of::<Flags>()).inspect_err(explain).ok();
         let flags_for_gpu = engine.pins_in_place().then(pin).flatten();
-        let (streams, hints, state) = Default::default();
+        let (streams, counters, hints, state) = Default::default();
         let (flushed, awaits_ring) = ([first; _].map(AtomicU64::new), flags_for_gpu.is_some().into());
-        Queue { flags, flags_for_gpu, first, streams, flushed, awaits_ring, hints, state }
+        Queue { flags, flags_for_gpu, first, streams, flushed, counters, awaits_ring, hints, state }
     }
 
     /// After a failure all work reads as failed until it is done, so new work would be reported while it still runs.
@@ -183,8 +186,9 @@ impl Engine {
     fn start_ring(&'static self, queue: &Queue) -> Result<()> {
         self.kernel(Kernel::Copy)?;
         // The resident kernel has a stream to itself, so that other work does not wait for it to leave.
-        let is_wanted = settings::RESIDENT.or_auto(self.runtime.backend() == Backend::Cuda);
-        let resident = is_wanted.then(|| self.call(|runtime| runtime.create_stream()).ok()).flatten();
+
+        let resident =
+            self.trusts_running_kernels().then(|| self.call(|runtime| runtime.create_stream()).ok()).flatten();
         let stream = resident.map_or_else(|| self.stream(StreamKind::Main), Ok)?;
         let ring =
             Ring::new(self, queue.flags, queue.flags_for_gpu.unwrap_or(0), stream, resident.is_some(), queue.first);
@@ -266,6 +270,30 @@ impl Engine {
         let queue = self.queue();
         queue.require_health().and_then(|()| self.call(|_| work(self.stream(kind)?)))?;
         Ok(Completion::new(self, queue.add_to_batch(&mut queue.state.lock(), kind)))
+    }
+
+    /// The same for launches, of which the last must give the signal.
+    pub(super) fn submit_launches(
+        &'static self,
+        kind: StreamKind,
+        launch: impl FnOnce(Stream, Signal) -> Result<()>,
+    ) -> Result<Completion> {
+        let (queue, index) = (self.queue(), kind as usize);
+        let flag = queue.flag_for_gpu(index).filter(|_| self.trusts_running_kernels());
+        let Some((done, counters)) =
+            flag.and_then(|flag| Some(flag).zip(*queue.counters.get_or_init(|| self.new_counters())))
+        else {
+            return self.submit(kind, |stream| launch(stream, Signal::default()));
+        };
+        let stream = queue.require_health().and_then(|()| self.stream(kind))?;
+        let mut state = queue.state.lock();
+        let number = queue.flushed[index].load(Relaxed) + 1;
+        let signal = Signal { state: counters[index], done, number, fence: self.fence() as usize };
+        self.call(|_| launch(stream, signal))?;
+        state.open_batches &= !(1 << index);
+        queue.flushed[index].store(number, Relaxed);
+        queue.hints.needs_progress.store(true, Relaxed);
+        Ok(Completion::new(self, Sequence { flag: RING_JOBS + index, number }))
     }
 
     /// The end of the default stream's work so far. After a failure it reads as done, so that no stream waits for ever.

@@ -1,5 +1,6 @@
 //! The host's side of the reduction kernel (kernels/reduce.cu), whose codes the enums here follow.
 
+use super::signal::Signal;
 use super::{Block, Completion, Engine, Kernel, StreamKind};
 use crate::device::{Grid, Result, Stream};
 
@@ -146,6 +147,7 @@ pub struct ReduceArgs {
     output_count: u32,
     inputs: [usize; MOST_OPERANDS],
     outputs: [usize; MOST_OPERANDS],
+    signal: Signal,
 }
 
 impl ReduceArgs {
@@ -171,8 +173,20 @@ impl ReduceArgs {
         let ((inputs, input_count), (outputs, output_count)) = (gather(inputs, &mut bits), gather(outputs, &mut bits));
         assert!(input_count > 0 && (scan == Scan::None || output_count == input_count));
         let (bytes, data_mask) = (element.span(count), element.data_mask().into());
-        let alignment = 1 << bits.trailing_zeros();
-        ReduceArgs { bytes, operator, element, scan, data_mask, alignment, input_count, output_count, inputs, outputs }
+        let (alignment, signal) = (1 << bits.trailing_zeros(), Signal::default());
+        ReduceArgs {
+            bytes,
+            operator,
+            element,
+            scan,
+            data_mask,
+            alignment,
+            input_count,
+            output_count,
+            inputs,
+            outputs,
+            signal,
+        }
     }
 }
 
@@ -254,8 +268,11 @@ impl Engine {
     /// # Safety
     /// As for `launch_reduce`.
     pub unsafe fn queue_reduce(&'static self, kind: StreamKind, args: &ReduceArgs) -> Result<Completion> {
+        self.kernel(Kernel::Reduce)?;
         // SAFETY: the caller's promise.
-        self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) })
+        self.submit_launches(kind, |stream, signal| unsafe {
+            self.launch_reduce(&ReduceArgs { signal, ..*args }, stream)
+        })
     }
 
     /// Blocks until it has ended.

@@ -5,6 +5,7 @@
 use super::StreamKind;
 use super::layout::{PackArgs, Side};
 use super::reduce::ReduceArgs;
+use super::signal::Signal;
 use super::{Block, Completion, Engine, Kernel};
 use crate::device::{Error, Grid, Result, Stream};
 use crate::shm::{Flags, RING_JOBS, STREAMS, Sequence};
@@ -122,10 +123,8 @@ impl Steps {
 
 #[repr(C)]
 struct StepsArgs {
-    state: usize,
+    signal: Signal,
     owner: usize,
-    done: usize,
-    number: u64,
     word_count: usize,
     words: [u64; STEP_WORDS],
 }
@@ -167,15 +166,13 @@ impl Launch {
         }
         let parts = step.threads.div_ceil(THREADS).min(most_blocks);
         let first_block = if step.kind == Kind::Nothing { 0 } else { self.parts % most_blocks };
-        // One for the device, or for the system if there are other GPUs.
-        let fence = if self.engine.knows_other_gpus() { 2 } else { 1 };
         let sizes = [
             step.kind as usize,
             step.awaited.is_some().into(),
             step.signalled.is_some().into(),
             step.flags.len(),
             length,
-            if step.publishes && step.kind != Kind::Nothing { fence } else { 0 },
+            if step.publishes && step.kind != Kind::Nothing { self.engine.fence() as usize } else { 0 },
         ];
         let front = sizes.iter().rev().fold(first_block, |word, size| word << 8 | size) as u64;
         let header = [front, parts as u64, step.awaited.unwrap_or(0), step.signalled.unwrap_or(0)];
@@ -234,7 +231,7 @@ impl StepStream {
 
     fn launch_all(&self, Steps { list, words, .. }: &Steps, waiting: Waiting, number: Option<u64>) -> Result<()> {
         let (state, owner) = (self.state.address(), self.flags_for_gpu + offset_of!(Flags, owner));
-        let args = StepsArgs { state, owner, done: 0, number: 0, word_count: 0, words: [0; _] };
+        let args = StepsArgs { signal: Signal { state, ..Signal::default() }, owner, word_count: 0, words: [0; _] };
         let (mut launch, pinning) = (
             Launch { engine: self.engine, stream: self.stream, args, parts: 0, most_blocks: 1 },
             self.engine.runtime.pinning()?,
@@ -268,7 +265,7 @@ impl StepStream {
         }
         let Some(number) = number else { return launch.start() };
         let done = self.flags_for_gpu + offset_of!(Flags, steps_done) + self.index * size_of::<u64>();
-        (launch.args.done, launch.args.number) = (done, number);
+        (launch.args.signal.done, launch.args.signal.number) = (done, number);
         if launch.args.word_count > 0 {
             return launch.start();
         }
@@ -278,7 +275,7 @@ impl StepStream {
 }
 
 impl Engine {
-    /// Adds work that runs side by side, in few launches. `steps` is only room.
+    /// Adds work, of which there is some, to run side by side in few launches. `steps` is only room.
     ///
     /// # Safety
     /// The kernel can address all that the work names, until the completion.
@@ -288,26 +285,24 @@ impl Engine {
         steps: &mut Steps,
         all: impl Iterator<Item = Work<'a>>,
     ) -> Result<Completion> {
-        let args = StepsArgs { state: 0, owner: 0, done: 0, number: 0, word_count: 0, words: [0; _] };
+        let args = StepsArgs { signal: Signal::default(), owner: 0, word_count: 0, words: [0; _] };
         steps.list.clear();
         steps.words.clear();
         // SAFETY: the caller's promise.
         all.for_each(|work| unsafe {
             steps.push(Step { flags: &[], awaited: None, work, publishes: false, signalled: None })
         });
-        self.submit(kind, |stream| {
-            let (mut launch, blocks) = (
-                Launch { engine: self, stream, args, parts: 0, most_blocks: 1 },
-                self.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR,
-            );
-            let launched = steps
-                .list
-                .iter()
-                .try_for_each(|step| launch.add(step, &steps.words, blocks))
-                .and_then(|()| launch.start());
-            // Nothing may be under way after a failure.
-            launched.inspect_err(|_| _ = self.runtime.synchronize(stream))
-        })
+        self.kernel(Kernel::Steps)?;
+        let blocks = self.info.multiprocessors.max(1) as usize * BLOCKS_PER_MULTIPROCESSOR;
+        let launched = self.submit_launches(kind, |stream, signal| {
+            let mut launch = Launch { engine: self, stream, args, parts: 0, most_blocks: 1 };
+            steps.list.iter().try_for_each(|step| launch.add(step, &steps.words, blocks))?;
+            launch.args.signal = signal;
+            launch.start()
+        });
+        // Nothing may be under way after a failure.
+        launched
+            .inspect_err(|_| _ = self.stream(kind).and_then(|stream| self.call(|runtime| runtime.synchronize(stream))))
     }
 
     /// Scratch whose first `zeroed` bytes, at most 512, are zero.

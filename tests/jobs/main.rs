@@ -18,6 +18,7 @@ mod datatypes;
 mod failures;
 mod ffi;
 mod hosts;
+mod kernels;
 mod links;
 mod load;
 mod manual;

@@ -1,5 +1,5 @@
 /* Traffic whose route depends on the machine, and the runtime's state around it. */
-#include "harness.h"
+#include "usage.h"
 
 static const size_t SIZES[] = {8, 3000, 100000, 3 * MIB};
 
@@ -194,9 +194,27 @@ static void many_buffers(void) {
     for (int i = 0; i < BUFFERS; i++) EXPECT_PATTERN(data[i] + MIB, MIB, i * ranks + previous);
 }
 
+/* Pauses of about the copy kernel's patience meet it as it leaves. A copy that is made late or twice spoils a later message. */
+static void messages_at_any_pace(void) {
+    enum { SLOTS = 50, SLOT_BYTES = 40000 };
+    char *out = allocate(DEVICE, SLOTS * SLOT_BYTES), *back = allocate(DEVICE, SLOTS * SLOT_BYTES);
+    for (long round = 0; round < setting("FERRY_TEST_COUNT", 6); round++) {
+        if (rank == 0) fill(out, SLOTS * SLOT_BYTES, round);
+        for (int slot = 0; slot < SLOTS; slot++) {
+            const uint64_t random = scramble((round * SLOTS + slot) * ranks + rank);
+            const double end = seconds_on(CLOCK_MONOTONIC) + 1e-9 * (random % 4 ? 0 : random / 4 % 60000);
+            while (seconds_on(CLOCK_MONOTONIC) < end) {}
+            if (rank == 0) MPI_Send(out + slot * SLOT_BYTES, SLOT_BYTES, MPI_BYTE, next, 0, WORLD);
+            MPI_Recv(rank == 0 ? back + slot * SLOT_BYTES : back, SLOT_BYTES, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
+            if (rank != 0) MPI_Send(back, SLOT_BYTES, MPI_BYTE, next, 0, WORLD);
+        }
+        if (rank == 0) EXPECT_PATTERN(back, SLOTS * SLOT_BYTES, round);
+    }
+}
+
 CASES(CASE(large_messages), CASE(small_messages), CASE(large_self_message), CASE(large_message_to_host),
       CASE(every_pair_of_kinds), CASE(host_messages), CASE_WITH(host_messages_load_no_runtime, LATE_RUNTIME),
       CASE_WITH(host_messages_beside_an_empty_runtime, LATE_RUNTIME), CASE(buffers_on_two_devices),
       CASE(other_devices_are_untouched), CASE_WITH(messages_from_a_new_thread, THREADED),
       CASE(no_error_is_left_behind), CASE(unread_error_survives), CASE(one_buffer_many_times), CASE(many_buffers),
-      CASE(reset_between_messages), CASE(unsynchronised_buffers))
+      CASE(reset_between_messages), CASE(unsynchronised_buffers), CASE(messages_at_any_pace))

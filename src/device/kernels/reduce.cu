@@ -1,10 +1,12 @@
 /* The reduction kernel (see reduce.rs). */
 #include "combine.h"
+#include "signal.h"
 
 typedef struct {
     ReduceShape shape;
     u64 inputs[MOST_OPERANDS];
     u64 outputs[MOST_OPERANDS]; /* zero: none */
+    Signal signal;
 } ReduceArgs;
 
 KERNEL(reduce, ReduceArgs) {
@@ -17,4 +19,6 @@ KERNEL(reduce, ReduceArgs) {
     for (u32 k = 0; BLOCK == 0 && k < args.shape.output_count; k++) WRITES(args.outputs[k], args.shape.bytes);
     BARRIER();
     reduce_part(args.shape, operands, BLOCK, BLOCKS);
+    BARRIER();
+    signal_end(args.signal);
 }

@@ -2,6 +2,7 @@
  * Each block takes its steps in their order, and skips those in which it has no part. */
 #include "combine.h"
 #include "layout.h"
+#include "signal.h"
 #include "span.h"
 
 #define STEP_WORDS 208
@@ -11,7 +12,6 @@
 #define OWNER_DIED 0x40000000u
 
 enum { NOTHING, COPY, PACK, REDUCE };
-enum { NO_FENCE, DEVICE_FENCE, SYSTEM_FENCE };
 
 /* The addresses of its flags follow it, and then the arguments of its work. */
 typedef struct {
@@ -23,15 +23,14 @@ typedef struct {
 
 /* Device memory, zero between launches. */
 typedef struct {
-    u32 arrived[64]; /* for each step of a launch, and last for the launch */
+    u32 arrived[64]; /* for the launch, and then for each of its steps */
     u32 is_orphaned; /* the process has died, so nothing more may be done or signalled */
 } StepsState;
 
 typedef struct {
-    u64 state; /* zero if no step waits or signals */
-    u64 owner; /* a pinned robust mutex, which the process holds */
-    u64 done;  /* a pinned u64 that gets `number` at the end; zero: none */
-    u64 number, word_count;
+    Signal signal; /* with an owner, its state is a StepsState */
+    u64 owner;     /* a pinned robust mutex, which the process holds; zero if no step waits or signals */
+    u64 word_count;
 } Launch;
 
 typedef struct {
@@ -57,13 +56,6 @@ DEVICE_FN int await_flag(u64 flag, u64 value, u64 owner) {
         if (polls % POLLS_PER_LOOK_AT_HOST == 0 && *(const volatile u32 *)AT(u32, owner) & OWNER_DIED) return 0;
         YIELD();
     }
-    return 1;
-}
-
-DEVICE_FN int is_last_to_arrive(u32 *arrived, u32 blocks) {
-    if (blocks == 1) return 1;
-    if (ATOMIC_ADD(arrived, 1u) + 1 < blocks) return 0;
-    *(volatile u32 *)arrived = 0;
     return 1;
 }
 
@@ -133,11 +125,11 @@ DEVICE_FN void do_work(const Step *step, const u64 *work, Operands *operands, u3
 }
 
 DEVICE_FN void take_steps(const Launch args, Workspace *shared) {
-    StepsState *state = args.state ? AT(StepsState, args.state) : 0;
+    StepsState *state = args.owner ? AT(StepsState, args.signal.state) : 0;
     if (THREAD == THREADS - 1) shared->is_orphaned = state ? *(const volatile u32 *)&state->is_orphaned : 0;
     BARRIER();
 
-    for (u32 at = 0, index = 0; at < args.word_count; index++) {
+    for (u32 at = 0, index = 1; at < args.word_count; index++) {
         const Step *step = (const Step *)(shared->words + at);
         const u64 *flags = (const u64 *)(step + 1);
         const u32 part = (BLOCK + BLOCKS - step->first_block % BLOCKS) % BLOCKS;
@@ -151,15 +143,14 @@ DEVICE_FN void take_steps(const Launch args, Workspace *shared) {
         do_work(step, flags + step->flag_count, &shared->operands, part);
         BARRIER();
         if (THREAD == 0 && step->signals) {
-            if (step->fence == DEVICE_FENCE) FENCE_DEVICE();
-            if (step->fence == SYSTEM_FENCE) FENCE_SYSTEM();
+            fence_for(step->fence);
             if (is_last_to_arrive(&state->arrived[index], (u32)step->parts))
                 for (u32 i = 0; i < step->flag_count; i++) STORE_FLAG(AT(u64, flags[i]), step->signalled);
         }
         /* A later step may wait for these very flags to change back. */
         if (step->work == NOTHING) BARRIER();
     }
-    if (THREAD == 0 && args.done && is_last_to_arrive(&state->arrived[63], BLOCKS)) STORE_FLAG(AT(u64, args.done), args.number);
+    signal_end(args.signal);
 }
 
 #define STEP_KERNEL(name, Args)                                                                      \
