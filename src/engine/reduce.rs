@@ -10,6 +10,8 @@ const THREADS: u32 = 256;
 const BYTES_PER_THREAD: usize = 16;
 /// Several times what fits at once, so that no multiprocessor idles at the end.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+/// With more blocks, their fences cost more than a signal saves.
+const MOST_SIGNALLING_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -268,6 +270,10 @@ impl Engine {
     /// # Safety
     /// As for `launch_reduce`.
     pub unsafe fn queue_reduce(&'static self, kind: StreamKind, args: &ReduceArgs) -> Result<Completion> {
+        if args.bytes > MOST_SIGNALLING_BYTES {
+            // SAFETY: the caller's promise.
+            return self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) });
+        }
         self.kernel(Kernel::Reduce)?;
         // SAFETY: the caller's promise.
         self.submit_launches(kind, |stream, signal| unsafe {

@@ -72,6 +72,8 @@ pub(super) struct Ring {
     retired: u64,
     served: u64,
     launched_at: u64,
+    /// The latest that takes all blocks.
+    last_long_job: u64,
     /// When the stream was last known to be empty, and when it was last given a job.
     busy_since: Instant,
     served_at: Instant,
@@ -128,6 +130,7 @@ impl Ring {
             retired,
             served,
             launched_at,
+            last_long_job: 0,
             kernel,
             linger,
             delay: LaunchDelay::default(),
@@ -173,6 +176,9 @@ impl Ring {
     pub unsafe fn push(&mut self, to: usize, from: usize, bytes: u32, leaves_device: bool, sharers: usize) -> Sequence {
         let parts =
             bytes.div_ceil(settings::BLOCK_BYTES.get() as u32).clamp(1, (self.copying_blocks / sharers as u32).max(1));
+        if parts == self.copying_blocks {
+            self.last_long_job = self.next;
+        }
         // Block 0 has a job first, so it copies a lone small one. In a stream it is busy enough with relaying.
         let mut first_block = 0;
         if parts > 1 || self.retired < self.next {
@@ -197,9 +203,7 @@ impl Ring {
         if self.served == self.next {
             return Ok(None);
         }
-        // Jobs that come while earlier ones run are a stream, for which one kernel that reads the ring is faster.
-        let is_lone = |ring: &mut Ring| ring.unfinished() == ring.next - ring.served || !ring.is_resident;
-        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 && is_lone(self) {
+        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 && !self.has_long_job_behind_others() {
             return self.launch_with_jobs().map(|()| None);
         }
         let is_running = self.kernel != Activity::Absent && will_see_jobs(&self.flags.leaving.0, self.args.launch);
@@ -236,6 +240,11 @@ impl Ring {
     #[inline]
     pub fn expects_company(&self) -> bool {
         self.had_company && self.is_cold()
+    }
+
+    /// Such jobs are a stream, and with a launch each the GPU would idle between them.
+    fn has_long_job_behind_others(&self) -> bool {
+        self.is_resident && self.retired < self.served && self.served <= self.last_long_job
     }
 
     /// With the jobs among its arguments a kernel need not read host memory, nor relay them to its other blocks.

@@ -283,13 +283,20 @@ impl Table {
     }
 }
 
-/// Empties this process's inbox into `numbers`, newest first.
-pub(super) fn take_inbox(own: &Process, tables: &[&Attached<Table>], numbers: &mut Vec<usize>) {
+/// Empties this process's inbox into `numbers`, newest first. Each link costs a cache miss, so it fetches the descriptors
+/// that are likely to follow meanwhile: `previous` has for each the one that was sent before it.
+pub(super) fn take_inbox(own: &Process, tables: &[&Attached<Table>], previous: &[usize], numbers: &mut Vec<usize>) {
+    const FETCHED_AHEAD: usize = 6;
+    let find = |number: usize| tables.get(number / DESCRIPTORS).map(|table| &table.descriptors[number % DESCRIPTORS]);
+    let fetch = |number| {
+        let likely = std::iter::successors(Some(number), |number| previous.get(*number).copied());
+        likely.take(FETCHED_AHEAD).filter_map(find).for_each(prefetch_to_write);
+    };
     let mut link = own.inbox.0.swap(0, Acquire) as usize;
     // The flag ends a stack that a stray store has made a circle.
     while let Some(number) = link.checked_sub(1)
-        && let Some(descriptor) = tables.get(number / DESCRIPTORS).map(|table| &table.descriptors[number % DESCRIPTORS])
-        && let () = prefetch_to_write(descriptor)
+        && let Some(descriptor) = find(number)
+        && let () = fetch(number)
         && let next = descriptor.next_in_inbox.load(Relaxed)
         && descriptor.is_in_inbox.swap(0, AcqRel) != 0
     {

@@ -9,6 +9,7 @@ use crate::engine::steps::{Step, Work};
 use crate::engine::{Buffer, DeviceAddress, Place};
 use crate::node::{self, Lease, SharedAddress};
 use crate::ordered::{self, Expected, Held, OrderedStream, Slot, data_of, flag_of};
+use crate::shm::prefetch_to_write;
 use crate::stats;
 use crate::worklist::Worklist;
 use arrayvec::ArrayVec;
@@ -143,7 +144,7 @@ impl Outgoing {
         let End { ref stream, is_captured, signal, chunk_bytes, batch, .. } = self.end;
         let slots =
             std::array::from_fn(|index| self.slots.get(index).map_or_else(SharedAddress::zeroed, |slot| slot.shared));
-        descriptor.steps.set(SharedSteps { signal, chunk_bytes, slot_count: self.slots.len(), slots });
+        descriptor.steps.update(SharedSteps { signal, chunk_bytes, slot_count: self.slots.len(), slots });
         descriptor.fifo.filled.store(1, Relaxed);
         descriptor.fifo.emptied.store(0, Relaxed);
         let completion = stream.completion(batch).map(|completion| completion.share());
@@ -209,6 +210,7 @@ impl Incoming {
         buffer: &Buffer,
         bytes: usize,
     ) -> Option<Incoming> {
+        prefetch_to_write(&descriptor.fifo);
         let SharedSteps { signal, chunk_bytes, slot_count, slots } = descriptor.steps.get();
         let (end, engine) =
             (End::new(stream, descriptor.follows() == Follows::CapturedSteps, buffer)?, buffer.engine()?);

@@ -112,6 +112,9 @@ pub struct Unmatched<Request> {
     /// By number. A send is absent while it is being polled.
     sends: Vec<Option<Send<Request>>>,
     pub vacant: Vec<usize>,
+    /// By number, that of the send before, and that of the latest.
+    previous: Vec<usize>,
+    latest: usize,
     receivers: FxHashMap<usize, Receiver>,
     /// Sends that must complete even if no receive is ever posted, oldest first. Some have been matched since.
     eager: VecDeque<(usize, Generation)>,
@@ -132,6 +135,8 @@ impl<Request: Copy> Unmatched<Request> {
             tables: Vec::new(),
             sends: Vec::new(),
             vacant: Vec::new(),
+            previous: Vec::new(),
+            latest: 0,
             receivers: FxHashMap::with_hasher(FxBuildHasher),
             eager: VecDeque::new(),
             waiting_since: None,
@@ -157,6 +162,7 @@ impl<Request: Copy> Unmatched<Request> {
         }
         self.vacant.push(self.sends.len());
         self.sends.push(None);
+        self.previous.push(0);
         self.vacant.last().copied()
     }
 
@@ -173,6 +179,7 @@ impl<Request: Copy> Unmatched<Request> {
         let number = self.vacant.last().copied().or_else(|| self.grow(source, eager_limit))?;
         let (table, index) = (self.tables[number / DESCRIPTORS], number % DESCRIPTORS);
         (!is_eager || Table::eager_buffer(table, index, buffer.bytes()).is_some()).then(|| self.vacant.pop())?;
+        self.previous[number] = std::mem::replace(&mut self.latest, number);
         let descriptor = &table.descriptors[index];
         descriptor.bytes.set(buffer.bytes());
         descriptor.source.update(*source);
@@ -262,7 +269,7 @@ impl<Request: Copy> Unmatched<Request> {
     /// The sends whose receivers have news, oldest first. A notice may be left over from an earlier generation.
     #[inline]
     pub fn take_notified(&mut self, own: &Process) -> impl Iterator<Item = Send<Request>> {
-        take_inbox(own, &self.tables, &mut self.notified);
+        take_inbox(own, &self.tables, &self.previous, &mut self.notified);
         self.notified.drain(..).rev().filter_map(|number| {
             let is_matched = |send: &mut Send<Request>| {
                 !matches!(send.phase(), Phase::Unmatched | Phase::Buffering | Phase::Buffered)
