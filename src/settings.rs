@@ -168,7 +168,7 @@ settings! {
     FUSE_US "fuse_us": Kind::Number(0, 1_000_000), 50,
         "Microseconds for which a stream-ordered operation waits for others to be matched, so that one launch serves them all";
     RESIDENT "resident": Kind::AutoSwitch, AUTO,
-        "Keep the copy kernel running while messages keep coming. auto: on for CUDA, off for HIP";
+        "Keep the copy kernel running while messages keep coming, and let reductions signal their own end. auto: on for CUDA, off for HIP";
     LINGER_US "linger_us": Kind::Number(1, 10_000), 30, "Microseconds for which an idle resident kernel waits for a message";
     RESIDENT_US "resident_us": Kind::Number(1, 1_000_000), 800,
         "Microseconds after which a resident kernel makes way, so that a device synchronise in another thread returns";

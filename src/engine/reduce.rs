@@ -10,8 +10,9 @@ const THREADS: u32 = 256;
 const BYTES_PER_THREAD: usize = 16;
 /// Several times what fits at once, so that no multiprocessor idles at the end.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
-/// With more blocks, their fences cost more than a signal saves.
-const MOST_SIGNALLING_BYTES: usize = 512 << 10;
+/// Each block of a launch that signals pays for a fence. So there are few, which is too slow past so many bytes in all.
+const SIGNALLING_BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
+const MOST_SIGNALLING_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -259,7 +260,8 @@ impl Engine {
     /// # Safety
     /// This GPU's kernels can address every operand, for its whole span, until the kernel has ended.
     unsafe fn launch_reduce(&self, args: &ReduceArgs, stream: Stream) -> Result<()> {
-        let most_blocks = self.info.multiprocessors.max(1) * BLOCKS_PER_MULTIPROCESSOR;
+        let each = if args.signal.done == 0 { BLOCKS_PER_MULTIPROCESSOR } else { SIGNALLING_BLOCKS_PER_MULTIPROCESSOR };
+        let most_blocks = self.info.multiprocessors.max(1) * each;
         let blocks = args.bytes.div_ceil(THREADS as usize * BYTES_PER_THREAD).clamp(1, most_blocks as usize) as u32;
         // SAFETY: these are the kernel's arguments, and the caller's promise covers what they name.
         unsafe { self.launch(Kernel::Reduce, Grid { blocks, threads: THREADS }, args, stream) }
@@ -270,7 +272,7 @@ impl Engine {
     /// # Safety
     /// As for `launch_reduce`.
     pub unsafe fn queue_reduce(&'static self, kind: StreamKind, args: &ReduceArgs) -> Result<Completion> {
-        if args.bytes > MOST_SIGNALLING_BYTES {
+        if args.bytes * (args.input_count + args.output_count) as usize > MOST_SIGNALLING_BYTES {
             // SAFETY: the caller's promise.
             return self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) });
         }

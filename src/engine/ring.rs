@@ -72,8 +72,9 @@ pub(super) struct Ring {
     retired: u64,
     served: u64,
     launched_at: u64,
-    /// The latest that takes all blocks.
-    last_long_job: u64,
+    /// How many jobs have come since all were last seen done, and how many did before that.
+    burst: usize,
+    last_burst: usize,
     /// When the stream was last known to be empty, and when it was last given a job.
     busy_since: Instant,
     served_at: Instant,
@@ -130,7 +131,8 @@ impl Ring {
             retired,
             served,
             launched_at,
-            last_long_job: 0,
+            burst: 0,
+            last_burst: 0,
             kernel,
             linger,
             delay: LaunchDelay::default(),
@@ -176,9 +178,7 @@ impl Ring {
     pub unsafe fn push(&mut self, to: usize, from: usize, bytes: u32, leaves_device: bool, sharers: usize) -> Sequence {
         let parts =
             bytes.div_ceil(settings::BLOCK_BYTES.get() as u32).clamp(1, (self.copying_blocks / sharers as u32).max(1));
-        if parts == self.copying_blocks {
-            self.last_long_job = self.next;
-        }
+        self.burst += 1;
         // Block 0 has a job first, so it copies a lone small one. In a stream it is busy enough with relaying.
         let mut first_block = 0;
         if parts > 1 || self.retired < self.next {
@@ -203,7 +203,7 @@ impl Ring {
         if self.served == self.next {
             return Ok(None);
         }
-        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 && !self.has_long_job_behind_others() {
+        if self.is_cold() && self.unfinished() <= MOST_GIVEN as u64 {
             return self.launch_with_jobs().map(|()| None);
         }
         let is_running = self.kernel != Activity::Absent && will_see_jobs(&self.flags.leaving.0, self.args.launch);
@@ -230,21 +230,17 @@ impl Ring {
     }
 
     /// Whether no kernel will see a new job, and one launched for it would not wait for more. On a time-sliced GPU it
-    /// waits for the host, so that a step's copies share one turn.
+    /// waits for the host, so that a step's copies share one turn. So it does for the rest of a long burst.
     #[inline]
     fn is_cold(&self) -> bool {
-        self.kernel == Activity::Absent && !(self.is_resident && (self.linger.is_due() || self.engine.takes_turns()))
+        let would_wait = || self.linger.is_due() || self.engine.takes_turns() || self.last_burst > MOST_GIVEN;
+        self.kernel == Activity::Absent && !(self.is_resident && would_wait())
     }
 
     /// Whether a new job would take a launch that further ones could probably share.
     #[inline]
     pub fn expects_company(&self) -> bool {
         self.had_company && self.is_cold()
-    }
-
-    /// Such jobs are a stream, and with a launch each the GPU would idle between them.
-    fn has_long_job_behind_others(&self) -> bool {
-        self.is_resident && self.retired < self.served && self.served <= self.last_long_job
     }
 
     /// With the jobs among its arguments a kernel need not read host memory, nor relay them to its other blocks.
@@ -298,6 +294,9 @@ impl Ring {
         // On a time-sliced GPU the wait is for the other process, which a longer stay would only hold up.
         if !is_idle && self.retired == self.launched_at && self.is_resident && !self.engine.is_time_sliced() {
             self.delay.note_still_waiting();
+        }
+        if is_idle && self.burst > 0 {
+            self.last_burst = std::mem::take(&mut self.burst);
         }
         if is_idle && self.kernel == Activity::Busy {
             self.kernel = Activity::Lingering;

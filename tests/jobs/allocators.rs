@@ -95,7 +95,7 @@ fn datatypes_and_windows_stay_on_the_device() {
         outcome.total_is("bounced_bytes", MIB..).total_is("window_reduced_bytes", MIB..);
         // The first short Puts are buffered, until the target has answered one.
         outcome.each_has("staged_bytes", ..2 * MIB);
- job("one_sided", &["device_windows"]).run().said_nothing();
+        job("one_sided", &["device_windows"]).run().said_nothing();
         job("one_sided_types", &["typed_put_and_get"]).run().said_nothing();
     }
 }

@@ -20,10 +20,10 @@ fn messages_arrive_while_the_copy_kernel_comes_and_goes() {
 #[test]
 fn reductions_signal_their_own_end_where_running_kernels_are_trusted() {
     emulator_only!();
-    let job = Job::new("reductions", &["all_forms"]).ranks(3).param("await_default_stream", 0);
+    let job = Job::new("reductions", &["all_forms", "long_vectors"]).ranks(3).param("await_default_stream", 0);
     let outcome = job.param("resident", 1).emulator("DELAY_US", 200).emulator("TRACE", "counts").run();
     outcome
-        .each_has("direct_collectives", 96..=96)
-        .total_is("launches", 96..)
+        .each_has("direct_collectives", 100..)
+        .total_is("launches", 100..)
         .each_called("hipStreamWriteValue64", ..10);
 }
