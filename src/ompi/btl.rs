@@ -173,10 +173,15 @@ impl Ompi {
         }
     }
 
-    /// For a start of MPI, at which the BML's module may still be that of an earlier one.
-    pub fn forget_bml(&self) {
-        // SAFETY: nothing uses the module before it is filled in again.
-        unsafe { (*self.bml).subscribe = None };
+    /// For a start of MPI, at which the BML's module may still be that of an earlier one. Where MPI_T has kept the BML open,
+    /// the module stays in force and is not filled in again.
+    pub fn forget_closed_bml(&self) {
+        // SAFETY: the function has this type.
+        let ask = |function| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> bool>(function) }();
+        if self.symbol("mca_bml_base_inited").map(ask) == Some(false) {
+            // SAFETY: nothing uses the module before it is filled in again.
+            unsafe { (*self.bml).subscribe = None };
+        }
     }
 
     pub fn has_chosen_btls(&self) -> bool {

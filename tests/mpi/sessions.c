@@ -93,10 +93,18 @@ static void second_start(void) {
     }
 }
 
+/* The tool interface keeps Open MPI's frameworks open in between. */
+static void second_start_under_tools(void) {
+    MPI_T_init_thread(MPI_THREAD_SINGLE, &(int){0});
+    second_start();
+    MPI_T_finalize();
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(sender_leaves_first), CASE(receiver_leaves_first),
                                       CASE(issuer_leaves_first), CASE(leaf_leaves_first),
-                                      CASE(persistent_leaf_leaves_first), CASE(second_start)};
+                                      CASE(persistent_leaf_leaves_first), CASE(second_start),
+                                      CASE(second_start_under_tools)};
     if (argc < 2) return run_cases(cases, LENGTH(cases), argc, argv);
     enter();
     open_signals(pair);

@@ -79,7 +79,7 @@ extern "C" fn register() -> c_int {
 /// ferry is selected even without a GPU, since the application may load its runtime later.
 extern "C" fn init() -> *const c_void {
     guard((), || crate::loaded::check_for_second_copy().unwrap_or_else(|message| crate::warn!("{message}.")));
-    guard(None, ompi::get).inspect(|ompi| ompi.forget_bml());
+    guard(None, ompi::get).inspect(|ompi| ompi.forget_closed_bml());
     ompi::progress::prepare(progress::progress);
     component::note_selection();
     settings::STATS.is_on().then(stats::start_counting);
