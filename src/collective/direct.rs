@@ -311,7 +311,7 @@ pub async fn reduce_local(shape: &Shape) -> Option<Outcome> {
     (input.engine == output.engine && output.engine.kernel(Kernel::Reduce).is_ok()).then_some(())?;
     let args = ReduceArgs::new(reduction, Scan::None, shape.count, [input.address, output.address], [output.address]);
     // SAFETY: both buffers are on that GPU, and the call does not return before the kernel has ended.
-    let completion = unsafe { output.engine.queue_reduce(StreamKind::Main, &args) }.ok()?;
+    let completion = unsafe { output.engine.queue_reduce(StreamKind::Main, &args, false) }.ok()?;
     node::note_gpu_use(output.engine);
     node::flush();
     stats::DIRECT_COLLECTIVES.add(1);

@@ -101,7 +101,7 @@ impl<'a> Issue<'a> {
                     },
                     // Launches end in order.
                     Work::Reduce(args) if engine.has_loaded(Kernel::Reduce) => {
-                        engine.queue_reduce(self.stream, args).inspect(|_| completions.clear())?
+                        engine.queue_reduce(self.stream, args, false).inspect(|_| completions.clear())?
                     }
                     Work::Reduce(args) => {
                         // The CPU gives the same bits as the kernel would. The completion tells that data may have changed.

@@ -287,10 +287,16 @@ impl Engine {
         };
         let stream = queue.require_health().and_then(|()| self.stream(kind))?;
         let mut state = queue.state.lock();
+        // An open batch may have jobs that only the flush will launch.
+        if state.open_batches & 1 << index != 0 {
+            return self
+                .call(|_| launch(stream, Signal::default()))
+                .map(|()| Completion::new(self, queue.add_to_batch(&mut state, kind)));
+        }
         let number = queue.flushed[index].load(Relaxed) + 1;
         let signal = Signal { state: counters[index], done, number, fence: self.fence() as usize };
         self.call(|_| launch(stream, signal))?;
-        state.open_batches &= !(1 << index);
+
         queue.flushed[index].store(number, Relaxed);
         queue.hints.needs_progress.store(true, Relaxed);
         Ok(Completion::new(self, Sequence { flag: RING_JOBS + index, number }))

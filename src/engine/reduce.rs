@@ -271,8 +271,14 @@ impl Engine {
     ///
     /// # Safety
     /// As for `launch_reduce`.
-    pub unsafe fn queue_reduce(&'static self, kind: StreamKind, args: &ReduceArgs) -> Result<Completion> {
-        if args.bytes * (args.input_count + args.output_count) as usize > MOST_SIGNALLING_BYTES {
+    pub unsafe fn queue_reduce(
+        &'static self,
+        kind: StreamKind,
+        args: &ReduceArgs,
+        writes_host: bool,
+    ) -> Result<Completion> {
+        // A signal's fence is for GPUs only.
+        if writes_host || args.bytes * (args.input_count + args.output_count) as usize > MOST_SIGNALLING_BYTES {
             // SAFETY: the caller's promise.
             return self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) });
         }

@@ -42,7 +42,7 @@ impl OnDevice {
             [address],
         );
         // SAFETY: both are in this GPU's memory, and the wait below outlasts the kernel.
-        let completion = unsafe { engine.queue_reduce(StreamKind::Main, &args) }.ok()?;
+        let completion = unsafe { engine.queue_reduce(StreamKind::Main, &args, false) }.ok()?;
         node::note_gpu_use(engine);
         node::flush();
         stats::WINDOW_REDUCED_BYTES.add(self.operand.bytes());

@@ -201,7 +201,7 @@ impl Reduction<'_> {
         let args =
             ReduceArgs::new(reduction, Scan::None, count, inputs().map(|input| input.address), [total.for_kernels()?]);
         // SAFETY: all have been checked, and the caller waits for the end.
-        unsafe { engine.queue_reduce(StreamKind::Main, &args) }.ok()
+        unsafe { engine.queue_reduce(StreamKind::Main, &args, true) }.ok()
     }
 
     /// Recursive halving and doubling, which computes each element once. Nodes beyond a power of two go through an earlier one.
