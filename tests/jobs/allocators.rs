@@ -1,6 +1,6 @@
 //! Memory without an IPC handle: tests/mpi/allocators.c, and the other programs with FERRY_TEST_MEMORY.
 
-use crate::harness::{Job, KIB, MIB};
+use crate::harness::{Job, KIB, MIB, real_runtime};
 
 const KINDS: [&str; 3] = ["pool", "vmm", "managed"];
 
@@ -93,8 +93,8 @@ fn datatypes_and_windows_stay_on_the_device() {
         outcome.each_has("packed_bytes", MIB..).each_has("staged_bytes", ..8 * KIB).said_nothing();
         let outcome = job("one_sided", &["put_and_get", "long_accumulate"]).run();
         outcome.total_is("bounced_bytes", MIB..).total_is("window_reduced_bytes", MIB..);
-        // The first short Puts are buffered, until the target has answered one.
-        outcome.each_has("staged_bytes", ..2 * MIB);
+        // The first short Puts are buffered, until the target has answered one. On a real GPU it may be loading a kernel.
+        outcome.each_has("staged_bytes", ..if real_runtime().is_some() { 4 * MIB } else { MIB });
         job("one_sided", &["device_windows"]).run().said_nothing();
         job("one_sided_types", &["typed_put_and_get"]).run().said_nothing();
     }
