@@ -25,7 +25,11 @@ impl<T> Handles<T> {
     pub fn insert(&self, object: Arc<T>) -> Handle {
         // Like pointers, handles are aligned and do not fit 32 bits.
         static NEXT: AtomicUsize = AtomicUsize::new(1 << 40);
-        let handle = NEXT.fetch_add(16, Relaxed);
+        self.insert_as(NEXT.fetch_add(16, Relaxed), object)
+    }
+
+    /// The same, with a handle that has never been issued.
+    pub fn insert_as(&self, handle: Handle, object: Arc<T>) -> Handle {
         Device::current().activate();
         self.live.write().insert(handle, (Device::current(), object));
         handle

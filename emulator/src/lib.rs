@@ -20,6 +20,7 @@
 //! | `hipIpcCloseMemHandle` | aborts if nothing has waited for a copy that used the mapping | waits for the device | waits for the device |
 //! | hiprtc without `--offload-arch` | fails | fails | works |
 //! | `hipStreamWaitEvent` on an interprocess event blocks the host | yes | yes | no |
+//! | A call on a stream that `hipStreamDestroy` has ended | error | error | aborts |
 //!
 //! # What it checks
 //!
@@ -66,8 +67,6 @@
 //! - Streams that block each other because they share a hardware queue.
 //! - The migration of managed memory.
 //! - That ROCm 7 has hiprtc in a library of its own. Textures are absent, and graphs come only from captures.
-//!
-//!
 //!
 //! A program that was linked against a real ROCm asks for symbol versions. The emulator defines them when it is linked with
 //! LLD, Rust's default on x86-64. With GNU ld the program runs too, after a warning from the loader.

@@ -1,8 +1,9 @@
 //! Streams: queues of work, each served by a thread that sleeps while its queue is empty.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::thread;
 
@@ -20,6 +21,8 @@ const PER_THREAD_STREAM: Handle = 2;
 pub const NON_BLOCKING: u32 = 1;
 
 pub static STREAMS: Handles<Stream> = Handles::new(Error::CONTEXT_DESTROYED);
+/// From ROCm 7 on, a call follows the handle without looking it up.
+static DESTROYED: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
 static NULL_STREAMS: Mutex<BTreeMap<Device, Arc<Stream>>> = Mutex::new(BTreeMap::new());
 /// Includes the queues of destroyed streams that still have work.
 static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
@@ -158,6 +161,19 @@ impl Stream {
         Arc::new(Self { queue, priority, capture: Mutex::default() })
     }
 
+    /// The handle points to memory, whose first word changes when it is destroyed, as a freed object's does.
+    pub fn issue_handle(self: Arc<Self>) -> Handle {
+        STREAMS.insert_as(Box::leak(Box::new(AtomicU64::new(1))).as_ptr() as Handle, self)
+    }
+
+    pub fn destroy(handle: Handle) -> Result<()> {
+        STREAMS.remove(handle)?;
+        // SAFETY: it comes from `issue_handle`.
+        unsafe { AtomicU64::from_ptr(handle as *mut u64) }.store(0, Relaxed);
+        DESTROYED.lock().extend((SETTINGS.rocm >= 7).then_some(handle));
+        Ok(())
+    }
+
     pub fn get(handle: Handle) -> Result<Arc<Self>> {
         let implicit = |streams: &mut BTreeMap<Device, Arc<Self>>, role| {
             Device::current().activate();
@@ -168,6 +184,7 @@ impl Stream {
                 capture::admit_null_stream().and_then(|()| implicit(&mut NULL_STREAMS.lock(), Role::Null))
             }
             PER_THREAD_STREAM => THREAD_STREAMS.with_borrow_mut(|streams| implicit(streams, Role::Blocking)),
+            _ if DESTROYED.lock().contains(&handle) => fault(format_args!("use of the destroyed stream {handle:#x}")),
             _ => STREAMS.get(handle),
         }
     }

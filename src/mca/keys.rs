@@ -141,8 +141,8 @@ fn open_stream(text: &str) -> Result<Option<Arc<OrderedStream>>, String> {
         _ if handle == 0 => {}
         _ if handle == PER_THREAD_STREAM => return Err(no_stream(&"that is another stream in each thread")),
         None => return Err(no_stream(&"this thread has no GPU")),
-        // CUDA would follow any pointer.
-        Some(Backend::Cuda) if !(handle.is_multiple_of(8) && device::cpu_can_read(handle)) => {
+        // CUDA and ROCm 7 would follow any pointer.
+        Some(_) if !(handle.is_multiple_of(8) && device::cpu_can_read(handle)) => {
             return Err(no_stream(&"that is no stream"));
         }
         _ => {}

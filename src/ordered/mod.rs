@@ -13,7 +13,7 @@ mod slots;
 pub use flush::{Expected, expect, flush, keep_house, note_match, note_receive, progress, shut_down};
 pub use slots::{MIDDLE_BYTES, Slot, data_of, flag_of, has_unreachable_peer, note_unreachable_peer};
 
-use crate::device::{Error, Result, Stream};
+use crate::device::{self, Error, Result, Stream};
 use crate::engine::layout::Layout;
 use crate::engine::steps::{Step, StepStream, Steps, Waiting, Work};
 use crate::engine::{Completion, Engine, Kernel};
@@ -32,6 +32,9 @@ static STREAMS: RwLock<Vec<Option<Arc<OrderedStream>>>> = RwLock::new(Vec::new()
 
 pub struct OrderedStream {
     handle: Stream,
+    /// CUDA and ROCm 7 crash on a destroyed stream, and have no call that tells. But its handle points to heap memory, whose
+    /// first word stays the same until that is freed.
+    first_word: Option<u64>,
     pub index: usize,
     /// A program may name the default stream before it has a GPU.
     engine: OnceLock<&'static Engine>,
@@ -80,6 +83,13 @@ pub fn new_signals(count: usize) -> u64 {
     NEXT.fetch_add(count as u64, Relaxed)
 }
 
+/// # Safety
+/// The handle is an aligned address that can be read.
+unsafe fn first_word_of(handle: Stream) -> u64 {
+    // SAFETY: the caller's promise.
+    unsafe { (handle.0 as *const u64).read_volatile() }
+}
+
 /// Says why a call on an ordered communicator has failed.
 pub fn report(error: &Error) {
     match error {
@@ -96,8 +106,21 @@ pub fn report(error: &Error) {
 impl OrderedStream {
     /// For a stream of the current GPU. Communicators that name the same stream share it.
     pub fn open(handle: Stream, engine: Option<&'static Engine>) -> Result<Arc<OrderedStream>> {
+        // SAFETY: it can be read.
+        let first_word =
+            (handle.0.is_multiple_of(8) && device::cpu_can_read(handle.0)).then(|| unsafe { first_word_of(handle) });
+        OrderedStream::find_or_add(handle, first_word, engine)
+    }
+
+    fn find_or_add(
+        handle: Stream,
+        first_word: Option<u64>,
+        engine: Option<&'static Engine>,
+    ) -> Result<Arc<OrderedStream>> {
         let is_same = |known: &&Arc<OrderedStream>| {
-            known.handle == handle && known.engine.get().copied() == engine && Arc::strong_count(known) > 1
+            (known.handle, known.first_word) == (handle, first_word)
+                && known.engine.get().copied() == engine
+                && Arc::strong_count(known) > 1
         };
         let mut streams = STREAMS.write();
         if let Some(known) = streams.iter().flatten().find(is_same) {
@@ -112,7 +135,7 @@ impl OrderedStream {
         let length = streams.len().max(index + 1);
         streams.resize(length, None);
         Ok(streams[index]
-            .insert(Arc::new(OrderedStream { handle, index, engine, on_gpu, launched, must_yield, state }))
+            .insert(Arc::new(OrderedStream { handle, first_word, index, engine, on_gpu, launched, must_yield, state }))
             .clone())
     }
 
@@ -122,7 +145,8 @@ impl OrderedStream {
         let mut own = OWN.lock();
         own.retain(|stream| stream.engine().is_some_and(|engine| !engine.was_reset()));
         own.iter().find(|stream| stream.engine() == Some(engine)).cloned().or_else(|| {
-            own.push(OrderedStream::open(engine.call(|runtime| runtime.create_stream()).ok()?, Some(engine)).ok()?);
+            let handle = engine.call(|runtime| runtime.create_stream()).ok()?;
+            own.push(OrderedStream::find_or_add(handle, None, Some(engine)).ok()?);
             own.last().cloned()
         })
     }
@@ -159,6 +183,10 @@ impl OrderedStream {
 
     /// Fails for a stream that has been destroyed.
     pub fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: it could be read, and the runtime is about to read it anyway.
+        if self.first_word.is_some_and(|word| word != unsafe { first_word_of(self.handle) }) {
+            return Err(Error::Unavailable("it has been destroyed".into()));
+        }
         // The default stream cannot be captured, and OpenCL has no graphs.
         let streams = self
             .engine()

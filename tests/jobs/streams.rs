@@ -190,7 +190,10 @@ fn a_bad_key_is_an_error() {
 #[test]
 fn a_destroyed_stream_is_an_error() {
     not_on_amd!("HIP may give the handle to a new stream");
-    expect_message(&Job::new("stream_life", &["destroyed_stream"]).run(), "Keep ferry_stream's stream until");
+    for rocm in [6, 7] {
+        let outcome = Job::new("stream_life", &["destroyed_stream"]).env("FERRY_EMULATOR_ROCM", rocm).run();
+        expect_message(&outcome, "Keep ferry_stream's stream until");
+    }
 }
 
 #[test]

@@ -6,14 +6,14 @@ use crate::call::{Array, Out, api};
 use crate::error::{Error, Result, require};
 use crate::handles::Handle;
 use crate::memory::Span;
-use crate::stream::{NON_BLOCKING, NULL_STREAM, STREAMS, Stream, poll_until, ready_if};
+use crate::stream::{NON_BLOCKING, NULL_STREAM, Stream, poll_until, ready_if};
 
 const HIGHEST_PRIORITY: i32 = -1;
 const LOWEST_PRIORITY: i32 = 1;
 
 fn create(out: &Out<Handle>, flags: u32, priority: i32) -> Result {
     require(flags <= NON_BLOCKING, Error::INVALID_VALUE)?;
-    out.set_with(|| Ok(STREAMS.insert(Stream::new(flags, priority.clamp(HIGHEST_PRIORITY, LOWEST_PRIORITY)))))
+    out.set_with(|| Ok(Stream::new(flags, priority.clamp(HIGHEST_PRIORITY, LOWEST_PRIORITY)).issue_handle()))
 }
 
 /// An aligned word of 4 or 8 bytes in memory that the runtime knows.
@@ -103,7 +103,7 @@ api! { Runtime:
 
     fn hipStreamDestroy(stream: Handle) {
         require(stream != NULL_STREAM, Error::INVALID_HANDLE)?;
-        STREAMS.remove(stream).map(drop)
+        Stream::destroy(stream)
     }
 
     fn hipStreamQuery(stream: Handle) {
