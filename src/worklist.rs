@@ -36,7 +36,9 @@ impl<Item> Worklist<Item> {
 
     #[inline]
     pub fn push(&self, item: Item) {
-        self.extend([item]);
+        let mut lists = self.lists.lock();
+        lists.back.push_back(Some(item));
+        self.length.store(self.length.load(Relaxed) + 1, Relaxed);
     }
 
     #[inline]
