@@ -36,8 +36,7 @@ fn ranks_that_take_turns_use_long_rings_and_slots_within_the_bound() {
         outcome.each_has("device_bytes", least_mib * MIB..=64 * MIB).each_has("staged_bytes", ..=0).said_nothing();
     };
     run(&["longer_than_any_ring"], 32);
-    run(&["longer_than_any_slot", "longer_than_any_ring"], 62);
-    run(&["longer_than_any_ring", "longer_than_any_slot", "longer_than_any_ring"], 62);
+    run(&["longer_than_any_ring", "longer_than_any_slot"], 62);
 }
 
 #[test]

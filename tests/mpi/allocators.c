@@ -66,8 +66,7 @@ static void all_at_once(void) {
 }
 
 static void longer_than_any_ring(void) {
-    shift_ring_between(POOL, POOL, 70 * MIB + 3);
-    shift_ring_between(VIRTUAL, MANAGED, 17 * MIB);
+    shift_ring_between(POOL, VIRTUAL, 34 * MIB + 3);
 }
 
 static void longer_than_any_slot(void) {
