@@ -145,6 +145,8 @@ settings! {
     BACKEND "backend": Kind::Choice(&["auto", "hip", "cuda", "opencl"]), 0,
         "The GPU runtime: hip, cuda, opencl, or auto for the one that the application uses";
     IPC "ipc": Kind::Switch, 1, "0 stages every message through host memory";
+    VMM_IPC "vmm_ipc": Kind::AutoSwitch, AUTO,
+        "Whether peers map VMM memory by file descriptor. auto: on CUDA; 1: also on ROCm 7.14 or later";
     AWAIT_DEFAULT_STREAM "await_default_stream": Kind::AutoSwitch, AUTO,
         "What follows the default stream's work. auto: collectives, and calls that open a window's memory; 1: everything; 0: nothing";
     IDLE_WAIT_US "idle_wait_us": Kind::Number(0, 60_000_000), 5000,

@@ -315,10 +315,9 @@ fn bench_runs_each_form_of_a_step() {
 
 #[test]
 fn bench_takes_each_allocator() {
-    let typed =
-        "$FERRY bench --emulate --json -b exchange --memory device,Pool,vmm,managed -s 21M -r 1 --milliseconds 2";
+    let typed = "$FERRY bench --emulate --json -b exchange --memory device,Pool,vmm,vmm-fd,managed -s 21M -r 1 --milliseconds 2";
     let tables = &json(&User::new().gets(typed))["tables"];
-    assert_eq!(each(tables, "memory"), ["device", "pool", "vmm", "managed"]);
+    assert_eq!(each(tables, "memory"), ["device", "pool", "vmm", "vmm-fd", "managed"]);
     let is_mapped = |columns: &_| each(columns, "stats")[0][0].as_str().unwrap().contains(" bounced_bytes=0 ");
     assert_eq!(each(tables, "columns").into_iter().map(is_mapped).collect::<Vec<_>>(), [true, false, false, false]);
 }

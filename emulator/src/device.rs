@@ -83,6 +83,12 @@ impl Device {
         ACTIVE[self.0].store(false, Relaxed);
     }
 
+    /// Whether it can map another process's memory on a physical device.
+    pub fn can_map(self, owner: usize) -> bool {
+        let is_allowed = SETTINGS.opens_hidden || Device::all().any(|visible| visible.physical() == owner);
+        is_allowed && (self.physical() == owner || SETTINGS.peers[self.physical()][owner])
+    }
+
     pub fn bit(self) -> u32 {
         1 << self.0
     }

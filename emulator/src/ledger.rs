@@ -189,6 +189,8 @@ pub struct Block {
     offset: usize,
     pub bytes: usize,
     pub physical: usize,
+    /// It is a VMM chunk that was made with a handle type.
+    pub has_handle_type: bool,
 }
 
 impl Block {
@@ -225,7 +227,7 @@ impl Block {
         let entry = &mut table.entries[index];
         entry.holders.insert(LEDGER.process);
         *references.entry(index).or_default() += 1;
-        Self { index, offset: entry.offset, bytes: entry.bytes, physical: entry.physical }
+        Self { index, offset: entry.offset, bytes: entry.bytes, physical: entry.physical, has_handle_type: false }
     }
 
     /// Lets other processes import the block. `unique` says whether a later block at this address gets another handle.

@@ -44,6 +44,7 @@
 //! - A handle opens at the base of the allocation, and opens are counted.
 //! - Pool, managed, host and imported memory cannot be exported. An export of VMM memory aborts the process.
 //! - An open fails in the exporter, in another job, after the exporter's free, and when the owning device is no peer, or hidden without `OPENS_HIDDEN`.
+//! - A VMM chunk gives a file descriptor only if it was made with that handle type. Before ROCm 7.14, asking for its handle aborts the process.
 //! - A mapping keeps freed memory alive and counted.
 //!
 //! **Kernels**

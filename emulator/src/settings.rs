@@ -28,6 +28,7 @@ pub struct Failure {
 
 pub struct Settings {
     pub rocm: u32,
+    pub is_rocm_7_14: bool,
     pub large_bar: bool,
     pub memory: usize,
     pub delay: Duration,
@@ -59,8 +60,13 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let peers = format!("all, none, or {devices} rows of {devices} digits 0 or 1, with commas between the rows");
     let failures = "a list of function[:call[+]][@rank][=code] for functions that the emulator exports, \
                     such as hipIpcOpenMemHandle,hipMalloc:3+@1";
+    let (rocm, is_rocm_7_14) = setting("ROCM", "6", "5, 6, 7 or 7.14", |text| match text {
+        "7.14" => Some((7, true)),
+        _ => Some((text.parse().ok().filter(|major| (5..=7).contains(major))?, false)),
+    });
     Settings {
-        rocm: setting("ROCM", "6", "5, 6 or 7", |text| text.parse().ok().filter(|major| (5..=7).contains(major))),
+        rocm,
+        is_rocm_7_14,
         large_bar: setting("LARGE_BAR", "0", "0 or 1", parse_switch),
         memory: setting("MEMORY", "64G", "a size such as 512M or 64G", |text| {
             parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()

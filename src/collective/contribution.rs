@@ -10,7 +10,8 @@ use crate::datatype::Elements;
 use crate::device::links::{Link, Links};
 use crate::engine::reduce::{Reduction, Scan};
 use crate::engine::{Block, DeviceAddress, Engine, Kernel};
-use crate::node::{self, EarlierWork, SharedAddress, now};
+use crate::node::{self, EarlierWork, Lifetime, SharedAddress, now};
+use crate::ordered::OrderedStream;
 use crate::settings;
 use bytemuck::Zeroable;
 use std::cell::OnceCell;
@@ -43,6 +44,10 @@ pub(super) fn locate(buffer: &Elements, reduction: Reduction) -> Option<(DeviceA
     at.suits_kernels(bytes).then_some((at, bytes))
 }
 
+fn lifetime_on(stream: Option<&OrderedStream>) -> Lifetime {
+    Lifetime::of_call(stream.is_some_and(|stream| stream.is_capturing().unwrap_or(true)))
+}
+
 pub(super) struct Own {
     pub engine: &'static Engine,
     pub reduction: Option<Reduction>,
@@ -72,11 +77,12 @@ impl Own {
         series: &Series,
         messages: &Messages,
         earlier: &OnceCell<EarlierWork>,
-        is_ordered: bool,
+        stream: Option<&OrderedStream>,
     ) -> Option<Own> {
-        let table = Table::new(messages, series.kept.as_ref().and_then(|kept| kept.table.lock().take()))?;
+        let table =
+            Table::new(messages, series.kept.as_ref().and_then(|kept| kept.table.lock().take()), lifetime_on(stream))?;
         let bytes = messages.all().map(|message| message.data.bytes()).max().unwrap_or(0);
-        let mut own = Own::new(table.engine.or_else(Engine::any_in_use)?, bytes, is_ordered, returned_at())?;
+        let mut own = Own::new(table.engine.or_else(Engine::any_in_use)?, bytes, stream.is_some(), returned_at())?;
         // A copy would not gain from starting early, so the host follows this before it posts.
         earlier.get_or_init(|| EarlierWork::on(table.engine));
         own.contribution = Contribution {
@@ -92,9 +98,9 @@ impl Own {
         series: &Series,
         shape: &Shape,
         earlier: &OnceCell<EarlierWork>,
-        is_ordered: bool,
+        stream: Option<&OrderedStream>,
     ) -> Option<Own> {
-        let (reduction, returned_at) = (shape.reduction()?, returned_at());
+        let (reduction, returned_at, is_ordered) = (shape.reduction()?, returned_at(), stream.is_some());
         let find = |buffer: &Option<Elements>| buffer.as_ref().map_or(Some(None), |it| locate(it, reduction).map(Some));
         let (input, output) = (find(&shape.input)??, find(&shape.output)?);
         let engine = Some(input.0.engine).filter(|engine| output.is_none_or(|(at, _)| at.engine == *engine))?;
@@ -108,10 +114,10 @@ impl Own {
         let partials = may_relay.then(|| engine.scratch(partials_bytes())).flatten();
         let room =
             partials.as_ref().and_then(|block| Some((DeviceAddress::locate(block.address())?.ok()?, partials_bytes())));
-        let mut is_private = false;
+        let (mut is_private, lifetime) = (false, lifetime_on(stream));
         for (place, buffer) in own.contribution.buffers.iter_mut().zip([Some(input), output, room]) {
             let Some((at, bytes)) = buffer else { continue };
-            *place = node::share(&at);
+            *place = node::share_for(&at, bytes, lifetime);
             is_private |= !place.can_be_mapped(bytes);
         }
         // The rank that will probably issue saves the look at its default stream, by launching behind that.

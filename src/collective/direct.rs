@@ -55,8 +55,8 @@ pub async fn run(
     let number = series.take_number();
     let mut own = match messages {
         _ if is_for_stock => None,
-        Some(messages) => Own::of_messages(series, messages, earlier, stream.is_some()),
-        None => Own::of_reduction(series, shape, earlier, stream.is_some()),
+        Some(messages) => Own::of_messages(series, messages, earlier, stream.map(Arc::as_ref)),
+        None => Own::of_reduction(series, shape, earlier, stream.map(Arc::as_ref)),
     };
     if let Some((waiting, earlier)) = own.as_mut().zip(earlier.get())
         && waiting.contribution.after.get().is_none()

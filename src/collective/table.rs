@@ -4,7 +4,7 @@ use super::messages::{Message, Messages, RECEIVED, SENT};
 use crate::datatype::{Elements, Packed};
 use crate::engine::layout::Layout;
 use crate::engine::{Block, DeviceAddress, Engine};
-use crate::node::{self, SharedAddress, SharedLayout};
+use crate::node::{self, Lifetime, SharedAddress, SharedLayout};
 use crate::shm::{Attached, Posted, Process, SegmentKey};
 use bytemuck::{Pod, Zeroable};
 use std::ffi::c_int;
@@ -59,7 +59,7 @@ fn update<Value: Pod>(place: &Posted<Value>, value: Value) -> bool {
 
 impl Table {
     /// `None` unless all data is on one GPU, where kernels can use it. `last` is of the same messages.
-    pub fn new(messages: &Messages, last: Option<Table>) -> Option<Table> {
+    pub fn new(messages: &Messages, last: Option<Table>, lifetime: Lifetime) -> Option<Table> {
         let rows = [SENT, RECEIVED].map(|side| messages.of(side).len());
         let count = Some(rows[0] + rows[1]).filter(|count| *count <= MOST_MESSAGES)?;
         let (generation, is_kept) = (last.as_ref().map_or(0, |last| last.shared.generation), last.is_some());
@@ -77,8 +77,11 @@ impl Table {
             messages.of(SENT).iter().chain(messages.of(RECEIVED)).zip(places)
         {
             let mut layout = None;
-            let address =
-                if data.count == 0 { SharedAddress::zeroed() } else { table.share(&data, &mut known, &mut layout)? };
+            let address = if data.count == 0 {
+                SharedAddress::zeroed()
+            } else {
+                table.share(&data, &mut known, &mut layout, lifetime)?
+            };
             has_changed |= update(&place.message, SharedMessage { peer, direction, bytes: data.bytes(), address });
             has_changed |= layout.is_some_and(|layout| update(&place.layout, layout));
         }
@@ -92,18 +95,21 @@ impl Table {
         data: &Elements,
         known: &mut Option<(DeviceAddress, SharedAddress)>,
         layout: &mut Option<SharedLayout>,
+        lifetime: Lifetime,
     ) -> Option<SharedAddress> {
         let (address, bytes) = (data.address, data.bytes());
-        if let Some((_, shared)) =
-            known.filter(|(at, _)| data.is_contiguous() && at.allocation.contains(address, bytes))
-        {
-            return Some(SharedAddress { address, ..shared });
+        if let Some((at, shared)) = known.filter(|_| data.is_contiguous()) {
+            // A buffer's VMM chunks are less than its allocation.
+            let shared = SharedAddress { address, ..shared };
+            if shared.can_be_mapped(bytes) || (shared.size == 0 && at.allocation.contains(address, bytes)) {
+                return Some(shared);
+            }
         }
         // SAFETY: the promise to `Messages::new`.
         let packed = unsafe { data.packed() }?.ok()?;
         // SAFETY: likewise.
         let buffer = unsafe { packed.buffer(bytes) }.ok().filter(|buffer| buffer.side().is_some())?;
-        let (at, shared) = (*buffer.device()?, node::share_buffer(&buffer, layout)?);
+        let (at, shared) = (*buffer.device()?, node::share_buffer(&buffer, layout, lifetime)?);
         (*self.engine.get_or_insert(at.engine) == at.engine).then_some(())?;
         self.is_private |= !shared.can_be_mapped(bytes);
         match &packed {

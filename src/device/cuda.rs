@@ -7,6 +7,7 @@ use super::links::{self, Link};
 use super::pages::cpu_has_page;
 use super::symbols::{Lookup, call, functions};
 use super::unanswered::require_host_memory;
+use super::vmm::HANDLE_IS_FILE;
 use super::{runtime::*, types::*};
 use parking_lot::Mutex;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
@@ -71,6 +72,10 @@ const IS_MANAGED: c_int = 8;
 const ORDINAL: c_int = 9;
 const RANGE_START: c_int = 11;
 const RANGE_SIZE: c_int = 12;
+const HANDLE_TYPES: c_int = 14;
+const POOL: c_int = 17;
+const MAPPING_SIZE: c_int = 18;
+const MAPPING_START: c_int = 19;
 
 const MEMORY_HOST: u64 = 1;
 const MEMORY_DEVICE: u64 = 2;
@@ -159,6 +164,21 @@ impl Vendor for Cuda {
 
     fn ipc_open_flags(&self) -> c_uint {
         IPC_LAZY_PEER_ACCESS
+    }
+
+    fn shares_vmm(&self) -> bool {
+        crate::settings::VMM_IPC.or_auto(true)
+    }
+
+    /// The range of `locate` is the whole reservation.
+    fn find_chunk(&self, address: usize) -> Option<Chunk> {
+        let [base, size, id, ordinal] = self.query([MAPPING_START, MAPPING_SIZE, BUFFER_ID, ORDINAL], address).ok()?;
+        (size > 0).then_some(Chunk { base: base as usize, size: size as usize, id, ordinal: ordinal as i32 })
+    }
+
+    fn may_export_chunk(&self, address: usize) -> bool {
+        self.query([HANDLE_TYPES, POOL], address)
+            .is_ok_and(|[types, pool]| types & HANDLE_IS_FILE as u64 != 0 && pool == 0)
     }
 
     fn describe(&self, _ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {

@@ -4,7 +4,7 @@ use super::kernels::Source;
 use super::links::Link;
 use super::priority::{StreamChoice, StreamLimits};
 use super::symbols::{Entry, Lookup, call, functions};
-use super::{runtime::*, types::*};
+use super::{runtime::*, types::*, vmm};
 use delegate::delegate;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::hash::BuildHasher;
@@ -97,6 +97,10 @@ pub trait Vendor: IdleProbes + Sized + Send {
     fn check_exportable(&self, _base: usize) -> Result<()> {
         Ok(())
     }
+    /// Whether VMM chunks are to be shared, by the version and the parameter.
+    fn shares_vmm(&self) -> bool;
+    fn find_chunk(&self, address: usize) -> Option<Chunk>;
+    fn may_export_chunk(&self, address: usize) -> bool;
     /// Fills in what only this vendor reports.
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>);
     fn link(&self, ordinal: i32, pci: PciAddress, devices: i32) -> Link;
@@ -131,7 +135,8 @@ pub trait Vendor: IdleProbes + Sized + Send {
 
 pub struct Driver<V> {
     api: Common,
-    vendor: V,
+    pub(super) vmm: Option<vmm::Api>,
+    pub(super) vendor: V,
     library: PathBuf,
 }
 
@@ -144,7 +149,8 @@ impl<V: Vendor> Driver<V> {
         if code != 0 && !NOT_MINE.contains(&code) {
             return Err(Error::Call { call: api.version.name, code, text: "the runtime's version is unknown".into() });
         }
-        Ok(Driver { vendor: V::load(lookup, &library, version)?, api, library })
+        let vmm = vmm::Api::load(lookup, V::BACKEND as usize).ok();
+        Ok(Driver { vendor: V::load(lookup, &library, version)?, api, vmm, library })
     }
 
     fn text(
@@ -212,6 +218,10 @@ impl<V: Vendor> Runtime for Driver<V> {
 
     fn ipc(&self) -> Result<&dyn Ipc> {
         Ok(self)
+    }
+
+    fn vmm(&self) -> Result<&dyn Vmm> {
+        if self.vmm.is_some() && self.vendor.shares_vmm() { Ok(self) } else { Err(vmm::UNSUPPORTED) }
     }
 
     fn pinning(&self) -> Result<&dyn Pinning> {

@@ -37,6 +37,8 @@
 //! | A mapping keeps freed memory valid until it is closed | Emulator only: that is the kernel driver's part |
 //! | Pool memory fails to export or behaves as ordinary memory | Emulator only |
 //! | VMM memory gets a handle that does harm, so it is never asked for. Only it answers `hipMemGetAccess`, from ROCm 6.1 on | Source |
+//! | `hipMemMap` waits for the null stream, so a peer's VMM chunks are mapped only on an idle GPU | Source |
+//! | From ROCm 7.14 on, a retained handle holds a reference, and an import takes the file descriptor by value | Emulator only: from ROCm's pull requests |
 //!
 //! # Streams and kernels
 //!
@@ -61,6 +63,7 @@ use super::kernels::Source;
 use super::links::{self, Link};
 use super::symbols::{Entry, Lookup, call, functions};
 use super::unanswered::require_host_memory;
+use super::vmm::LOCATION_IS_DEVICE;
 use super::{runtime::*, types::*};
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
@@ -109,7 +112,6 @@ pub const DEVICE_MULTIPROCESSORS: c_int = 63;
 pub const DEVICE_HDP_FLUSH_REGISTER: c_int = 10005;
 pub const DEVICE_IS_LARGE_BAR: c_int = 10011;
 pub const COPY_ANY_DIRECTION: c_int = 4;
-pub const LOCATION_IS_DEVICE: c_int = 1;
 pub const LINK_XGMI: u32 = 4;
 
 /// The call that fills `hipDeviceProp_t`, the size of that, and the offset of its `gcnArchName`.
@@ -152,6 +154,24 @@ impl Hip {
         self.probe(entry, |get| unsafe { get(&mut properties, ordinal) })?;
         let name = CStr::from_bytes_until_nul(&properties.0[*offset..]).ok()?.to_str().ok()?;
         name.starts_with("gfx").then(|| name.into())
+    }
+
+    /// Only such memory has an access setting. Up to ROCm 6.0 the query succeeds for any address, and writes nothing.
+    fn is_vmm(&self, address: usize) -> bool {
+        const UNWRITTEN: u64 = u64::MAX;
+        let location = [LOCATION_IS_DEVICE, self.current_device().map_or(0, |device| device.ordinal)];
+        let ask = || {
+            let mut access = UNWRITTEN;
+            // SAFETY: it writes one word, and does not touch the address.
+            self.probe(&self.api.mapped_access, |query| unsafe { query(&mut access, &location, address) });
+            access != UNWRITTEN
+        };
+        // The query fails for other memory, which would replace an error that this thread has yet to read.
+        // SAFETY: it takes nothing.
+        match unsafe { (self.api.last_error.function)() } {
+            0 => ask(),
+            _ => std::thread::scope(|scope| scope.spawn(ask).join().unwrap_or(true)),
+        }
     }
 
     /// For calls that fail in the normal course of things, and so must not build an `Error`.
@@ -215,24 +235,24 @@ impl Vendor for Hip {
         self.version.0 < 6
     }
 
-    /// HIP gives a handle for VMM memory too, which on ROCm 7.0 leaks or upsets the kernel driver. Only such memory has an
-    /// access setting. Up to ROCm 6.0 the query succeeds for any address, and writes nothing.
+    /// HIP gives a handle for VMM memory too, which on ROCm 7.0 leaks or upsets the kernel driver.
     fn check_exportable(&self, base: usize) -> Result<()> {
-        const UNWRITTEN: u64 = u64::MAX;
-        let location = [LOCATION_IS_DEVICE, self.current_device().map_or(0, |device| device.ordinal)];
-        let is_plain = || {
-            let mut access = UNWRITTEN;
-            // SAFETY: it writes one word, and does not touch the address.
-            self.probe(&self.api.mapped_access, |query| unsafe { query(&mut access, &location, base) });
-            access == UNWRITTEN
-        };
-        // The query fails for other memory, which would replace an error that this thread has yet to read.
-        // SAFETY: it takes nothing.
-        let is_plain = match unsafe { (self.api.last_error.function)() } {
-            0 => is_plain(),
-            _ => std::thread::scope(|scope| scope.spawn(is_plain).join().unwrap_or(false)),
-        };
-        is_plain.then_some(()).ok_or_else(|| Error::Unavailable("it is VMM memory".into()))
+        (!self.is_vmm(base)).then_some(()).ok_or_else(|| Error::Unavailable("it is VMM memory".into()))
+    }
+
+    /// Earlier versions count no reference for a retained handle. It is not the default, since faults in imported chunks
+    /// are reported for later versions too.
+    fn shares_vmm(&self) -> bool {
+        self.version >= (7, 14) && crate::settings::VMM_IPC.or_auto(false)
+    }
+
+    fn find_chunk(&self, address: usize) -> Option<Chunk> {
+        let Allocation { base, size, id, device, .. } = self.locate(address)?;
+        (size > 0).then_some(Chunk { base, size, id, ordinal: device.ordinal })
+    }
+
+    fn may_export_chunk(&self, address: usize) -> bool {
+        self.is_vmm(address)
     }
 
     fn describe(&self, ordinal: i32, info: &mut DeviceInfo, attribute: &dyn Fn(c_int) -> Option<usize>) {

@@ -29,6 +29,8 @@ pub fn lookup(name: &str) -> Option<*mut c_void> {
         hipFreeAsync hipIpcGetEventHandle hipIpcOpenEventHandle hipMallocAsync hipStreamWaitEvent
         hipGetDeviceProperties hipMemRangeGetAttribute hipMemGetAccess hipMemcpy2DAsync hipStreamIsCapturing hipStreamWaitValue64
         hipThreadExchangeStreamCaptureMode hipExtGetLinkTypeAndHopCount
+        hipMemAddressFree hipMemAddressReserve hipMemExportToShareableHandle hipMemImportFromShareableHandle hipMemMap
+        hipMemRelease hipMemRetainAllocationHandle hipMemSetAccess hipMemUnmap
     }
 }
 

@@ -18,6 +18,7 @@ mod runtime;
 mod symbols;
 mod types;
 mod unanswered;
+pub mod vmm;
 
 pub use discover::{
     adopt, any_runtime, classify, expected_backend, has_hsa_started, has_met_a_buffer, has_no_runtime, is_plainly_host,

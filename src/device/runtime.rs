@@ -8,6 +8,7 @@ use super::links::Link;
 use super::priority::StreamLimits;
 use super::types::*;
 use std::ffi::CStr;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 pub trait Runtime: Devices + Memory + Streams + Kernels + Sync + Send {
@@ -18,6 +19,9 @@ pub trait Runtime: Devices + Memory + Streams + Kernels + Sync + Send {
 
     fn ipc(&self) -> Result<&dyn Ipc> {
         Err(Error::Unsupported("share memory or events between processes"))
+    }
+    fn vmm(&self) -> Result<&dyn Vmm> {
+        Err(super::vmm::UNSUPPORTED)
     }
     fn pinning(&self) -> Result<&dyn Pinning> {
         Err(Error::Unsupported("pin memory that it did not allocate"))
@@ -126,6 +130,20 @@ pub trait Ipc {
     fn create_shared_event(&self) -> Result<Event>;
     fn export_event(&self, event: Event) -> Result<IpcHandle>;
     fn open_event(&self, handle: &IpcHandle) -> Result<Event>;
+}
+
+/// VMM memory has no IPC handle, but each of its chunks may have a file descriptor.
+pub trait Vmm {
+    /// For other device memory it may give any range around the address.
+    fn find_chunk(&self, address: usize) -> Option<Chunk>;
+    /// Whether `export_chunk` is worth a try.
+    fn may_export_chunk(&self, address: usize) -> bool;
+    fn export_chunk(&self, base: usize) -> Result<OwnedFd>;
+    /// Maps another process's chunks, of these sizes, one after the other for a device. Returns the first address.
+    fn map_chunks(&self, chunks: &[(OwnedFd, usize)], ordinal: i32) -> Result<usize>;
+    fn unmap_chunks(&self, base: usize, bytes: usize) -> Result<()>;
+    /// Whether `map_chunks` waits for the application's work.
+    fn mapping_waits(&self) -> bool;
 }
 
 /// Any host memory can be pinned in place, and kernels and streams can then use it.

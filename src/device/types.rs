@@ -63,6 +63,16 @@ impl Allocation {
     }
 }
 
+/// One mapping within a range of VMM memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk {
+    pub base: usize,
+    pub size: usize,
+    /// Higher than that of every earlier mapping.
+    pub id: u64,
+    pub ordinal: i32,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PciAddress {
     pub domain: u32,

@@ -10,6 +10,7 @@
 //! | The datatype kernel is not | The runtime copies rows |
 //! | The reduction kernel is not | The CPU reduces, with the same source and so the same bits |
 //! | A peer has freed mapped memory | It stays taken. A new allocation that has the old one's handle is staged |
+//! | A peer's VMM chunks are not mapped yet, on HIP | The message is staged |
 //!
 //! | Runtime | How ferry sees that the GPU is idle |
 //! |---|---|
@@ -73,7 +74,7 @@ pub struct Idleness {
 
 impl Engine {
     /// Where there is no way to look, it counts as idle. While another thread looks, it does not.
-    pub(super) fn is_idle(&self, urgency: Urgency) -> bool {
+    pub fn is_idle(&self, urgency: Urgency) -> bool {
         let Ok((probes, _entered)) = self.runtime.idle_probes().and_then(|probes| Ok((probes, self.enter()?))) else {
             return true;
         };

@@ -9,7 +9,10 @@ pub enum Release {
         base: usize,
         handle: IpcHandle,
     },
-
+    Chunks {
+        base: usize,
+        bytes: usize,
+    },
     /// With whatever keeps the pages mapped until then.
     Pinned(usize, Box<dyn Send>),
 }
@@ -31,7 +34,7 @@ impl Engine {
         for release in due {
             let released = match &release {
                 Release::Mapping { base, .. } => self.runtime.ipc().and_then(|ipc| ipc.close_mapping(*base)),
-
+                Release::Chunks { base, bytes } => self.runtime.vmm().and_then(|vmm| vmm.unmap_chunks(*base, *bytes)),
                 Release::Pinned(address, _) => self.runtime.pinning().and_then(|it| it.unpin(*address)),
             };
             released.unwrap_or_else(|error| explain!("some memory stays taken: {error}"));

@@ -1,6 +1,6 @@
 //! How a buffer that is not in one piece is described to a peer, and made usable there.
 
-use super::{Lease, SharedAddress, map, share};
+use super::{Lease, Lifetime, SharedAddress, map, share, share_for};
 use crate::engine::layout::Side;
 use crate::engine::{Buffer, DeviceAddress, Engine, Place};
 use bytemuck::{Pod, Zeroable};
@@ -17,11 +17,11 @@ pub struct SharedLayout {
 
 /// Shares one end of a message. `layout` is written only if the buffer has one that a peer can use.
 #[inline]
-pub fn share_buffer(buffer: &Buffer, layout: &mut Option<SharedLayout>) -> Option<SharedAddress> {
+pub fn share_buffer(buffer: &Buffer, layout: &mut Option<SharedLayout>, lifetime: Lifetime) -> Option<SharedAddress> {
     let nowhere = SharedAddress::nowhere(super::own()?.key());
     Some(match buffer.place() {
-        Place::Device(at) => share(at),
-        Place::Array(array, _, lowest) => share_array(buffer, lowest, array.span().1, layout)
+        Place::Device(at) => share_for(at, buffer.bytes(), lifetime),
+        Place::Array(array, _, lowest) => share_array(buffer, lowest, array.span().1, layout, lifetime)
             .unwrap_or(SharedAddress { gpu: lowest.engine.info.identity, ..nowhere }),
         _ => nowhere,
     })
@@ -34,10 +34,11 @@ fn share_array(
     lowest: &DeviceAddress,
     span_bytes: usize,
     layout: &mut Option<SharedLayout>,
+    lifetime: Lifetime,
 ) -> Option<SharedAddress> {
     let mut side = buffer.side().filter(|_| lowest.holds(span_bytes))?;
     side.address = side.address.wrapping_sub(lowest.address);
-    let shared = SharedAddress { span_bytes, ..share(lowest) };
+    let shared = SharedAddress { span_bytes, ..share_for(lowest, span_bytes, lifetime) };
     let table = if side.table == 0 { shared } else { share(&DeviceAddress::locate(side.table)?.ok()?) };
     *layout = Some(SharedLayout { side, table });
     Some(shared)

@@ -1,7 +1,8 @@
 //! The peers' allocations that this rank has mapped: a bounded cache that is never stale and never evicts one in use.
 
 use super::exports::{SharedAddress, note_shared};
-use crate::device::{self, IpcHandle};
+use super::vmm;
+use crate::device::{self, Error};
 use crate::engine::DeviceAddress;
 use crate::engine::{Engine, Release, Urgency};
 use crate::shm::{Attached, Process, SegmentKey};
@@ -47,7 +48,7 @@ fn acquire<M: Mapper>(
     let mapping = known
         .or_else(|| super::peer(shared.owner).and_then(|owner| cache.lock().add(key, mapper, shared, owner, limit)))?;
     // The caller has checked its bytes against the range that it was told, which must be the one that was mapped.
-    (mapping.remote == (shared.base..shared.base.saturating_add(shared.size))).then_some(())?;
+    ((mapping.shared.base, mapping.shared.size) == (shared.base, shared.size)).then_some(())?;
     let base = *mapping.local_base.get_or_init(|| mapper.open(shared));
     if base == Err(Refusal::ForNow) {
         cache.lock().close(key);
@@ -74,7 +75,7 @@ trait Mapper: Copy {
     /// Tells GPUs apart.
     fn key(self) -> usize;
     fn open(self, shared: &SharedAddress) -> Result<usize, Refusal>;
-    fn close(self, base: usize, handle: IpcHandle);
+    fn close(self, base: usize, shared: &SharedAddress);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,24 +95,34 @@ impl Mapper for &'static Engine {
         if self.is_closing(|handle| *handle == shared.handle) {
             return Err(Refusal::ForNow);
         }
-        let base = self.call(|runtime| runtime.ipc()?.open_mapping(&shared.handle)).map_err(|error| {
+        let opened = if shared.is_vmm() {
+            vmm::open(self, shared)
+        } else {
+            self.call(|runtime| runtime.ipc()?.open_mapping(&shared.handle))
+        };
+        let base = opened.map_err(|error| {
             explain!("staging a peer's {} bytes at {:#x}: {error}", shared.size, shared.base);
-            if self.is_closing(|_| true) { Refusal::ForNow } else { Refusal::ForGood }
+            if matches!(error, Error::Busy) || self.is_closing(|_| true) { Refusal::ForNow } else { Refusal::ForGood }
         })?;
         stats::IPC_OPENS.add(1);
         note_shared(shared.size);
         // Every copy is checked against the size that the peer wrote, so that is checked against the runtime's.
-        if device::locate(base).is_some_and(|found| found.size > 0 && !found.contains(base, shared.size)) {
+        let found = device::locate(base).filter(|found| found.size > 0 && !shared.is_vmm());
+        if found.is_some_and(|found| !found.contains(base, shared.size)) {
             explain!("staging a peer's {} bytes at {:#x}: the allocation is shorter", shared.size, shared.base);
-            self.close(base, shared.handle);
+            self.close(base, shared);
             return Err(Refusal::ForGood);
         }
         Ok(base)
     }
 
-    fn close(self, base: usize, handle: IpcHandle) {
+    fn close(self, base: usize, shared: &SharedAddress) {
         stats::IPC_CLOSES.add(1);
-        self.release_later(Release::Mapping { base, handle });
+        self.release_later(if shared.is_vmm() {
+            Release::Chunks { base, bytes: shared.size }
+        } else {
+            Release::Mapping { base, handle: shared.handle }
+        });
     }
 }
 
@@ -127,8 +138,7 @@ struct MappingKey {
 struct Mapping {
     /// Opened by its first user, without the cache's lock.
     local_base: OnceLock<Result<usize, Refusal>>,
-    handle: IpcHandle,
-    remote: std::ops::Range<usize>,
+    shared: SharedAddress,
 }
 
 struct Entry<M> {
@@ -196,20 +206,22 @@ impl<M: Mapper> Mappings<M> {
         {
             self.close(oldest);
         }
-        let remote = shared.base..shared.base.saturating_add(shared.size);
+        let end_of = |shared: &SharedAddress| shared.base.saturating_add(shared.size);
         let new_owner = || Owner { frees_seen: process.frees.count(), process, by_address: BTreeSet::new() };
         let by_address = &mut self.owners.entry(key.owner).or_insert_with(new_owner).by_address;
         // What lay at these addresses before has been freed, so its copies have ended even if nobody here has looked.
         // It must go first: a runtime may answer the new handle with the old mapping.
+        // Extents of VMM chunks overlap while they live, and end by their owner's notice alone.
         let below =
-            by_address.range(..(remote.end, 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
-        let overlapping = below.take_while(|old| self.entries[old].mapping.remote.end > remote.start);
+            by_address.range(..(end_of(shared), 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
+        let allocations =
+            below.take_while(|_| !shared.is_vmm()).filter(|old| !self.entries[old].mapping.shared.is_vmm());
+        let overlapping = allocations.take_while(|old| end_of(&self.entries[old].mapping.shared) > shared.base);
         let stale: Vec<_> = overlapping.filter(|old| old.id < key.id).collect();
-
         stale.into_iter().for_each(|old| self.close(old));
-        self.owners.get_mut(&key.owner)?.by_address.insert((remote.start, key.id, key.mapper));
+        self.owners.get_mut(&key.owner)?.by_address.insert((shared.base, key.id, key.mapper));
         self.mappers.insert(key.mapper);
-        let mapping = Arc::new(Mapping { local_base: OnceLock::new(), handle: shared.handle, remote });
+        let mapping = Arc::new(Mapping { local_base: OnceLock::new(), shared: *shared });
         self.entries.insert(key, Entry { mapper, mapping, used_at: 0 });
         self.touch(key)
     }
@@ -251,8 +263,8 @@ impl<M: Mapper> Mappings<M> {
         if let Some((Entry { mapper, mapping, .. }, owner)) =
             self.entries.remove(&key).zip(self.owners.get_mut(&key.owner))
         {
-            owner.by_address.remove(&(mapping.remote.start, key.id, key.mapper));
-            mapping.local_base.get().into_iter().flatten().for_each(|base| mapper.close(*base, mapping.handle));
+            owner.by_address.remove(&(mapping.shared.base, key.id, key.mapper));
+            mapping.local_base.get().into_iter().flatten().for_each(|base| mapper.close(*base, &mapping.shared));
         }
     }
 
@@ -298,7 +310,7 @@ mod tests {
                 .ok_or(Refusal::ForGood)
         }
 
-        fn close(self, base: usize, _: IpcHandle) {
+        fn close(self, base: usize, _: &SharedAddress) {
             assert!(self.borrow_mut().remove(&base).is_some(), "closed what was not open");
         }
     }

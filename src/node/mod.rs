@@ -7,9 +7,11 @@ mod layouts;
 mod mappings;
 mod peers;
 mod trial;
+mod vmm;
+mod vmm_socket;
 
 pub use default_stream::EarlierWork;
-pub use exports::{SharedAddress, has_shared_large, share};
+pub use exports::{Lifetime, SharedAddress, has_shared_large, share, share_for};
 pub use layouts::{SharedLayout, map_side, share_buffer};
 pub use mappings::{Lease, map};
 pub use peers::{explain_no_peer, find, peer, pin_staged, wait_on_gpu, watch};

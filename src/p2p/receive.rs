@@ -10,7 +10,7 @@ use super::{Step, report_failure};
 use crate::device::{Error, Result};
 use crate::engine::Completion;
 use crate::engine::{self, Buffer, DeviceAddress, Engine, Kernel, Pipeline, Place, Reader, Writer};
-use crate::node::{self, SharedAddress, now};
+use crate::node::{self, Lifetime, SharedAddress, now};
 use crate::ordered::{self, OrderedStream};
 use crate::shm::{Attached, Process};
 use crate::trace::{self, Span, slow::Cause};
@@ -87,7 +87,6 @@ impl<Request> Receive<Request> {
         request: impl FnOnce(usize) -> Request,
     ) -> Self {
         let (descriptor, owner) = (&sender.table.descriptors[index], sender.process.key());
-
         let (generation, bytes) = (descriptor.state.generation(), descriptor.bytes.get());
         // In this rank's own name it would be taken for an address of this process.
         let source = Some(descriptor.source.get())
@@ -293,7 +292,7 @@ impl<Request> Receive<Request> {
     /// Leaves the copy to whichever rank comes first, so that it does not depend on this one staying in MPI.
     fn open(&mut self) -> Option<Step> {
         let (mut layout, (descriptor, generation)) = (None, self.descriptor());
-        let target = node::share_buffer(&self.buffer, &mut layout)
+        let target = node::share_buffer(&self.buffer, &mut layout, Lifetime::Call)
             .filter(|target| target.can_be_mapped(self.accepted_bytes()))?;
         descriptor.target.update(target);
         layout.into_iter().for_each(|layout| descriptor.target_layout.set(layout));

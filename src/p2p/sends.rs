@@ -11,7 +11,7 @@ use super::unmatched::{Next, RequestToSend, Send, Unmatched};
 use super::{Step, report_failure};
 use crate::engine::{self, Buffer, Pipeline, Place, Reader};
 use crate::engine::{DeviceAddress, Reach};
-use crate::node::{Lease, SharedAddress};
+use crate::node::{Lease, Lifetime, SharedAddress};
 use crate::ordered;
 use crate::settings;
 use crate::shm::{Attached, Process};
@@ -73,7 +73,7 @@ impl<Request: Copy> Sends<Request> {
         is_eager: bool,
     ) -> Option<RequestToSend> {
         let mut layout = None;
-        let (source, own) = (node::share_buffer(buffer, &mut layout)?, node::joined()?);
+        let (source, own) = (node::share_buffer(buffer, &mut layout, Lifetime::Call)?, node::joined()?);
         if is_eager
             && !source.can_be_mapped(buffer.bytes())
             && let Some(started) = self.start_bounced(request, buffer, receiver)
@@ -153,7 +153,8 @@ impl<Request: Copy> Sends<Request> {
     ) -> Option<RequestToSend> {
         let (mut layout, is_copied, is_captured) =
             (None, is_eager || is_buffered, stream.is_capturing().unwrap_or(true));
-        let shared = if is_copied { None } else { Some(node::share_buffer(buffer, &mut layout)?) };
+        let lifetime = Lifetime::of_call(is_captured);
+        let shared = if is_copied { None } else { Some(node::share_buffer(buffer, &mut layout, lifetime)?) };
         // Waiting for a reader would cost a further turn on a time-sliced GPU.
         let prefers_slots = stream.shares_gpu() && buffer.bytes() < settings::SLICED_STAGE_BYTES.bytes();
         let is_lent = !prefers_slots && shared.is_some_and(|shared| shared.can_be_mapped(buffer.bytes()));
@@ -173,8 +174,10 @@ impl<Request: Copy> Sends<Request> {
         };
         let (copy, launch) = outgoing.copy().unzip();
         let buffer = copy.as_ref().unwrap_or(buffer);
-        let (source, mut prelude) =
-            (shared.or_else(|| node::share_buffer(buffer, &mut layout)), Some(Prelude::Steps(outgoing, request)));
+        let (source, mut prelude) = (
+            shared.or_else(|| node::share_buffer(buffer, &mut layout, lifetime)),
+            Some(Prelude::Steps(outgoing, request)),
+        );
         let id = self.with_unmatched(|sends| {
             let (number, id, _) =
                 sends.add((request, buffer, receiver), (&source?, &layout), false, self.eager_limit)?;

@@ -4,9 +4,13 @@ use crate::harness::{Job, KIB, MIB, real_runtime};
 
 const KINDS: [&str; 3] = ["pool", "vmm", "managed"];
 
-/// Ranks that take turns on a GPU stage short messages, which is faster there.
+/// Ranks that take turns on a GPU stage short messages, which is faster there. vmm.rs has the chunks that peers map.
 fn side_by_side(program: &'static str, cases: &[&'static str]) -> Job {
-    Job::new(program, cases).param("hand_over", 0).param("sliced_stage_bytes", 0).param("park_us", 1_000_000)
+    Job::new(program, cases)
+        .param("vmm_ipc", 0)
+        .param("hand_over", 0)
+        .param("sliced_stage_bytes", 0)
+        .param("park_us", 1_000_000)
 }
 
 #[test]

@@ -40,6 +40,7 @@ mod streams;
 mod structure;
 mod trace;
 mod valgrind;
+mod vmm;
 mod vtable;
 
 use harness::runner::main;

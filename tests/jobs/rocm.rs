@@ -10,7 +10,7 @@ use std::process::Command;
 use ferry::device::driver::{self, Driver};
 use ferry::device::hip::{self, Conventions, Hip, PointerAttributes};
 use ferry::device::hiprtc::Compiler;
-use ferry::device::{IpcHandle, Runtime, hsa, kernels};
+use ferry::device::{IpcHandle, Runtime, hsa, kernels, vmm};
 use libloading::Library;
 
 use crate::harness::Job;
@@ -49,7 +49,9 @@ fn constants(conventions: Conventions) -> Vec<(&'static str, &'static str, i64)>
         ("hipErrorStreamCaptureUnsupported", "hipError_t_", driver::CAPTURE_UNSUPPORTED.into()),
         ("hipErrorStreamCaptureImplicit", "hipError_t_", driver::CAPTURE_IMPLICIT.into()),
         ("hipStreamWaitValueGte", "", driver::WAIT_AT_LEAST.into()),
-        ("hipMemLocationTypeDevice", "hipMemLocationType_", hip::LOCATION_IS_DEVICE.into()),
+        ("hipMemLocationTypeDevice", "hipMemLocationType_", vmm::LOCATION_IS_DEVICE.into()),
+        ("hipMemHandleTypePosixFileDescriptor", "hipMemAllocationHandleType_", vmm::HANDLE_IS_FILE.into()),
+        ("hipMemAccessFlagsProtReadWrite", "hipMemAccessFlags_", vmm::READ_AND_WRITE.into()),
         ("hipHostRegisterPortable | hipHostRegisterMapped", "", driver::PIN_PORTABLE_AND_MAPPED.into()),
         ("hipStreamNonBlocking", "", driver::STREAM_NON_BLOCKING.into()),
         ("hipEventInterprocess", "", driver::EVENT_BETWEEN_PROCESSES.into()),

@@ -19,7 +19,7 @@ static struct {
     size_t bytes;
 } virtual_ranges[256];
 
-/* Every other chunk has a handle type. */
+/* Every other chunk has a handle type, or with FERRY_TEST_HANDLE_TYPES each. */
 static inline void map_chunks(char *start, size_t bytes) {
     enum { PINNED_TYPE = 1, ON_DEVICE = 1, READ_AND_WRITE = 3 };
     static int has_handle_type;
@@ -27,7 +27,8 @@ static inline void map_chunks(char *start, size_t bytes) {
     GPU(GetDevice, &device);
     for (size_t at = 0; at < bytes; at += CHUNK_BYTES) {
         void *chunk;
-        VMM(MemCreate, &chunk, CHUNK_BYTES, (int[8]){PINNED_TYPE, has_handle_type ^= 1, ON_DEVICE, device}, 0);
+        has_handle_type = !has_handle_type || getenv("FERRY_TEST_HANDLE_TYPES");
+        VMM(MemCreate, &chunk, CHUNK_BYTES, (int[8]){PINNED_TYPE, has_handle_type, ON_DEVICE, device}, 0);
         VMM(MemMap, start + at, CHUNK_BYTES, 0, chunk, 0);
         VMM(MemRelease, chunk);
         VMM(MemSetAccess, start + at, CHUNK_BYTES, (int[]){ON_DEVICE, device, READ_AND_WRITE}, 1);

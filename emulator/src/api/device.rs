@@ -12,11 +12,12 @@ use crate::memory;
 use crate::settings::SETTINGS;
 use crate::stream::{STREAMS, synchronize_device};
 
-/// Major * 10^7 + minor * 10^5 + patch, of ROCm 5.7, 6.3 and 7.0.
+/// Major * 10^7 + minor * 10^5 + patch, of ROCm 5.7, 6.3, 7.14 and 7.0.
 fn version() -> i32 {
     match SETTINGS.rocm {
         5 => 50_731_921,
         6 => 60_342_134,
+        _ if SETTINGS.is_rocm_7_14 => 71_460_850,
         _ => 70_051_831,
     }
 }

@@ -52,9 +52,8 @@ impl IpcHandle {
 fn open(export: &Export) -> Result<usize> {
     let device = Device::current();
     let block = Block::import(export).ok_or(Error::INVALID_DEVICE_POINTER)?;
+    require(device.can_map(block.physical), Error::INVALID_DEVICE_POINTER)?;
     let (own, owner) = (device.physical(), block.physical);
-    let is_allowed = SETTINGS.opens_hidden || Device::all().any(|visible| visible.physical() == owner);
-    require(is_allowed && (own == owner || SETTINGS.peers[own][owner]), Error::INVALID_DEVICE_POINTER)?;
     let block =
         if own != owner && SETTINGS.garbled == Some(owner) { Block::allocate(owner, export.bytes)? } else { block };
     let _imports = IMPORTS.lock();

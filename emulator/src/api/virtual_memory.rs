@@ -1,18 +1,24 @@
 //! Virtual memory management: reserved addresses, and chunks of device memory that are mapped into them.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::call::{Array, Out, api};
 use crate::device::Device;
-use crate::error::{Error, Result, require};
+use crate::error::{Error, Result, fault, require};
 use crate::handles::{Handle, Handles};
-use crate::ledger::Block;
+use crate::ledger::{Block, Export};
 use crate::memory::{self, Kind, Region};
 use crate::reservation::{GRANULARITY, Reservation};
 use crate::settings::SETTINGS;
+use crate::stream::Stream;
 
 const ON_A_DEVICE: u32 = 1;
+const FILE_DESCRIPTOR: u32 = 1;
 const READ_AND_WRITE: u32 = 3;
 
 static CHUNKS: Handles<Block> = Handles::new(Error::INVALID_VALUE);
@@ -33,7 +39,8 @@ impl Location {
 /// The front of `hipMemAllocationProp`.
 #[repr(C)]
 struct Properties {
-    _kind_and_handle_types: [u32; 2],
+    _kind: u32,
+    handle_type: u32,
     location: Location,
 }
 
@@ -76,8 +83,10 @@ api! { Runtime:
 
     fn hipMemCreate(out: Out<Handle>, bytes: usize, properties: Array<Properties>, _flags: u64) {
         require_whole_granules(bytes)?;
-        let device = properties.get(1)?[0].location.device()?;
-        out.set_with(|| Ok(CHUNKS.insert(Arc::new(Block::allocate(device.physical(), bytes)?))))
+        let Properties { handle_type, location, .. } = &properties.get(1)?[0];
+        let mut block = Block::allocate(location.device()?.physical(), bytes)?;
+        block.has_handle_type = *handle_type == FILE_DESCRIPTOR;
+        out.set_with(|| Ok(CHUNKS.insert(Arc::new(block))))
     }
 
     /// The memory lasts until it is unmapped too.
@@ -85,9 +94,39 @@ api! { Runtime:
         CHUNKS.remove(chunk).map(drop)
     }
 
+    fn hipMemRetainAllocationHandle(out: Out<Handle>, address: usize) {
+        if !SETTINGS.is_rocm_7_14 {
+            fault("before ROCm 7.14, hipMemRetainAllocationHandle may crash, or retain nothing");
+        }
+        let chunk = memory::find(address).filter(|region| region.kind == Kind::Mapped).ok_or(Error::INVALID_VALUE)?;
+        out.set_with(|| Ok(CHUNKS.insert(chunk.block.clone().ok_or(Error::INVALID_VALUE)?)))
+    }
+
+    /// The file only names the chunk. A real one also keeps it alive.
+    fn hipMemExportToShareableHandle(out: Out<i32>, chunk: Handle, handle_type: u32, _flags: u64) {
+        let block = CHUNKS.get(chunk)?;
+        require(handle_type == FILE_DESCRIPTOR && block.has_handle_type, Error::INVALID_VALUE)?;
+        let Export { process, serial, bytes, .. } = block.export(0, block.bytes, true);
+        let write = |mut file: File| file.write_all([process, serial, bytes].map(usize::to_ne_bytes).as_flattened()).map(|()| file);
+        out.set_with(|| tempfile::tempfile().and_then(write).map(File::into_raw_fd).map_err(|_| Error::OUT_OF_MEMORY))
+    }
+
+    fn hipMemImportFromShareableHandle(out: Out<Handle>, file: usize, handle_type: u32) {
+        require(handle_type == FILE_DESCRIPTOR && (1..=i32::MAX as usize).contains(&file), Error::INVALID_VALUE)?;
+        // SAFETY: HIP's contract has the caller pass an open descriptor.
+        let (file, mut words) = (unsafe { BorrowedFd::borrow_raw(file as i32) }, [[0; size_of::<usize>()]; 3]);
+        let read = file.try_clone_to_owned().and_then(|file| File::from(file).read_exact_at(words.as_flattened_mut(), 0));
+        let [process, serial, bytes] = words.map(usize::from_ne_bytes);
+        let block = read.ok().and_then(|()| Block::import(&Export { process, address: 0, serial, bytes }));
+        let block = block.filter(|block| Device::current().can_map(block.physical)).ok_or(Error::INVALID_VALUE)?;
+        out.set_with(|| Ok(CHUNKS.insert(Arc::new(block))))
+    }
+
+    /// It waits for the null stream.
     fn hipMemMap(start: usize, bytes: usize, offset: usize, chunk: Handle, _flags: u64) {
         let block = CHUNKS.get(chunk)?;
         require(offset == 0 && bytes == block.bytes, Error::INVALID_VALUE)?;
+        Stream::get(0)?.run_in_order(|| {})?;
         memory::map_chunk(start, block)
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use ferry::device::{Backend, Runtime, Stream};
+use ferry::device::{Backend, Runtime, Stream, vmm::HANDLE_IS_FILE};
 use libloading::Library;
 use serde::Serialize;
 
@@ -11,7 +11,7 @@ const CHUNK_BYTES: usize = 20 << 20;
 const GRANULE_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Allocator {
     /// hipMalloc or cudaMalloc
     Device,
@@ -19,6 +19,8 @@ pub enum Allocator {
     Pool,
     /// Virtual memory management, in chunks of 20 MiB
     Vmm,
+    /// The same with file descriptors for handles, as JAX and PyTorch ask for
+    VmmFd,
     Managed,
 }
 
@@ -70,8 +72,9 @@ impl Application {
 
     pub fn allocate(&self, allocator: Allocator, bytes: usize, ordinal: i32, stream: Stream) -> Result<usize> {
         const ATTACH_GLOBAL: usize = 1;
-        // Pinned memory without a handle type on that device, which may read and write it.
-        let (properties, access, mut start) = ([1, 0, 1, ordinal, 0, 0, 0, 0], [1, ordinal, 3], 0);
+        // Pinned memory on that device, which may read and write it.
+        let handle_type = if allocator == Allocator::VmmFd { HANDLE_IS_FILE } else { 0 };
+        let (properties, access, mut start) = ([1, handle_type, 1, ordinal, 0, 0, 0, 0], [1, ordinal, 3], 0);
         // SAFETY: the arguments are as the runtimes document them, and the places outlive the calls.
         unsafe {
             match allocator {
@@ -81,7 +84,7 @@ impl Application {
                     self.runtime.synchronize(stream)?;
                 }
                 Allocator::Managed => self.call("MallocManaged", [place(&mut start), bytes, ATTACH_GLOBAL, 0, 0])?,
-                Allocator::Vmm => {
+                Allocator::Vmm | Allocator::VmmFd => {
                     self.call(
                         "MemAddressReserve",
                         [place(&mut start), bytes.next_multiple_of(GRANULE_BYTES), 0, 0, 0],
@@ -100,7 +103,7 @@ impl Application {
     }
 
     pub fn free(&self, allocator: Allocator, start: usize, bytes: usize) -> Result<()> {
-        if allocator != Allocator::Vmm {
+        if !matches!(allocator, Allocator::Vmm | Allocator::VmmFd) {
             return Ok(self.runtime.free(start)?);
         }
         self.runtime.synchronize_device()?;
