@@ -296,7 +296,6 @@ impl Engine {
         let number = queue.flushed[index].load(Relaxed) + 1;
         let signal = Signal { state: counters[index], done, number, fence: self.fence() as usize };
         self.call(|_| launch(stream, signal))?;
-
         queue.flushed[index].store(number, Relaxed);
         queue.hints.needs_progress.store(true, Relaxed);
         Ok(Completion::new(self, Sequence { flag: RING_JOBS + index, number }))

@@ -1,7 +1,7 @@
 //! ferry's info keys on communicators. A key that does not take effect is dropped, so MPI_Comm_get_info tells.
 
 use super::{component, guard};
-use crate::device::{self, Backend, Error, Stream};
+use crate::device::{Backend, Error, Stream};
 use crate::engine::Engine;
 use crate::ompi::coll::mpi;
 use crate::ordered::OrderedStream;
@@ -141,10 +141,6 @@ fn open_stream(text: &str) -> Result<Option<Arc<OrderedStream>>, String> {
         _ if handle == 0 => {}
         _ if handle == PER_THREAD_STREAM => return Err(no_stream(&"that is another stream in each thread")),
         None => return Err(no_stream(&"this thread has no GPU")),
-        // CUDA and ROCm 7 would follow any pointer.
-        Some(_) if !(handle.is_multiple_of(8) && device::cpu_can_read(handle)) => {
-            return Err(no_stream(&"that is no stream"));
-        }
         _ => {}
     }
     let open = || -> Result<_, Error> {

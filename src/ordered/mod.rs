@@ -106,9 +106,13 @@ pub fn report(error: &Error) {
 impl OrderedStream {
     /// For a stream of the current GPU. Communicators that name the same stream share it.
     pub fn open(handle: Stream, engine: Option<&'static Engine>) -> Result<Arc<OrderedStream>> {
+        let is_default = handle == Stream::default();
+        // CUDA and ROCm 7 would follow any pointer.
+        if !(is_default || (handle.0.is_multiple_of(8) && device::cpu_can_read(handle.0))) {
+            return Err(Error::Unavailable("that is no stream".into()));
+        }
         // SAFETY: it can be read.
-        let first_word =
-            (handle.0.is_multiple_of(8) && device::cpu_can_read(handle.0)).then(|| unsafe { first_word_of(handle) });
+        let first_word = (!is_default).then(|| unsafe { first_word_of(handle) });
         OrderedStream::find_or_add(handle, first_word, engine)
     }
 
