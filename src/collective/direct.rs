@@ -4,7 +4,7 @@
 use super::contribution::{self, Own, locate};
 use super::issue::Issue;
 use super::meetings::Meetings;
-use super::messages::Messages;
+use super::messages::{Messages, RECEIVED, SENT};
 use super::pairwise::Exchange;
 use super::plan::{Contribution, MOST_RANKS, Member, Method, Plan};
 use super::planner::Planner;
@@ -153,8 +153,15 @@ impl Collective<'_> {
         }
     }
 
-    fn planner<'a>(&'a self, plan: &'a Plan) -> Planner<'a> {
-        Planner { engine: self.own.engine, shape: self.shape, plan, ranks: self.ranks, number: self.number }
+    fn planner<'a>(&'a self, plan: &'a Plan, is_for_steps: bool) -> Planner<'a> {
+        Planner {
+            engine: self.own.engine,
+            shape: self.shape,
+            plan,
+            ranks: self.ranks,
+            number: self.number,
+            is_for_steps,
+        }
     }
 
     /// For a collective that is ordered, or has a buffer that cannot be mapped.
@@ -183,7 +190,7 @@ impl Collective<'_> {
         let stream = stream.as_deref().filter(|stream| stream.prepare() == Some(own.engine));
         stream.filter(|_| shares_turns).inspect(|stream| stream.note_shared_gpu());
         let layouts = own.table.iter().flat_map(|table| &table.layouts).cloned().map(Held::Layout);
-        steps::run(&self.planner(plan), own.reduction, stream, is_ordered, layouts)
+        steps::run(&self.planner(plan, true), own.reduction, stream, is_ordered, layouts)
             .await
             .inspect(|_| self.count_bytes())
     }
@@ -233,7 +240,7 @@ impl Collective<'_> {
                 ended(node::watch(&after).as_ref()).await;
             }
         }
-        let rounds = issue.prepare(&self.planner(plan), self.own.reduction).inspect_err(explain).ok();
+        let rounds = issue.prepare(&self.planner(plan, false), self.own.reduction).inspect_err(explain).ok();
         let mut meetings = Meetings::new(self.ranks, plan.issuers(), self.shape.group.rank, self.number);
         let mut report = Report { is_whole: rounds.is_some().into(), ..Report::zeroed() };
         for round in 0..rounds.unwrap_or(1) {
@@ -259,20 +266,22 @@ impl Collective<'_> {
         report
     }
 
-    /// Waits until no GPU works on the collective any more.
+    fn may_touch_own_buffers(&self, plan: &Plan, issuer: usize) -> bool {
+        let Some(messages) = self.messages.filter(|_| plan.method == Method::Whole) else { return true };
+        let mut issued_for_peers = messages.with_data(if plan.pushes { RECEIVED } else { SENT });
+        plan.serves(issuer, self.shape.group.rank)
+            || issued_for_peers.any(|message| plan.serves(issuer, message.peer as usize))
+    }
+
+    /// Waits until no GPU works on this rank's buffers any more.
     async fn read_reports(&self, plan: &Plan) -> Option<Outcome> {
         let (mut is_whole, mut has_begun, mut has_failed) = (true, false, false);
-        // A rank that only takes part at one end need not wait for the copies of others.
-        let own = self.shape.group.rank;
-        let is_apart = self.messages.is_some()
-            && plan.method == Method::Whole
-            && self.own.contribution.has_data[usize::from(plan.pushes)] == 0;
         for (rank, issuer) in plan.issuers().map(|rank| (rank, &self.ranks[rank])) {
             until(|| issuer.has_reached(self.number, Stage::Reported)).await;
             let report = issuer.slot(self.number).report.get();
             is_whole &= report.is_whole != 0;
             has_failed |= report.has_failed != 0;
-            if let Some(last) = report.last.get().filter(|_| !is_apart || plan.serves(rank, own)) {
+            if let Some(last) = report.last.get().filter(|_| self.may_touch_own_buffers(plan, rank)) {
                 has_begun = true;
                 has_failed |= match node::find(&last) {
                     // The issuer has seen the end, and its flags may have gone with its process.

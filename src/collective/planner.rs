@@ -58,6 +58,8 @@ pub struct Planner<'a> {
     pub plan: &'a Plan,
     pub ranks: &'a [Control],
     pub number: u64,
+    /// The step kernel will take the list.
+    pub is_for_steps: bool,
 }
 
 fn unmappable() -> Error {

@@ -41,7 +41,6 @@ struct Reducer<'a> {
     own_slots: ArrayVec<Slot, 2>,
     /// The slots of all ranks, for even and for odd pieces.
     slots: [Addresses; 2],
-
     leases: ArrayVec<Lease, { 2 * MOST_RANKS }>,
     signal: u64,
     piece_count: usize,

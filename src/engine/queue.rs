@@ -186,7 +186,6 @@ impl Engine {
     fn start_ring(&'static self, queue: &Queue) -> Result<()> {
         self.kernel(Kernel::Copy)?;
         // The resident kernel has a stream to itself, so that other work does not wait for it to leave.
-
         let resident =
             self.trusts_running_kernels().then(|| self.call(|runtime| runtime.create_stream()).ok()).flatten();
         let stream = resident.map_or_else(|| self.stream(StreamKind::Main), Ok)?;
@@ -319,7 +318,6 @@ impl Engine {
     pub fn own_flags_for_gpu(page: usize) -> Option<usize> {
         let find =
             |queue: &Queue| (queue.flags.batches_done.as_ptr() as usize == page).then(|| queue.flag_for_gpu(0))?;
-
         queues().find_map(|(_, queue)| find(queue))
     }
 

@@ -3,9 +3,12 @@
 use super::signal::Signal;
 use super::{Block, Completion, Engine, Kernel, StreamKind};
 use crate::device::{Grid, Result, Stream};
+use std::ops::Range;
 
 /// The most inputs, and the most outputs, of one launch.
 pub const MOST_OPERANDS: usize = 64;
+/// Each takes three places among the outputs.
+pub const MOST_SEGMENTS: usize = MOST_OPERANDS / 3;
 const THREADS: u32 = 256;
 const BYTES_PER_THREAD: usize = 16;
 /// Several times what fits at once, so that no multiprocessor idles at the end.
@@ -148,6 +151,8 @@ pub struct ReduceArgs {
     alignment: u32,
     input_count: u32,
     output_count: u32,
+    /// Unless it is zero, `bytes` are those of the longest segment.
+    segment_count: u32,
     inputs: [usize; MOST_OPERANDS],
     outputs: [usize; MOST_OPERANDS],
     signal: Signal,
@@ -186,10 +191,28 @@ impl ReduceArgs {
             alignment,
             input_count,
             output_count,
+            segment_count: 0,
             inputs,
             outputs,
             signal,
         }
+    }
+
+    /// Reduces 1 to `MOST_SEGMENTS` ranges of the inputs' elements side by side, each to an output that overlaps nothing.
+    /// Only `queue_reduce` takes it.
+    pub fn of_segments(
+        reduction: Reduction,
+        inputs: impl IntoIterator<Item = usize>,
+        segments: &[(Range<usize>, usize)],
+    ) -> ReduceArgs {
+        let (element, mut args) = (reduction.element, ReduceArgs::new(reduction, Scan::None, 0, inputs, [0]));
+        for (index, (range, output)) in segments.iter().enumerate() {
+            let (offset, bytes) = (range.start * element.extent(), element.span(range.len()));
+            args.outputs[3 * index..][..3].copy_from_slice(&[*output, offset, bytes]);
+            args.alignment = 1 << (args.alignment as usize | output | offset).trailing_zeros();
+            args.bytes = args.bytes.max(bytes);
+        }
+        ReduceArgs { segment_count: segments.len() as u32, ..args }
     }
 }
 
@@ -261,10 +284,11 @@ impl Engine {
     /// This GPU's kernels can address every operand, for its whole span, until the kernel has ended.
     unsafe fn launch_reduce(&self, args: &ReduceArgs, stream: Stream) -> Result<()> {
         let each = if args.signal.done == 0 { BLOCKS_PER_MULTIPROCESSOR } else { SIGNALLING_BLOCKS_PER_MULTIPROCESSOR };
-        let most_blocks = self.info.multiprocessors.max(1) * each;
+        let segments = args.segment_count.max(1);
+        let most_blocks = (self.info.multiprocessors * each / segments).max(1);
         let blocks = args.bytes.div_ceil(THREADS as usize * BYTES_PER_THREAD).clamp(1, most_blocks as usize) as u32;
         // SAFETY: these are the kernel's arguments, and the caller's promise covers what they name.
-        unsafe { self.launch(Kernel::Reduce, Grid { blocks, threads: THREADS }, args, stream) }
+        unsafe { self.launch(Kernel::Reduce, Grid { blocks: blocks * segments, threads: THREADS }, args, stream) }
     }
 
     /// Adds one launch. After an error nothing is under way.
@@ -278,7 +302,8 @@ impl Engine {
         writes_host: bool,
     ) -> Result<Completion> {
         // A signal's fence is for GPUs only.
-        if writes_host || args.bytes * (args.input_count + args.output_count) as usize > MOST_SIGNALLING_BYTES {
+        let operands = (args.input_count + args.output_count) * args.segment_count.max(1);
+        if writes_host || args.bytes * operands as usize > MOST_SIGNALLING_BYTES {
             // SAFETY: the caller's promise.
             return self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) });
         }

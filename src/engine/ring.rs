@@ -283,7 +283,6 @@ impl Ring {
         // SAFETY: those are the kernel's arguments. The flags and the state outlive it.
         unsafe { self.engine.launch(Kernel::Copy, grid, &self.args, self.stream) }?;
         stats::RESIDENT_LAUNCHES.add(self.is_resident.into());
-
         self.delay.note_launch();
         Ok(())
     }

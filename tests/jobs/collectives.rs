@@ -81,6 +81,11 @@ fn one_rank_issues_for_a_time_sliced_gpu() {
 }
 
 #[test]
+fn ranks_on_one_gpu_scatter_a_reduction_in_one_launch() {
+    expect_routes(reductions(&["scatter_ragged_blocks"]).ranks(5), 4, 0).total_is("launches", 4..=4);
+}
+
+#[test]
 fn what_the_kernel_cannot_do_is_staged() {
     let job = reductions(&["long_doubles", "user_operator", "two_groups", "local_mixed"]).ranks(3);
     for job in [job.clone(), job.param("reduce_piece", 1000)] {

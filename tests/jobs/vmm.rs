@@ -10,7 +10,8 @@ fn job(cases: &[&'static str]) -> Job {
     let job = Job::new("vmm", cases)
         .env("FERRY_TEST_HANDLE_TYPES", 1)
         .env("OMPI_MCA_accelerator_ferry_hand_over", 0)
-        .param("park_us", 1_000_000);
+        .param("park_us", 1_000_000)
+        .param("sliced_stage_bytes", 0);
     if real_runtime().is_some() {
         job
     } else {

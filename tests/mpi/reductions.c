@@ -205,6 +205,18 @@ static void split_communicators(void) {
 }
 
 /* Rank 1's block overlaps the front of its buffer. If it is not far longer than rank 0's, the rest keeps its input. */
+/* The first call loads the kernel. Blocks are empty, odd and long. */
+static void scatter_ragged_blocks(void) {
+    int counts[ranks], total = 0, start = 0;
+    for (int i = 0; i < ranks; i++) total += counts[i] = (int[]){3, 0, 40001, 1024}[i % 4], start += i < rank ? counts[i] : 0;
+    for (int call = 0; call < 4; call++) {
+        int *in = sequence(DEVICE, total, call + rank, 1), *out = sequence(DEVICE, counts[rank] + 1, -1, 0);
+        MPI_Reduce_scatter(in, out, counts, MPI_INT, MPI_SUM, WORLD);
+        EXPECT_SEQUENCE(out, counts[rank], ranks * (call + start) + ranks * (ranks - 1) / 2, ranks);
+        EXPECT_SEQUENCE(out + counts[rank], 1, -1, 0);
+    }
+}
+
 static void scatter_onto_own_block(void) {
     for (int length = 70; length <= 7000; length *= 100) {
         int counts[ranks], total = 0, start = rank == 0 ? 0 : rank == 1 ? 9 : length + 9 * (rank - 1);
@@ -393,4 +405,5 @@ CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(a
       CASE(mixed_memory), CASE(host_only), CASE(user_operator), CASE(split_communicators), CASE(two_groups),
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
       CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),
-      CASE(scatter_onto_own_block), CASE(host_buffer_is_asked_about_once), CASE_WITH(runtime_comes_late, LATE_RUNTIME))
+      CASE(scatter_ragged_blocks), CASE(scatter_onto_own_block),
+      CASE(host_buffer_is_asked_about_once), CASE_WITH(runtime_comes_late, LATE_RUNTIME))

@@ -3,9 +3,11 @@
 use super::{Planner, WorkList};
 use crate::collective::plan::{MOST_RANKS, Method, Ranks, SHARE_GRAIN, overlap, share_of};
 use crate::device::Result;
-use crate::engine::reduce::{ReduceArgs, Reduction};
+use crate::engine::Kernel;
+use crate::engine::reduce::{MOST_SEGMENTS, ReduceArgs, Reduction};
 use crate::ompi::coll::Kind;
 use crate::settings;
+use arrayvec::ArrayVec;
 use std::ops::Range;
 
 /// As in `Contribution::buffers`.
@@ -77,7 +79,18 @@ impl Reductions<'_> {
 
     fn reduce_blocks(&mut self) -> Result<()> {
         let planner @ Planner { shape, plan, .. } = self.planner;
-        for rank in (0..shape.group.size).filter(|rank| planner.serves(*rank)) {
+        let served: Ranks =
+            (0..shape.group.size).filter(|rank| planner.serves(*rank) && !shape.block(*rank).is_empty()).collect();
+        // A launch costs more than a short block. Blocks in place must run in their order.
+        let has_kernel = !planner.is_for_steps && planner.engine.has_loaded(Kernel::Reduce);
+        if has_kernel && (2..=MOST_SEGMENTS).contains(&served.len()) && !plan.is_destructive() {
+            let inputs = self.of_ranks(INPUT, 0..shape.group.size, 0)?;
+            let segment = |rank| Ok((shape.block(rank), self.address(OUTPUT, rank, 0)?));
+            let segments: ArrayVec<_, MOST_SEGMENTS> = served.into_iter().map(segment).collect::<Result<_>>()?;
+            self.list.reductions.push((0, ReduceArgs::of_segments(self.reduction, inputs, &segments)));
+            return Ok(());
+        }
+        for rank in served {
             let block = shape.block(rank);
             let stays = plan.leaves_block_in_place(rank, &block);
             let overtakes_input =

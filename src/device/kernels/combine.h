@@ -16,6 +16,7 @@ typedef struct {
     u32 data_mask; /* which of 16 bytes are not padding */
     u32 alignment; /* of all addresses */
     u32 input_count, output_count;
+    u32 segment_count; /* only for reduce.cu */
 } ReduceShape;
 
 typedef struct {
@@ -145,12 +146,18 @@ DEVICE_FN Word combine(u32 operation, u32 element, Word left, Word right) {
 }
 
 DEVICE_FN void reduce_word(ReduceShape shape, const SHARED Operands *operands, u64 at, u32 mask) {
-    Word next = load_word(operands->inputs[0] + at, mask, shape.alignment), total = next;
+    Word next = {0}, total = {0};
     for (u32 k = 0; k < shape.input_count; k++) {
-        /* Two loads are in flight, which hides the latency of memory. */
-        const Word input = next, before = total;
-        if (k + 1 < shape.input_count) next = load_word(operands->inputs[k + 1] + at, mask, shape.alignment);
-        if (k > 0) total = combine(shape.operation, shape.element, total, input);
+        Word input = next;
+        if (mask != 0xffff || shape.alignment < 16) {
+            input = load_word(operands->inputs[k] + at, mask, shape.alignment);
+        } else if (k % 2 == 0) {
+            /* Two loads in flight hide the latency of memory. More would spill registers. */
+            input.whole = *(const GLOBAL u128 *)(operands->inputs[k] + at);
+            if (k + 1 < shape.input_count) next.whole = *(const GLOBAL u128 *)(operands->inputs[k + 1] + at);
+        }
+        const Word before = total;
+        total = k > 0 ? combine(shape.operation, shape.element, total, input) : input;
         if (shape.scan != TOTAL && operands->outputs[k])
             store_word(operands->outputs[k] + at, shape.scan == INCLUSIVE ? total : before, mask, shape.alignment);
     }
