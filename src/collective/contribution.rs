@@ -115,10 +115,16 @@ impl Own {
         let room =
             partials.as_ref().and_then(|block| Some((DeviceAddress::locate(block.address())?.ok()?, partials_bytes())));
         let (mut is_private, lifetime) = (false, lifetime_on(stream));
-        for (place, buffer) in own.contribution.buffers.iter_mut().zip([Some(input), output, room]) {
+        for (place, buffer) in
+            own.contribution.buffers.iter_mut().zip([Some(input), output.filter(|_| !is_in_place), room])
+        {
             let Some((at, bytes)) = buffer else { continue };
             *place = node::share_for(&at, bytes, lifetime);
             is_private |= !place.can_be_mapped(bytes);
+        }
+        if is_in_place {
+            // An issuer needs both in one mapping, though the output may be shorter.
+            own.contribution.buffers[1] = own.contribution.buffers[0];
         }
         // The rank that will probably issue saves the look at its default stream, by launching behind that.
         let is_likely_issuer = series.was_sole_issuer.load(Relaxed) && !(engine.takes_turns() && returned_at.is_some());

@@ -7,7 +7,7 @@ use crate::device::{Error, Result};
 use crate::engine::reduce::Reduction;
 use crate::engine::steps::{Steps, Work};
 use crate::engine::{Completion, Engine, Kernel, Reach, SharedCompletion, StreamKind};
-use crate::node;
+use crate::node::{self, Lease};
 use bytemuck::Zeroable;
 
 /// Kept from one collective to the next, so that none allocates, and a persistent one plans once.
@@ -126,12 +126,13 @@ impl Drop for Issue<'_> {
     fn drop(&mut self) {
         let mut lists = std::mem::take(&mut self.lists);
         lists.completions.clear();
+        if self.kept.is_none() || !lists.work.leases.iter().all(Lease::is_lasting) {
+            lists.work.clear();
+            lists.plan = None;
+        }
         match self.kept {
             Some(kept) => *kept.lock() = lists,
-            None => {
-                lists.work.clear();
-                SPARE_LISTS.lock().push(lists);
-            }
+            None => SPARE_LISTS.lock().push(lists),
         }
     }
 }

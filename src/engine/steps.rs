@@ -20,8 +20,8 @@ const FEW_WORDS: usize = 56;
 const HEADER_WORDS: usize = 4;
 /// `StepsState`.
 const STATE_BYTES: usize = 260;
-/// Blocks that wait must be few. Work for more threads than this is launched apart from its wait.
-const MOST_THREADS_THAT_WAIT: usize = 1 << 20;
+/// Blocks that wait must be few. Work that would take them more passes than this is launched apart from its wait.
+const MOST_PASSES_AFTER_WAIT: usize = 32;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 const COPIED_BYTES_PER_THREAD: usize = 32;
 
@@ -243,7 +243,7 @@ impl StepStream {
             }
             let without_wait = Encoded { awaited: None, ..step.clone() };
             match (waiting, step.awaited) {
-                (Waiting::Spinning(blocks), _) if step.threads <= MOST_THREADS_THAT_WAIT => {
+                (Waiting::Spinning(blocks), _) if step.threads <= blocks * THREADS * MOST_PASSES_AFTER_WAIT => {
                     launch.add(step, words, blocks)?;
                     continue;
                 }

@@ -18,7 +18,14 @@ pub struct Lease {
     pub address: usize,
     /// Otherwise only the runtime's copies may use it.
     pub suits_kernels: bool,
-    _mapping: Option<Arc<Mapping>>,
+    mapping: Option<Arc<Mapping>>,
+}
+
+impl Lease {
+    /// Otherwise the owner may remap the memory after the call, which this would keep taken.
+    pub fn is_lasting(&self) -> bool {
+        self.mapping.as_ref().is_none_or(|mapping| !mapping.shared.is_vmm())
+    }
 }
 
 /// Makes `bytes` at a shared address usable on an engine's GPU. `None` means that the data must be staged.
@@ -27,12 +34,12 @@ pub fn map(engine: &'static Engine, shared: &SharedAddress, bytes: usize) -> Opt
     if shared.owner == super::own().filter(|_| settings::IPC.is_on())?.key() {
         let at = DeviceAddress::locate(shared.address)?.ok()?;
         let suits_kernels = at.engine == engine && at.suits_kernels(bytes);
-        return Some(Lease { address: shared.address, suits_kernels, _mapping: None });
+        return Some(Lease { address: shared.address, suits_kernels, mapping: None });
     }
     shared.can_be_mapped(bytes).then_some(())?;
     super::trial::passes(engine, shared).then_some(())?;
     let (address, mapping) = acquire(&MAPPINGS, engine, shared, settings::MAPPING_LIMIT.bytes())?;
-    Some(Lease { address, suits_kernels: engine.runs_kernels_on(shared.gpu), _mapping: Some(mapping) })
+    Some(Lease { address, suits_kernels: engine.runs_kernels_on(shared.gpu), mapping: Some(mapping) })
 }
 
 /// The limit gives way only while more than that many are in use.
@@ -51,7 +58,11 @@ fn acquire<M: Mapper>(
     ((mapping.shared.base, mapping.shared.size) == (shared.base, shared.size)).then_some(())?;
     let base = *mapping.local_base.get_or_init(|| mapper.open(shared));
     if base == Err(Refusal::ForNow) {
-        cache.lock().close(key);
+        let mut cache = cache.lock();
+        // Another thread may have closed it, and added a new one.
+        if cache.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.mapping, &mapping)) {
+            cache.close(key);
+        }
     }
     Some((base.ok()? + (shared.address - shared.base), mapping))
 }

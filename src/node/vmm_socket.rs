@@ -16,6 +16,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub(super) const MOST_CHUNKS: usize = 64;
@@ -41,7 +42,7 @@ fn prepare(stream: UnixStream) -> io::Result<UnixStream> {
 
 fn failure(error: &io::Error) -> Error {
     match error.kind() {
-        ErrorKind::WouldBlock => Error::Busy,
+        ErrorKind::WouldBlock | ErrorKind::Interrupted => Error::Busy,
         _ => Error::Unavailable(format!("file descriptors cannot be passed: {error}")),
     }
 }
@@ -50,9 +51,13 @@ fn failure(error: &io::Error) -> Error {
 pub(super) fn serve(open: fn(&IpcHandle) -> Option<Files>) -> Result<()> {
     static STARTED: OnceLock<io::Result<()>> = OnceLock::new();
     let start = || {
-        let listener = UnixListener::bind_addr(&address_of(super::own().ok_or(ErrorKind::NotFound)?.key())?)?;
-        // A peer that gets no answer takes another route. After a failed accept, later ones are refused.
-        let run = move || listener.incoming().map_while(io::Result::ok).for_each(|stream| drop(answer(stream, open)));
+        let own = super::own().ok_or(ErrorKind::NotFound)?;
+        let listener = UnixListener::bind_addr(&address_of(own.key())?)?;
+        let run = move || {
+            // A peer that gets no answer takes another route.
+            listener.incoming().map_while(io::Result::ok).for_each(|stream| drop(answer(stream, open)));
+            own.vmm_is_refused.0.store(1, Relaxed);
+        };
         std::thread::Builder::new().name("ferry-vmm".into()).spawn(run).map(drop)
     };
     STARTED.get_or_init(start).as_ref().map(drop).map_err(failure)
@@ -78,7 +83,8 @@ pub(super) fn fetch(owner: SegmentKey, handle: &IpcHandle) -> Result<Files> {
         let (mut sizes, mut room): ([usize; MOST_CHUNKS], Control) = ([0; _], [MaybeUninit::uninit(); _]);
         let mut control = RecvAncillaryBuffer::new(&mut room);
         let mut data = [IoSliceMut::new(bytemuck::cast_slice_mut(&mut sizes))];
-        retry_on_intr(|| rustix::net::recvmsg(&stream, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+        // A retry after each signal would never time out.
+        rustix::net::recvmsg(&stream, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
         match control.drain().next() {
             Some(RecvAncillaryMessage::ScmRights(files)) => Ok(files.zip(sizes).collect()),
             _ => Err(io::Error::other("the owner has sent none, or ulimit -n is reached")),

@@ -24,7 +24,7 @@ pub struct Process {
     pub gpu_used_at: Line,
     /// Not zero once the process has ended its use of MPI.
     pub has_left: Line,
-    /// Not zero once a peer has failed to map the process's VMM chunks.
+    /// Not zero once it has proved impossible to map the process's VMM chunks.
     pub vmm_is_refused: Line,
     pub frees: Frees,
     /// For each engine, the `SharedAddress` of the memory with which peers try the way to its GPU.

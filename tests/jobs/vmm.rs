@@ -65,6 +65,20 @@ fn a_remapped_chunk_is_never_read_stale() {
 }
 
 #[test]
+fn a_reduction_is_scattered_in_place() {
+    for issuer in 0..2 {
+        // On a time-sliced GPU the rank that seems to have been away issues.
+        let job = job(&["scatter_in_place"]).param("hand_over", 1).rank_env(
+            1 - issuer,
+            "OMPI_MCA_accelerator_ferry_absence_us",
+            "1g",
+        );
+        let outcome = job.run();
+        outcome.each_has("direct_collectives", 8..).each_has("bounced_bytes", ..2 * BYTES).said_nothing();
+    }
+}
+
+#[test]
 fn graphs_and_windows_outlast_a_remap() {
     job(&["graph_and_window_outlast_a_remap"])
         .run()
@@ -95,6 +109,7 @@ fn the_first_mapping_needs_neither_the_owner_in_mpi_nor_an_idle_gpu() {
 
 #[test]
 fn freed_chunks_return_to_the_device() {
+    job(&["persistent_request_lets_chunks_go"]).run().total_is("ipc_closes", 1..).printed("vmm_device", ..BYTES as i64);
     let outcome = job(&["freed_chunks_return"]).run();
     outcome
         .each_has("ipc_closes", 4..)

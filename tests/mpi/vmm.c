@@ -58,6 +58,17 @@ static void remapped_collectives(void) {
     MPI_Comm_free(&ordered);
 }
 
+/* In place a rank's output is only the front of its input, and so in fewer chunks. */
+static void scatter_in_place(void) {
+    int *data = allocate(VIRTUAL, BYTES);
+    for (int first = 9; first < INTS / 3; first += INTS / 5)
+        for (int use = 0; use < USES; use++) {
+            const int counts[] = {first, 2 * CHUNK_BYTES / sizeof(int)}, sum = renew(data);
+            MPI_Reduce_scatter(MPI_IN_PLACE, data, counts, MPI_INT, MPI_SUM, WORLD);
+            EXPECT_SEQUENCE(data, counts[rank], sum + rank * ranks * first, ranks);
+        }
+}
+
 /* Peers have the buffers mapped before the graph and the window are made. */
 static void graph_and_window_outlast_a_remap(void) {
     int *out = allocate(VIRTUAL, BYTES), *in = allocate(VIRTUAL, BYTES), *sums = allocate(VIRTUAL, BYTES);
@@ -150,5 +161,18 @@ static void freed_chunks_return(void) {
     print_growth("vmm", before, measure_usage());
 }
 
-CASES(CASE(repeated), CASE(remapped_messages), CASE(remapped_collectives), CASE(graph_and_window_outlast_a_remap),
-      CASE(wide_datatypes), CASE(owner_is_outside_mpi), CASE(receiver_has_a_waiting_kernel), CASE(freed_chunks_return))
+static void persistent_request_lets_chunks_go(void) {
+    int *data = allocate(VIRTUAL, BYTES);
+    MPI_Request request;
+    MPI_Allreduce_init(MPI_IN_PLACE, data, INTS, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &request);
+    for (int use = 0; use < USES; use++) MPI_Start(&request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    const usage before = measure_usage();
+    unmap_chunks((char *)data, BYTES), map_chunks((char *)data, BYTES);
+    keep_house();
+    print_growth("vmm", before, measure_usage());
+    MPI_Request_free(&request);
+}
+
+CASES(CASE(repeated), CASE(remapped_messages), CASE(remapped_collectives), CASE(scatter_in_place),
+      CASE(graph_and_window_outlast_a_remap), CASE(persistent_request_lets_chunks_go), CASE(wide_datatypes),
+      CASE(owner_is_outside_mpi), CASE(receiver_has_a_waiting_kernel), CASE(freed_chunks_return))
