@@ -4,6 +4,7 @@
 
 use super::cuda::Cuda;
 use super::driver::{Driver, NOT_MINE};
+use super::heap::is_in_heap_or_stack;
 use super::hip::Hip;
 use super::hsa::Hsa;
 use super::known_host;
@@ -31,6 +32,8 @@ const NEVER_SEARCHED: u64 = u64::MAX;
 static FINDING: AtomicU8 = AtomicU8::new(0);
 const NO_RUNTIME: u8 = 1;
 const SOME_RUNTIME: u8 = 2;
+/// Its SVM may come from malloc.
+const OPENCL: u8 = 3;
 
 /// A library of Open MPI's has started HSA, so that start says nothing of HIP's.
 static MPI_HAS_STARTED_HSA: AtomicBool = AtomicBool::new(false);
@@ -147,7 +150,7 @@ fn search(generation: u64) {
         admit(Backend::Hip);
     }
     if Hsa::found().is_some() || CANDIDATES.iter().any(|candidate| candidate.get().is_some()) {
-        FINDING.store(SOME_RUNTIME, Ordering::Relaxed);
+        FINDING.fetch_max(SOME_RUNTIME, Ordering::Relaxed);
     } else if generation == 0 {
         FINDING.fetch_max(NO_RUNTIME, Ordering::Relaxed);
     }
@@ -171,15 +174,18 @@ fn candidates(address: Option<usize>) -> impl Iterator<Item = &'static dyn Runti
 
 #[cold]
 fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
-    FINDING.store(SOME_RUNTIME, Ordering::Relaxed);
+    FINDING.fetch_max(if runtime.backend() == Backend::OpenCl { OPENCL } else { SOME_RUNTIME }, Ordering::Relaxed);
     *IN_USE.get_or_init(|| {
         let ((major, minor), path) = (runtime.version(), runtime.library_path().display());
         let name = runtime.backend().name();
-explain!("back end {name} {major}.{minor}, from {path}");
-if !is_allowed(runtime.backend()) {
-let wanted = settings::BACKEND.text();
-warn!("accelerator_ferry_backend is {wanted}, but this program's buffers are {name}'s. Using {name}. Remove the setting.");
-}
+        explain!("back end {name} {major}.{minor}, from {path}");
+        if !is_allowed(runtime.backend()) {
+            let wanted = settings::BACKEND.text();
+            warn!(
+                "accelerator_ferry_backend is {wanted}, but this program's buffers are {name}'s. Using {name}. \
+                 Remove the setting."
+            );
+        }
         runtime
     })
 }
@@ -204,7 +210,10 @@ pub fn has_no_runtime() -> bool {
 /// Whether an address is the host's, as far as that shows without asking a runtime.
 #[inline(always)]
 pub fn is_plainly_host(address: usize) -> bool {
-    has_no_runtime() || address == 0 || known_host::contains(address)
+    has_no_runtime()
+        || address == 0
+        || known_host::contains(address)
+        || (FINDING.load(Ordering::Relaxed) == SOME_RUNTIME && is_in_heap_or_stack(address))
 }
 
 #[inline(always)]

@@ -3,6 +3,7 @@
 mod cuda;
 mod discover;
 pub mod driver;
+mod heap;
 pub mod hip;
 pub mod hiprtc;
 pub mod hsa;

@@ -123,8 +123,9 @@ fn host_buffers_leave_the_gpu_alone() {
 }
 
 #[test]
-fn a_collective_asks_once_about_a_host_buffer() {
+fn a_collective_asks_at_most_once_about_a_host_buffer() {
     emulator_only!();
+    reductions(&["heap_and_stack_are_not_asked_about"]).run().said_nothing();
     reductions(&["host_buffer_is_asked_about_once"]).ranks(3).run().said_nothing();
 }
 

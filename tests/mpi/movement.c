@@ -224,13 +224,12 @@ static void repeated_neighbours(void) {
 /* A thousand collectives on the host, in a process that has a GPU runtime. */
 static void host_blocks(void) {
     release(DEVICE, allocate(DEVICE, 1));
-    int *sent = allocate(HOST, ranks * sizeof(int)), *received = allocate(HOST, ranks * sizeof(int));
+    static int sent[64], received[64];
     for (int turn = 0; turn < 1000; turn++) {
         for (int to = 0; to < ranks; to++) sent[to] = turn + 10 * rank + to;
         (turn % 2 ? MPI_Alltoall : MPI_Allgather)(sent, 1, MPI_INT, received, 1, MPI_INT, WORLD);
         for (int from = 0; from < ranks; from++) EXPECT_EQ(received[from], turn + 10 * from + turn % 2 * rank);
     }
-    free(sent), free(received);
 }
 
 CASES(CASE(direct_copies), CASE(all_forms), CASE(mixed_blocking), CASE(mixed_in_all_forms), CASE(packed), CASE(derived),

@@ -118,9 +118,23 @@ static void host_only(void) {
 static long runtime_calls;
 static bool count_call(const char *function) { return runtime_calls += !!function, false; }
 
+/* Needs the emulator. */
+static void heap_and_stack_are_not_asked_about(void) {
+    int *numbers = sequence(HOST, 100, rank, 1), sums[100];
+    release(DEVICE, allocate(DEVICE, 1));
+    MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
+    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
+    intercept(count_call);
+    MPI_Allreduce(numbers, sums, 100, MPI_INT, MPI_SUM, WORLD);
+    MPI_Sendrecv(sums, 100, MPI_INT, next, 0, numbers, 100, MPI_INT, previous, 0, WORLD, MPI_STATUS_IGNORE);
+    EXPECT_EQ(runtime_calls, 0);
+    EXPECT_SEQUENCE(numbers, 100, 0, ranks);
+}
+
 /* Needs the emulator. Making a receive takes one question, also of a buffer that a collective has just used. */
 static void host_buffer_is_asked_about_once(void) {
-    int *numbers = sequence(HOST, 100, rank, 1);
+    static int numbers[100];
+    for (int i = 0; i < 100; i++) numbers[i] = rank + i;
     release(DEVICE, allocate(DEVICE, 1));
     MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
     void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
@@ -134,7 +148,6 @@ static void host_buffer_is_asked_about_once(void) {
     MPI_Send(&(int){50}, 1, MPI_INT, rank, 0, WORLD);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     EXPECT_SEQUENCE(numbers, 100, 0, 1);
-    free(numbers);
 }
 
 static void sums_in(memory_kind kind, int count) {
@@ -406,4 +419,5 @@ CASES(CASE(operators_and_types), CASE(fortran_types), CASE(long_doubles), CASE(a
       CASE(overlapping), CASE(persistent_in_any_order), CASE(rank_order), CASE(local_on_device), CASE(local_mixed),
       CASE_WITH(threads, THREADED), CASE(scratch_is_bounded), CASE(requests_leave_nothing_behind),
       CASE(scatter_ragged_blocks), CASE(scatter_onto_own_block),
-      CASE(host_buffer_is_asked_about_once), CASE_WITH(runtime_comes_late, LATE_RUNTIME))
+      CASE(heap_and_stack_are_not_asked_about), CASE(host_buffer_is_asked_about_once),
+      CASE_WITH(runtime_comes_late, LATE_RUNTIME))
