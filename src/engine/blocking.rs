@@ -6,7 +6,8 @@ use crate::settings;
 
 /// A plain upload of these sizes waits for this process's turn on a time-sliced GPU, and need not.
 const IN_TURN_UPLOADS: std::ops::Range<usize> = 2..32 << 10;
-/// Up to this size a pass through pinned memory pays, on a runtime whose only fast host memory is its own.
+/// Up to this size a pass through pinned memory pays, on a runtime whose only fast host memory is its own. So it does on a
+/// time-sliced GPU, where an upload from other memory waits for a turn.
 const MOST_BOUNCED_BYTES: usize = 64 << 10;
 
 impl Engine {
@@ -77,16 +78,18 @@ impl Engine {
         self.run(|stream| unsafe { self.runtime.row_copies()?.copy_rows(rows, stream) })
     }
 
-    fn bounce_for(&'static self, data: &[u8]) -> Option<super::Block> {
-        let pays =
-            !self.pins_in_place() && data.len() <= MOST_BOUNCED_BYTES && !self.pinned.holds(data.as_ptr() as usize);
+    fn bounce_for(&'static self, data: &[u8], is_upload: bool) -> Option<super::Block> {
+        let saves_turn = is_upload && self.is_time_sliced() && data.len() >= IN_TURN_UPLOADS.end;
+        let pays = (!self.pins_in_place() || saves_turn)
+            && data.len() <= MOST_BOUNCED_BYTES
+            && !self.pinned.holds(data.as_ptr() as usize);
         pays.then(|| self.pinned(data.len()))?
     }
 
     /// # Safety
     /// The bytes at `to` are the caller's to write, and lie in the allocation if that has a size.
     pub(super) unsafe fn write(&'static self, allocation: &Allocation, to: usize, data: &[u8]) -> Result<()> {
-        let (bounce, bytes) = (self.bounce_for(data), data.len());
+        let (bounce, bytes) = (self.bounce_for(data, true), data.len());
         let from = bounce.as_ref().map_or(data.as_ptr() as usize, super::Block::address);
         // SAFETY: the caller's promise. The host end is `data` or as long a block, which outlives the wait.
         unsafe {
@@ -108,7 +111,7 @@ impl Engine {
     /// # Safety
     /// As for `write`.
     pub(super) unsafe fn read(&'static self, allocation: &Allocation, from: usize, data: &mut [u8]) -> Result<()> {
-        let (bounce, bytes) = (self.bounce_for(data), data.len());
+        let (bounce, bytes) = (self.bounce_for(data, false), data.len());
         let to = bounce.as_ref().map_or(data.as_mut_ptr() as usize, super::Block::address);
         // SAFETY: as in `write`.
         unsafe {
