@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Linux keeps other mappings at least this far below the main thread's stack.
 const GUARD_GAP: usize = 1 << 20;
@@ -18,13 +19,17 @@ static BOUNDS: LazyLock<Bounds> = LazyLock::new(|| {
     let heap = find_heap(&String::from_utf8_lossy(&maps)).filter(|heap| (heap.start..=heap.end).contains(&end));
     // SAFETY: it only reads the auxiliary vector. The kernel has put these bytes at the top of the stack.
     let stack_top = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
-    Bounds { heap_start: heap.map_or(end, |heap| heap.start), stack_top }
+    Bounds { heap_start: heap.map_or(usize::MAX, |heap| heap.start), stack_top }
 });
+
+unsafe extern "C" {
+    /// glibc's record of the heap's end. `sbrk(0)` has the same, but takes most of a microsecond once UCX has hooked it.
+    safe static __curbrk: AtomicUsize;
+}
 
 #[inline]
 fn heap_end() -> usize {
-    // SAFETY: an increment of zero changes nothing.
-    unsafe { libc::sbrk(0) as usize }
+    __curbrk.load(Relaxed)
 }
 
 /// It has several lines once a part is pinned.

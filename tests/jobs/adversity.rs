@@ -19,6 +19,12 @@ fn freed_memory_comes_back() {
 }
 
 #[test]
+fn a_buffer_is_placed_without_a_system_call() {
+    emulator_only!();
+    Job::new("adversity", &["buffers_are_placed_without_a_system_call"]).run().said_nothing();
+}
+
+#[test]
 fn a_full_device_still_sends_by_ipc() {
     emulator_only!();
     let outcome = Job::new("adversity", &["device_is_full"]).emulator("MEMORY", "8M").run();

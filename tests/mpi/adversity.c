@@ -10,6 +10,7 @@
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 enum { COUNT = 30000, BYTES = COUNT * sizeof(int), MOST_SEGMENTS = 64 };
 
@@ -117,14 +118,34 @@ static void declined_while_meeting_peers(void) {
     if (rank == 2) EXPECT_SEQUENCE(data, MESSAGES, 0, 1);
 }
 
-/* As in a container whose profile forbids the call. */
-static void others_memory_cannot_be_read(void) {
+static void filter_system_calls(int call, unsigned verdict, unsigned verdict_on_others) {
     struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+                                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1), BPF_STMT(BPF_RET | BPF_K, verdict),
+                                  BPF_STMT(BPF_RET | BPF_K, verdict_on_others)};
     EXPECT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
     EXPECT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, (&(struct sock_fprog){LENGTH(rules), rules})), 0);
+}
+
+/* Every message asks where its buffer is. The child dies of any system call but its exit. */
+static void buffers_are_placed_without_a_system_call(void) {
+    static int elsewhere[1];
+    int *on_heap = sequence(HOST, 1, 7, 0), on_stack = 0, status;
+    shift_ring_between(DEVICE, DEVICE, 8);
+    const pid_t child = fork();
+    if (child == 0) {
+        MPI_Pack(on_heap, 1, MPI_INT, &(int){0}, sizeof(int), &(int){0}, WORLD);
+        filter_system_calls(SYS_exit_group, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS);
+        MPI_Pack(on_heap, 1, MPI_INT, elsewhere, sizeof(int), &(int){0}, WORLD);
+        MPI_Unpack(elsewhere, sizeof(int), &(int){0}, &on_stack, 1, MPI_INT, WORLD);
+        _exit(on_stack);
+    }
+    EXPECT_EQ(waitpid(child, &status, 0), child);
+    EXPECT_EQ(status, W_EXITCODE(7, 0));
+}
+
+/* As in a container whose profile forbids the call. */
+static void others_memory_cannot_be_read(void) {
+    filter_system_calls(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM, SECCOMP_RET_ALLOW);
     for (int round = 0; round < 3; round++) shift_ring_between(DEVICE, DEVICE, MIB);
 }
 
@@ -266,4 +287,5 @@ static void freed_buffer_is_reduced(void) {
 
 CASES(CASE(traffic), CASE(device_is_full), CASE(address_space_is_short), CASE(no_descriptor_is_left), CASE(beside_another_job),
       CASE(one_is_killed), CASE(descriptions_are_overwritten), CASE(freed_memory_is_soon_free),
-      CASE(freed_buffer_is_reduced), CASE(others_memory_cannot_be_read), CASE(declined_while_meeting_peers))
+      CASE(freed_buffer_is_reduced), CASE(others_memory_cannot_be_read), CASE(declined_while_meeting_peers),
+      CASE(buffers_are_placed_without_a_system_call))
