@@ -319,7 +319,10 @@ fn bench_takes_each_allocator() {
     let tables = &json(&User::new().gets(typed))["tables"];
     assert_eq!(each(tables, "memory"), ["device", "pool", "vmm", "vmm-fd", "managed"]);
     let is_mapped = |columns: &_| each(columns, "stats")[0][0].as_str().unwrap().contains(" bounced_bytes=0 ");
-    assert_eq!(each(tables, "columns").into_iter().map(is_mapped).collect::<Vec<_>>(), [true, false, false, false]);
+    assert_eq!(
+        each(tables, "columns").into_iter().map(is_mapped).collect::<Vec<_>>(),
+        [true, false, false, false, false]
+    );
 }
 
 #[test]
