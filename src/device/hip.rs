@@ -38,7 +38,7 @@
 //! | Pool memory fails to export or behaves as ordinary memory | Emulator only |
 //! | VMM memory gets a handle that does harm, so it is never asked for. Only it answers `hipMemGetAccess`, from ROCm 6.1 on | Source |
 //! | `hipMemMap` waits for the null stream, so a peer's VMM chunks are mapped only on an idle GPU | Source |
-//! | From ROCm 7.14 on, a retained handle holds a reference, and an import takes the file descriptor by value | Emulator only: from ROCm's pull requests |
+//! | From ROCm 7.14 on, a retained handle holds a reference, and an import takes the file descriptor by value | Emulator only. A merged pull request adds the reference |
 //!
 //! # Streams and kernels
 //!

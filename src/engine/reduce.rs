@@ -301,8 +301,8 @@ impl Engine {
         args: &ReduceArgs,
         writes_host: bool,
     ) -> Result<Completion> {
-        // A signal's fence is for GPUs only.
         let operands = (args.input_count + args.output_count) * args.segment_count.max(1);
+        // A signal's fence is for GPUs only.
         if writes_host || args.bytes * operands as usize > MOST_SIGNALLING_BYTES {
             // SAFETY: the caller's promise.
             return self.submit(kind, |stream| unsafe { self.launch_reduce(args, stream) });

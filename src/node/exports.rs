@@ -163,13 +163,13 @@ fn export(at: &DeviceAddress) -> Export {
     // Without a handle no memory stays taken, and the base may be in another VMM chunk.
     let (taken_bytes, address) = if let Export::Handle(_) = export { (size, base) } else { (1, at.address) };
     note_shared(taken_bytes);
-    watch(taken_bytes, Exported::Allocation { id, address });
+    add_to_sweep(taken_bytes, Exported::Allocation { id, address });
     // Another thread may have exported it meanwhile, and peers must see one handle.
     *HANDLES.lock().entry(id).or_insert(export)
 }
 
 /// It is first in line, since the newest allocation is the likeliest to be a temporary one.
-pub(super) fn watch(bytes: usize, exported: Exported) {
+pub(super) fn add_to_sweep(bytes: usize, exported: Exported) {
     CLASSES.lock().entry(bytes.ilog2()).or_default().push_front(exported);
 }
 

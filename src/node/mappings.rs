@@ -217,24 +217,31 @@ impl<M: Mapper> Mappings<M> {
         {
             self.close(oldest);
         }
-        let end_of = |shared: &SharedAddress| shared.base.saturating_add(shared.size);
         let new_owner = || Owner { frees_seen: process.frees.count(), process, by_address: BTreeSet::new() };
-        let by_address = &mut self.owners.entry(key.owner).or_insert_with(new_owner).by_address;
-        // What lay at these addresses before has been freed, so its copies have ended even if nobody here has looked.
-        // It must go first: a runtime may answer the new handle with the old mapping.
-        // Extents of VMM chunks overlap while they live, and end by their owner's notice alone.
-        let below =
-            by_address.range(..(end_of(shared), 0, 0)).rev().map(|&(_, id, mapper)| MappingKey { id, mapper, ..key });
-        let allocations =
-            below.take_while(|_| !shared.is_vmm()).filter(|old| !self.entries[old].mapping.shared.is_vmm());
-        let overlapping = allocations.take_while(|old| end_of(&self.entries[old].mapping.shared) > shared.base);
-        let stale: Vec<_> = overlapping.filter(|old| old.id < key.id).collect();
-        stale.into_iter().for_each(|old| self.close(old));
+        self.owners.entry(key.owner).or_insert_with(new_owner);
+        if !shared.is_vmm() {
+            self.close_overlapped(key, shared);
+        }
         self.owners.get_mut(&key.owner)?.by_address.insert((shared.base, key.id, key.mapper));
         self.mappers.insert(key.mapper);
         let mapping = Arc::new(Mapping { local_base: OnceLock::new(), shared: *shared });
         self.entries.insert(key, Entry { mapper, mapping, used_at: 0 });
         self.touch(key)
+    }
+
+    /// What lay at an allocation's addresses before has been freed, so its copies have ended even if nobody here has
+    /// looked. It must go first: a runtime may answer the new handle with the old mapping. Extents of VMM chunks overlap
+    /// while they live, and end by their owner's notice alone.
+    fn close_overlapped(&mut self, key: MappingKey, shared: &SharedAddress) {
+        let end_of = |shared: &SharedAddress| shared.base.saturating_add(shared.size);
+        let below = self.owners[&key.owner].by_address.range(..(end_of(shared), 0, 0)).rev();
+        let stale: Vec<_> = below
+            .map(|&(_, id, mapper)| MappingKey { id, mapper, ..key })
+            .filter(|old| !self.entries[old].mapping.shared.is_vmm())
+            .take_while(|old| end_of(&self.entries[old].mapping.shared) > shared.base)
+            .filter(|old| old.id < key.id)
+            .collect();
+        stale.into_iter().for_each(|old| self.close(old));
     }
 
     /// Of those that are not in use.

@@ -105,7 +105,7 @@ impl Extent {
             }
         };
         match before {
-            State::Used(0) => exports::watch(self.size, Exported::Extent(*self)),
+            State::Used(0) => exports::add_to_sweep(self.size, Exported::Extent(*self)),
             State::Used(USES_BEFORE_EXPORT) => {
                 let state = self.export();
                 EXTENTS.lock().entry(*self).and_modify(|known| known.1 = state);
