@@ -88,8 +88,8 @@ struct Receiver {
     access: Access,
     /// It cannot reach this rank's segments, or has no ferry.
     has_declined: bool,
-    /// Buffered messages that it has yet to take.
-    buffered: usize,
+    /// The number of the latest send that was buffered because it was late, until it has taken that.
+    overdue: Option<usize>,
 }
 
 fn table_bit(number: usize) -> u64 {
@@ -234,21 +234,21 @@ impl<Request: Copy> Unmatched<Request> {
     pub fn claim_for_buffering(&mut self, number: usize) -> Option<Send<Request>> {
         let send = self.sends[number].as_mut().filter(|send| send.advance(Phase::Unmatched, Phase::Buffering))?;
         send.is_buffered = true;
-        self.receivers.entry(send.receiver).or_default().buffered += 1;
         Some(*send)
     }
 
-    /// The oldest small send, once no match has come for a while. Further ones to that rank follow without the wait, but
-    /// one a call: each blocks, and a receiver that is back matches them far faster.
+    /// The oldest small send, once no match has come for a while. Further ones to that rank follow without the wait until it
+    /// takes the latest, but one a call: each blocks, and a receiver that is back matches them far faster.
     pub fn claim_overdue(&mut self) -> Option<Send<Request>> {
         while let Some(&(number, generation)) = self.eager.front() {
             let is_waiting = |send: &&Send<Request>| send.generation == generation && send.phase() == Phase::Unmatched;
             if let Some(send) = self.sends[number].as_ref().filter(is_waiting) {
-                let (is_behind, time) =
-                    (self.receivers.get(&send.receiver).is_some_and(|peer| peer.buffered > 0), now());
-                let is_due =
-                    is_behind || time - *self.waiting_since.get_or_insert(time) >= settings::EAGER_WAIT_US.get();
-                return is_due.then(|| self.claim_for_buffering(number))?;
+                let (receiver, time) = (send.receiver, now());
+                let is_due = self.receivers.get(&receiver).is_some_and(|peer| peer.overdue.is_some())
+                    || time - *self.waiting_since.get_or_insert(time) >= settings::EAGER_WAIT_US.get();
+                let claimed = is_due.then(|| self.claim_for_buffering(number))??;
+                self.receivers.entry(receiver).or_default().overdue = Some(number);
+                return Some(claimed);
             }
             self.eager.pop_front();
             self.waiting_since = None;
@@ -279,7 +279,7 @@ impl<Request: Copy> Unmatched<Request> {
             receiver.attached_tables |= table_bit(number);
             receiver.access = send.descriptor().0.access();
             send.buffer.engine().filter(|_| receiver.access == Access::InTurns).inspect(|engine| engine.note_sharer());
-            receiver.buffered = receiver.buffered.saturating_sub(send.is_buffered.into());
+            receiver.overdue.take_if(|overdue| *overdue == number);
             Some(send)
         })
     }
@@ -309,7 +309,7 @@ impl<Request: Copy> Unmatched<Request> {
         let send = self.sends[number].take()?;
         let receiver = self.receivers.entry(send.receiver).or_default();
         receiver.has_declined |= has_declined;
-        receiver.buffered = receiver.buffered.saturating_sub(send.is_buffered.into());
+        receiver.overdue.take_if(|overdue| *overdue == number);
         let is_lost = send.phase() == Phase::Failed;
         send.descriptor().0.state.set(send.generation, Phase::Done);
         self.vacant.push(number);

@@ -147,6 +147,13 @@ fn a_completed_send_needs_no_further_call() {
 }
 
 #[test]
+fn an_unreceived_message_sends_no_later_ones_through_the_host() {
+    let job = Job::new("backlog", &["old_messages_stay_unreceived"]).param("park_us", 1_000_000);
+    // The two old ones, and at most the next, which shows that the receiver is back.
+    run_within_bounds(job).rank_has(0, "parked", 2..=3);
+}
+
+#[test]
 fn a_rank_may_end_its_session_before_its_peer() {
     run_within_bounds(Job::new("sessions", &["sender_leaves_first"])).rank_has(0, "parked", 3..=3);
     let job = Job::new("sessions", &["receiver_leaves_first"]).param("hand_over", 0);

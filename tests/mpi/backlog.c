@@ -1,4 +1,4 @@
-/* Rank 0 sends more than btl/sm has room for, while rank 1 is outside MPI. */
+/* Messages of rank 0 that wait for rank 1, often more than btl/sm has room for. */
 #include "signals.h"
 
 /* `FLOOD` is more than ob1's sequence numbers can tell apart. */
@@ -76,5 +76,25 @@ static void completed_sends_arrive(void) {
     }
 }
 
+/* Two buffered messages stay unreceived, the pair's first and an overdue one, while later ones find a late receiver. */
+static void old_messages_stay_unreceived(void) {
+    enum { OLD = 2, ROUNDS = 100 };
+    int *data = sequence(DEVICE, OLD + ROUNDS, 1, !rank);
+    if (rank == 0) MPI_Send(data, 1, MPI_INT, 1, 1000, WORLD);
+    shift_ring_between(DEVICE, DEVICE, MIB);
+    if (rank == 0) MPI_Send(data + 1, 1, MPI_INT, 1, 1000, WORLD);
+    for (int i = OLD; i < OLD + ROUNDS; i++) {
+        MPI_Barrier(WORLD);
+        if (rank == 0) {
+            MPI_Send(data + i, 1, MPI_INT, 1, 0, WORLD);
+        } else {
+            usleep(2000);
+            MPI_Recv(data + i, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        }
+    }
+    for (int i = 0; i < OLD && rank == 1; i++) MPI_Recv(data + i, 1, MPI_INT, 0, 1000, WORLD, MPI_STATUS_IGNORE);
+    EXPECT_SEQUENCE(data, OLD + ROUNDS, 1, 1);
+}
+
 CASES(CASE(empty_send_is_held_up), CASE(buffered_send_is_held_up), CASE(host_sends_are_held_up),
-      CASE(completed_sends_arrive))
+      CASE(completed_sends_arrive), CASE(old_messages_stay_unreceived))
