@@ -4,7 +4,7 @@
 
 use super::cuda::Cuda;
 use super::driver::{Driver, NOT_MINE};
-use super::heap::is_in_heap_or_stack;
+use super::heap::{self, is_in_heap_or_stack};
 use super::hip::Hip;
 use super::hsa::Hsa;
 use super::known_host;
@@ -142,6 +142,11 @@ pub fn note_who_started_hsa(had_started: bool) {
     MPI_HAS_STARTED_HSA.fetch_or(!had_started && has_hsa_started(), Ordering::Relaxed);
 }
 
+fn note_runtime(finding: u8) {
+    heap::find_bounds();
+    FINDING.fetch_max(finding, Ordering::Relaxed);
+}
+
 #[cold]
 fn search(generation: u64) {
     admit(Backend::Cuda);
@@ -150,7 +155,7 @@ fn search(generation: u64) {
         admit(Backend::Hip);
     }
     if Hsa::found().is_some() || CANDIDATES.iter().any(|candidate| candidate.get().is_some()) {
-        FINDING.fetch_max(SOME_RUNTIME, Ordering::Relaxed);
+        note_runtime(SOME_RUNTIME);
     } else if generation == 0 {
         FINDING.fetch_max(NO_RUNTIME, Ordering::Relaxed);
     }
@@ -174,7 +179,7 @@ fn candidates(address: Option<usize>) -> impl Iterator<Item = &'static dyn Runti
 
 #[cold]
 fn settle_on(runtime: &'static dyn Runtime) -> &'static dyn Runtime {
-    FINDING.fetch_max(if runtime.backend() == Backend::OpenCl { OPENCL } else { SOME_RUNTIME }, Ordering::Relaxed);
+    note_runtime(if runtime.backend() == Backend::OpenCl { OPENCL } else { SOME_RUNTIME });
     *IN_USE.get_or_init(|| {
         let ((major, minor), path) = (runtime.version(), runtime.library_path().display());
         let name = runtime.backend().name();

@@ -2,25 +2,28 @@
 //! host buffers need no question to the runtime, which takes as long as their message.
 
 use std::ops::Range;
-use std::sync::LazyLock;
+use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Linux keeps other mappings at least this far below the main thread's stack.
 const GUARD_GAP: usize = 1 << 20;
 
-struct Bounds {
-    heap_start: usize,
-    stack_top: usize,
-}
+/// Both ranges are empty until `find_bounds`. A lazy value would make every caller save its registers.
+static HEAP_START: AtomicUsize = AtomicUsize::new(usize::MAX);
+static STACK_TOP: AtomicUsize = AtomicUsize::new(0);
 
-static BOUNDS: LazyLock<Bounds> = LazyLock::new(|| {
-    let (end, maps) = (heap_end(), std::fs::read("/proc/self/maps").unwrap_or_default());
-    // Under Valgrind the kernel's heap is not the program's.
-    let heap = find_heap(&String::from_utf8_lossy(&maps)).filter(|heap| (heap.start..=heap.end).contains(&end));
-    // SAFETY: it only reads the auxiliary vector. The kernel has put these bytes at the top of the stack.
-    let stack_top = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
-    Bounds { heap_start: heap.map_or(usize::MAX, |heap| heap.start), stack_top }
-});
+#[cold]
+pub fn find_bounds() {
+    static FOUND: Once = Once::new();
+    FOUND.call_once(|| {
+        let (end, maps) = (heap_end(), std::fs::read("/proc/self/maps").unwrap_or_default());
+        // Under Valgrind the kernel's heap is not the program's.
+        let heap = find_heap(&String::from_utf8_lossy(&maps)).filter(|heap| (heap.start..=heap.end).contains(&end));
+        heap.inspect(|heap| HEAP_START.store(heap.start, Relaxed));
+        // SAFETY: it only reads the auxiliary vector. The kernel has put these bytes at the top of the stack.
+        STACK_TOP.store(unsafe { libc::getauxval(libc::AT_RANDOM) } as usize, Relaxed);
+    });
+}
 
 unsafe extern "C" {
     /// glibc's record of the heap's end. `sbrk(0)` has the same, but takes most of a microsecond once UCX has hooked it.
@@ -44,9 +47,9 @@ fn find_heap(maps: &str) -> Option<Range<usize>> {
 
 #[inline]
 pub fn is_in_heap_or_stack(address: usize) -> bool {
-    let (Bounds { heap_start, stack_top }, frame) = (&*BOUNDS, &raw const address as usize);
-    ((frame..*stack_top).contains(&address) && stack_top - frame < GUARD_GAP)
-        || (*heap_start..heap_end()).contains(&address)
+    let (stack_top, frame) = (STACK_TOP.load(Relaxed), &raw const address as usize);
+    ((frame..stack_top).contains(&address) && stack_top - frame < GUARD_GAP)
+        || (HEAP_START.load(Relaxed)..heap_end()).contains(&address)
 }
 
 #[cfg(test)]
@@ -56,6 +59,7 @@ mod tests {
 
     #[test]
     fn a_mapping_is_in_neither_whichever_thread_asks() {
+        find_bounds();
         let above_thread = memmap2::MmapMut::map_anon(1 << 24).unwrap();
         let address = above_thread.as_ptr() as usize;
         assert!(
