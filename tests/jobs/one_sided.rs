@@ -141,14 +141,22 @@ fn idle_windows_cost_progress_nothing() {
     }
     let folder = tempfile::tempdir().unwrap();
     let file = format!("--callgrind-out-file={}/counts", folder.path().display());
-    let callgrind =
-        ["valgrind", "--tool=callgrind", "--toggle-collect=poll_for_nothing", "--dump-after=poll_for_nothing", &file];
+    let callgrind = [
+        "valgrind",
+        "--tool=callgrind",
+        "--toggle-collect=poll_for_nothing",
+        // The clock starts this sweep of freed allocations, so a busy machine runs it more often.
+        "--toggle-collect=*keep_house_if_due*",
+        "--zero-before=poll_for_nothing",
+        "--dump-after=poll_for_nothing",
+        &file,
+    ];
     Job::new("one_sided", &["idle_windows"]).ranks(1).ranks_under(&callgrind).run().each_has("window_orders", 50..=50);
     let [one, fifty] = ["counts.1", "counts.2"].map(|name| {
         let counts = std::fs::read_to_string(folder.path().join(name)).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<u64>().ok()).unwrap()
     });
-    assert!(fifty < one * 3 / 2, "{one} instructions beside one window, {fifty} beside fifty");
+    assert!(fifty < one * 11 / 10, "{one} instructions beside one window, {fifty} beside fifty");
 }
 
 #[test]
