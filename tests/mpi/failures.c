@@ -65,9 +65,7 @@ static void load_sites(void) {
     EXPECT(sites.file && sites.depth <= MOST_FRAMES);
     while (fscanf(sites.file, "%d %lx %*s", &sites.turn, &sites.tried[sites.count]) == 2) sites.count++;
     MPI_Barrier(WORLD);
-    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
-    EXPECT(intercept);
-    intercept(should_fail);
+    intercept_gpu_calls(should_fail);
 }
 
 #define IN_MPI(...) (is_in_mpi = true, __VA_ARGS__, is_in_mpi = false)

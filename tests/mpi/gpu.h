@@ -46,6 +46,13 @@ static inline void *gpu_library(void) {
     return library;
 }
 
+/* Needs the emulator, which asks `should_fail` before each call. */
+static inline void intercept_gpu_calls(bool (*should_fail)(const char *function)) {
+    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
+    EXPECT(intercept);
+    intercept(should_fail);
+}
+
 static inline void *gpu_function(const char *name) {
     bool cuda = runtime_is("cuda");
     if (cuda && !strcmp(name, "HostMalloc")) name = "HostAlloc";

@@ -123,8 +123,7 @@ static void heap_and_stack_are_not_asked_about(void) {
     int *numbers = sequence(HOST, 100, rank, 1), sums[100];
     release(DEVICE, allocate(DEVICE, 1));
     MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
-    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
-    intercept(count_call);
+    intercept_gpu_calls(count_call);
     MPI_Allreduce(numbers, sums, 100, MPI_INT, MPI_SUM, WORLD);
     MPI_Sendrecv(sums, 100, MPI_INT, next, 0, numbers, 100, MPI_INT, previous, 0, WORLD, MPI_STATUS_IGNORE);
     EXPECT_EQ(runtime_calls, 0);
@@ -137,8 +136,7 @@ static void host_buffer_is_asked_about_once(void) {
     for (int i = 0; i < 100; i++) numbers[i] = rank + i;
     release(DEVICE, allocate(DEVICE, 1));
     MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
-    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
-    intercept(count_call);
+    intercept_gpu_calls(count_call);
     MPI_Bcast(numbers, 100, MPI_INT, 0, WORLD);
     const long in_collective = runtime_calls;
     MPI_Request request;

@@ -13,9 +13,7 @@ typedef struct {
 } cost;
 
 static cost spent(void) {
-    void (*intercept)(bool (*)(const char *)) = dlsym(gpu_library(), "ferry_emulator_intercept");
-    EXPECT(intercept);
-    intercept(count_call);
+    intercept_gpu_calls(count_call);
     return (cost){calls, seconds_on(CLOCK_THREAD_CPUTIME_ID) * 1e9};
 }
 
