@@ -55,7 +55,7 @@ impl<'a> ByAlltoall<'a> {
         };
         let (gpu, takes_turns) = (self.engine.info.identity, self.engine.takes_turns().into());
         let own = Contribution { bytes, gpu, takes_turns, is_by_alltoall: 1, ..Contribution::zeroed() };
-        let control = wait_for(|| series.try_post(number, &own, 0, ranks)).await;
+        let control = wait_for(|| series.try_post(number, &own, None, 0, ranks)).await;
         // Where ranks take turns on a GPU, each kernel and each copy within it would cost a switch.
         let (mut all_agree, mut sliced_gpus) = (true, ArrayVec::<u64, MOST_RANKS>::new());
         for rank in ranks {

@@ -1,7 +1,7 @@
 //! What this rank brings to a direct collective.
 
 use super::messages::{Messages, RECEIVED, SENT};
-use super::plan::Contribution;
+use super::plan::{Contribution, Operands};
 use super::planner::partials_bytes;
 use super::series::Series;
 use super::shape::Shape;
@@ -10,7 +10,7 @@ use crate::datatype::Elements;
 use crate::device::links::{Link, Links};
 use crate::engine::reduce::{Reduction, Scan};
 use crate::engine::{Block, DeviceAddress, Engine, Kernel};
-use crate::node::{self, EarlierWork, Lifetime, SharedAddress, now};
+use crate::node::{self, EarlierWork, Lifetime, now};
 use crate::ordered::OrderedStream;
 use crate::settings;
 use bytemuck::Zeroable;
@@ -52,6 +52,7 @@ pub(super) struct Own {
     pub engine: &'static Engine,
     pub reduction: Option<Reduction>,
     pub contribution: Contribution,
+    pub operands: Option<Operands>,
     pub used_at: u64,
     pub table: Option<Table>,
     _partials: Option<Block>,
@@ -66,11 +67,11 @@ impl Own {
             takes_turns: engine.would_take_turns().into(),
             is_ordered: is_ordered.into(),
             links: if bytes >= settings::REDUCE_SPLIT.bytes() { engine.links() } else { Links::default() },
-            buffers: [SharedAddress::nowhere(process.key()); _],
+
             ..Contribution::zeroed()
         };
         let used_at = returned_at.unwrap_or_else(|| process.gpu_used_at.0.load(Relaxed));
-        Some(Own { engine, reduction: None, contribution, used_at, table: None, _partials: None })
+        Some(Own { engine, reduction: None, contribution, operands: None, used_at, table: None, _partials: None })
     }
 
     pub fn of_messages(
@@ -115,16 +116,15 @@ impl Own {
         let room =
             partials.as_ref().and_then(|block| Some((DeviceAddress::locate(block.address())?.ok()?, partials_bytes())));
         let (mut is_private, lifetime) = (false, lifetime_on(stream));
-        for (place, buffer) in
-            own.contribution.buffers.iter_mut().zip([Some(input), output.filter(|_| !is_in_place), room])
-        {
+        let operands = own.operands.insert(Zeroable::zeroed());
+        for (place, buffer) in operands.iter_mut().zip([Some(input), output.filter(|_| !is_in_place), room]) {
             let Some((at, bytes)) = buffer else { continue };
             *place = node::share_for(&at, bytes, lifetime);
             is_private |= !place.can_be_mapped(bytes);
         }
         if is_in_place {
             // An issuer needs both in one mapping, though the output may be shorter.
-            own.contribution.buffers[1] = own.contribution.buffers[0];
+            operands[1] = operands[0];
         }
         // The rank that will probably issue saves the look at its default stream, by launching behind that.
         let is_likely_issuer = series.was_sole_issuer.load(Relaxed) && !(engine.takes_turns() && returned_at.is_some());
@@ -141,6 +141,7 @@ impl Own {
             follows_later: follows_later.into(),
             is_private: is_private.into(),
             is_in_place: is_in_place.into(),
+            has_partials: room.is_some().into(),
             has_data: [1, output.is_some().into()],
             // A time-sliced GPU should be left to the rank that finishes last.
             after: earlier

@@ -73,7 +73,8 @@ pub async fn run(
         return None;
     };
     let span = Span::begin(c"ferry collective", Route::DirectCollective, || bytes_of(shape, messages));
-    let control = wait_for(|| series.try_post(number, &own.contribution, own.used_at, ranks)).await;
+    let control =
+        wait_for(|| series.try_post(number, &own.contribution, own.operands.as_ref(), own.used_at, ranks)).await;
     let outcome = Collective { series, shape, messages, own: &own, control, ranks, number }.run(earlier, stream).await;
     control.advance(number, if matches!(outcome, Some(Err(_))) { Stage::Failed } else { Stage::Left });
     contribution::note_leaving();

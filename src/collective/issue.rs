@@ -7,7 +7,8 @@ use crate::device::{Error, Result};
 use crate::engine::reduce::Reduction;
 use crate::engine::steps::{Steps, Work};
 use crate::engine::{Completion, Engine, Kernel, Reach, SharedCompletion, StreamKind};
-use crate::node::{self, Lease};
+use crate::node::{self, Lease, SharedAddress};
+use crate::shm::Posted;
 use bytemuck::Zeroable;
 
 /// Kept from one collective to the next, so that none allocates, and a persistent one plans once.
@@ -19,6 +20,7 @@ pub struct Lists {
     /// What a persistent collective's work was listed for.
     plan: Option<Plan>,
     contributions: Vec<Contribution>,
+    operands: Vec<SharedAddress>,
 }
 
 static SPARE_LISTS: Lock<Vec<Lists>> = Lock::new(Vec::new());
@@ -56,18 +58,26 @@ impl<'a> Issue<'a> {
 
     /// Does what may fail without touching any data. Returns the number of rounds.
     pub fn prepare(&mut self, planner: &Planner, reduction: Option<Reduction>) -> Result<usize> {
-        let Lists { work, plan, contributions, .. } = &mut self.lists;
+        let Lists { work, plan, contributions, operands, .. } = &mut self.lists;
         reduction
             .map(|_| self.engine.kernel(Kernel::Reduce))
             .filter(|kernel| !matches!(kernel, Err(Error::Busy)))
             .transpose()?;
-        let posted = planner.ranks.iter().map(|rank| rank.slot(planner.number).contribution.get());
-        let lasting = posted.map(|it| Contribution { follows_later: 0, after: Zeroable::zeroed(), ..it });
-        if plan.as_ref() != Some(planner.plan) || !lasting.clone().eq(contributions.iter().copied()) {
+        let slots = planner.ranks.iter().map(|rank| rank.slot(planner.number));
+        let lasting = slots.clone().map(|slot| Contribution {
+            follows_later: 0,
+            after: Zeroable::zeroed(),
+            ..slot.contribution.get()
+        });
+        let posted = slots.filter(|_| reduction.is_some()).flat_map(|slot| &slot.operands).map(Posted::get);
+        let is_listed = plan.as_ref() == Some(planner.plan)
+            && lasting.clone().eq(contributions.iter().copied())
+            && posted.clone().eq(operands.iter().copied());
+        if !is_listed {
             *plan = None;
             planner.list(reduction, work)?;
             if self.kept.is_some() {
-                (*plan, *contributions) = (Some(planner.plan.clone()), lasting.collect());
+                (*plan, *contributions, *operands) = (Some(planner.plan.clone()), lasting.collect(), posted.collect());
             }
         }
         Ok(work.rounds)

@@ -32,7 +32,7 @@ const MOST_STEPS: usize = 16;
 
 pub type Ranks = ArrayVec<usize, MOST_RANKS>;
 
-/// What a rank brings. A buffer that it does not have has the address zero. A flag is true unless it is zero.
+/// What a rank brings. A flag is true unless it is zero.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Contribution {
@@ -56,9 +56,12 @@ pub struct Contribution {
     /// Work on the rank's default stream, which must end before the buffers are used.
     pub after: SharedCompletion,
     pub table: SharedTable,
-    /// Of a reduction: the input, the output, and room for the partial results of other branches.
-    pub buffers: [SharedAddress; 3],
+    pub has_partials: u64,
 }
+
+/// Of a reduction: the input, the output, and room for the partial results of other branches. One that a rank does not have
+/// has the address zero. Only issuers read them, so they are kept out of the contribution, which every rank copies.
+pub type Operands = [SharedAddress; 3];
 
 /// What the plan needs of a contribution.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,9 +78,8 @@ pub struct Member {
 
 impl Member {
     pub fn new(contribution: &Contribution, used_at: u64) -> Member {
-        let Contribution {
-            gpu, links, takes_turns, is_ordered, is_in_place, has_data, buffers: [.., partials], ..
-        } = *contribution;
+        let Contribution { gpu, links, takes_turns, is_ordered, is_in_place, has_data, has_partials, .. } =
+            *contribution;
         let [takes_turns, is_ordered, is_in_place] = [takes_turns, is_ordered, is_in_place].map(|flag| flag != 0);
         Member {
             gpu,
@@ -86,7 +88,7 @@ impl Member {
             takes_turns,
             is_ordered,
             is_in_place,
-            has_partials: partials.address != 0,
+            has_partials: has_partials != 0,
             has_data: has_data.map(|flag| flag != 0),
         }
     }

@@ -86,6 +86,10 @@ impl Planner<'_> {
         self.ranks[rank].slot(self.number).contribution.get()
     }
 
+    fn operand(&self, rank: usize, index: usize) -> SharedAddress {
+        self.ranks[rank].slot(self.number).operands[index].get()
+    }
+
     fn serves(&self, rank: usize) -> bool {
         self.plan.serves(self.shape.group.rank, rank)
     }

@@ -1,7 +1,7 @@
 //! A series of collectives that its ranks start in the same order, and their control blocks in shared memory.
 
 use super::issue::Lists;
-use super::plan::Contribution;
+use super::plan::{Contribution, Operands};
 use super::slots::Slots;
 use super::table::Table;
 use crate::Lock;
@@ -56,6 +56,7 @@ pub struct Slot {
     pub serial: Posted<u64>,
     _next_lines: [Line; 0],
     pub contribution: Posted<Contribution>,
+    pub operands: [Posted<SharedAddress>; 3],
     _steps_lines: [Line; 0],
     /// For a collective in steps: how many of its meetings the rank has reached, and below that its last two answers.
     pub meetings: AtomicU64,
@@ -275,13 +276,15 @@ impl Series {
         &self,
         number: u64,
         contribution: &Contribution,
+        operands: Option<&Operands>,
         used_at: u64,
         ranks: &[Control],
     ) -> Option<&Control> {
         let own =
             self.own.as_ref().filter(|own| self.cleared.load(Acquire) == number || own.is_vacant(number, ranks))?;
-        if own.slot(number).contribution.get() != *contribution {
-            own.slot(number).contribution.set(*contribution);
+        own.slot(number).contribution.update(*contribution);
+        for (place, operand) in own.slot(number).operands.iter().zip(operands.into_iter().flatten()) {
+            place.update(*operand);
         }
         own.slot(number).used_at.set(used_at);
         own.slot(number).serial.set(SERIAL.fetch_add(1, Relaxed));
@@ -323,7 +326,7 @@ mod tests {
                 let ranks = series.ranks().unwrap().unwrap();
                 if action == 0 && series.try_pass() {
                     did_post[rank].push(false);
-                } else if action < 3 && let Some(own) = series.try_post(number, &Contribution { bytes: number as usize, ..Zeroable::zeroed() }, 0, ranks) {
+                } else if action < 3 && let Some(own) = series.try_post(number, &Contribution { bytes: number as usize, ..Zeroable::zeroed() }, None, 0, ranks) {
                     prop_assert_eq!(series.take_number(), number);
                     did_post[rank].push(true);
                     series.clear_slot_after(number, ranks);

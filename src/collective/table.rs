@@ -32,7 +32,8 @@ pub struct Row {
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct SharedTable {
-    /// In the tail of the rank's segment.
+    owner: SegmentKey,
+    /// In the tail of the owner's segment.
     offset: usize,
     /// For each side.
     rows: [u32; 2],
@@ -66,8 +67,10 @@ impl Table {
         let block = last.map(|last| last.block).or_else(|| Block::shared(count * size_of::<Row>()))?;
         // SAFETY: the block has room, and any bytes are a row.
         let places = unsafe { std::slice::from_raw_parts(block.address() as *const Row, count) };
+        let own = node::own()?;
         let shared = SharedTable {
-            offset: block.address() - node::own()?.tail().start,
+            owner: own.key(),
+            offset: block.address() - own.tail().start,
             rows: rows.map(|it| it as u32),
             generation,
         };
@@ -129,7 +132,7 @@ pub struct PeerTable {
 
 impl PeerTable {
     /// `None` if it is out of reach, or corrupt.
-    pub fn open(owner: SegmentKey, SharedTable { offset, rows, .. }: SharedTable) -> Option<PeerTable> {
+    pub fn open(SharedTable { owner, offset, rows, .. }: SharedTable) -> Option<PeerTable> {
         let (owner, rows) = (
             node::joined().filter(|own| own.key() == owner).cloned().or_else(|| node::peer(owner))?,
             rows.map(|it| it as usize),

@@ -40,23 +40,23 @@ enum State {
 type Chunks = ArrayVec<Chunk, MOST_CHUNKS>;
 
 impl Extent {
-    /// `None` unless few enough chunks of the engine's GPU hold all of the bytes.
-    fn around(engine: &Engine, address: usize, bytes: usize) -> Option<(Extent, Chunks)> {
-        let (vmm, mut chunks, mut end) = (engine.runtime.vmm().ok()?, Chunks::new(), address);
+    /// Lists its chunks. `None` unless few enough of the engine's GPU hold all of the bytes.
+    fn around(engine: &Engine, address: usize, bytes: usize, chunks: &mut Chunks) -> Option<Extent> {
+        let (vmm, mut end) = (engine.runtime.vmm().ok()?, address);
         while end - address < bytes.max(1) {
             let chunk = vmm.find_chunk(end).filter(|chunk| chunk.ordinal == engine.device.ordinal)?;
             chunks.try_push(chunk).ok()?;
             end = chunk.base + chunk.size;
         }
         let (base, newest_id) = (chunks[0].base, chunks.iter().map(|chunk| chunk.id).max()?);
-        Some((Extent { base, size: end - base, newest_id }, chunks))
+        Some(Extent { base, size: end - base, newest_id })
     }
 
     /// With their engine, unless one has been unmapped since.
     fn chunks(&self) -> Option<(&'static Engine, Chunks)> {
         let (engine, _) = *EXTENTS.lock().get(self)?;
-        let (found, chunks) = Extent::around(engine, self.base, self.size)?;
-        (found == *self).then_some((engine, chunks))
+        let mut chunks = Chunks::new();
+        (Extent::around(engine, self.base, self.size, &mut chunks)? == *self).then_some((engine, chunks))
     }
 
     pub fn is_live(&self) -> bool {
@@ -131,7 +131,7 @@ impl Extent {
 #[inline(never)]
 pub(super) fn share(at: &DeviceAddress, bytes: usize, private: SharedAddress) -> Option<SharedAddress> {
     (super::own()?.vmm_is_refused.0.load(Relaxed) == 0).then_some(())?;
-    let (extent, _) = Extent::around(at.engine, at.address, bytes)?;
+    let extent = Extent::around(at.engine, at.address, bytes, &mut Chunks::new())?;
     let State::Exported { id } = extent.state(at.engine) else { return None };
     Some(SharedAddress { base: extent.base, size: extent.size, id, handle: extent.to_handle(), ..private })
 }

@@ -177,7 +177,7 @@ fn copies_are_pushed_over_pcie() {
 fn a_persistent_collective_plans_again_only_for_new_memory() {
     emulator_only!();
     let outcome = apart(Job::new("links", &["restarts"]), "mesh", 3).run();
-    outcome.each_has("direct_collectives", 40..=40).each_has("plans", 3..=3).said_nothing();
+    outcome.each_has("direct_collectives", 40..=40).each_has("plans", 4..=4).said_nothing();
 }
 
 #[test]

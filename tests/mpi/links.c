@@ -109,7 +109,7 @@ static void scatter(void) {
 /* Each start finds new contents, and one a new allocation at the input's address. */
 static void restarts(void) {
     MPI_Request requests[2];
-    int *sums = sequence(DEVICE, 1, 0, 0);
+    int *const sums = sequence(DEVICE, 1, 0, 0);
     prepare();
     MPI_Alltoall_init(in, count, MPI_INT, out, count, MPI_INT, WORLD, MPI_INFO_NULL, requests);
     MPI_Allreduce_init(out, sums, 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, requests + 1);
@@ -117,6 +117,10 @@ static void restarts(void) {
         int *contents = sequence(HOST, ranks * count, 1000 * rank + start, 1), *const old = in;
         if (start == 10) release(DEVICE, in), in = allocate(DEVICE, ranks * count * sizeof *in);
         EXPECT(in == old);
+        if (start == 15) {
+            release(DEVICE, sums);
+            EXPECT(allocate(DEVICE, sizeof *sums) == sums);
+        }
         upload(in, contents, ranks * count * sizeof *in);
         for (int i = 0; i < 2; i++) MPI_Start(requests + i), MPI_Wait(requests + i, MPI_STATUS_IGNORE);
         expect_blocks(rank * count + start);

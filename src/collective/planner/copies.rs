@@ -36,8 +36,7 @@ fn mismatch() -> Error {
 
 impl Copies<'_> {
     fn rows(&self, rank: usize, side: usize) -> Result<&[Row]> {
-        let open =
-            || Some(self.planner.contribution(rank)).and_then(|it| PeerTable::open(it.buffers[0].owner, it.table));
+        let open = || PeerTable::open(self.planner.contribution(rank).table);
         Ok(self.tables.get(rank).and_then(|table| table.get_or_init(open).as_ref()).ok_or_else(unmappable)?.of(side))
     }
 

@@ -10,7 +10,7 @@ use crate::settings;
 use arrayvec::ArrayVec;
 use std::ops::Range;
 
-/// As in `Contribution::buffers`.
+/// As in `Operands`.
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
 const PARTIALS: usize = 2;
@@ -24,12 +24,14 @@ struct Reductions<'a> {
     planner: &'a Planner<'a>,
     reduction: Reduction,
     list: &'a mut WorkList,
-    /// For each buffer and rank, once it is mapped.
-    addresses: [[Option<usize>; MOST_RANKS]; 3],
+    /// For each rank and buffer, once it is mapped.
+    addresses: &'a mut [[Option<usize>; 3]],
 }
 
 pub(super) fn list(planner: &Planner, reduction: Reduction, list: &mut WorkList) -> Result<()> {
-    let mut reductions = Reductions { planner, reduction, list, addresses: [[None; _]; _] };
+    let addresses = &mut ArrayVec::<_, MOST_RANKS>::new();
+    addresses.extend(planner.ranks.iter().map(|_| [None; _]));
+    let mut reductions = Reductions { planner, reduction, list, addresses };
     match planner.plan.method {
         Method::Relayed => reductions.relay(),
         _ if planner.shape.call.kind.scatters() => reductions.reduce_blocks(),
@@ -46,9 +48,9 @@ impl Reductions<'_> {
             OUTPUT => element.span(shape.block(rank).len()),
             _ => partials_bytes(),
         };
-        let map = || self.planner.map(&self.planner.contribution(rank).buffers[buffer], bytes(), self.list);
-        let start = self.addresses[buffer][rank].map_or_else(map, Ok)?;
-        self.addresses[buffer][rank] = Some(start);
+        let map = || self.planner.map(&self.planner.operand(rank, buffer), bytes(), self.list);
+        let start = self.addresses[rank][buffer].map_or_else(map, Ok)?;
+        self.addresses[rank][buffer] = Some(start);
         Ok(if start == 0 { 0 } else { start + index * element.extent() })
     }
 
