@@ -67,7 +67,6 @@ impl Own {
             takes_turns: engine.would_take_turns().into(),
             is_ordered: is_ordered.into(),
             links: if bytes >= settings::REDUCE_SPLIT.bytes() { engine.links() } else { Links::default() },
-
             ..Contribution::zeroed()
         };
         let used_at = returned_at.unwrap_or_else(|| process.gpu_used_at.0.load(Relaxed));

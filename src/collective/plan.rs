@@ -56,6 +56,7 @@ pub struct Contribution {
     /// Work on the rank's default stream, which must end before the buffers are used.
     pub after: SharedCompletion,
     pub table: SharedTable,
+    /// Its operands include room for partial results.
     pub has_partials: u64,
 }
 

@@ -106,7 +106,7 @@ static void scatter(void) {
     EXPECT_SEQUENCE(out, count, 1000 * root + rank * count, 1);
 }
 
-/* Each start finds new contents, and one a new allocation at the input's address. */
+/* Each start finds new contents, and two a new allocation at an old address: of a copy, then of a reduction. */
 static void restarts(void) {
     MPI_Request requests[2];
     int *const sums = sequence(DEVICE, 1, 0, 0);
